@@ -1,0 +1,117 @@
+//! Packages from PyPI, conda-forge and the distribution.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+
+use super::{cache_dir, cached, key, lock};
+use crate::command::{CommandExt, announce, as_root};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arch {
+    X86_64,
+    Aarch64,
+}
+
+impl Arch {
+    pub const HOST: Self = if cfg!(target_arch = "aarch64") { Self::Aarch64 } else { Self::X86_64 };
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::X86_64 => "x86_64",
+            Self::Aarch64 => "aarch64",
+        }
+    }
+}
+
+/// Wheels are unpacked for their native libraries, so the choice must not depend on the machine's own Python.
+const WHEEL_PYTHON: &str = "3.11";
+
+/// A PyPI wheel, without its dependencies, unpacked. Returns the folder that would be `site-packages`.
+pub fn wheel(name: &str, version: &str, arch: Arch) -> Result<PathBuf> {
+    let arch = arch.name();
+    cached(&format!("wheel-{name}-{version}-{arch}"), |dir| {
+        let python = venv(&[])?.join("bin/python");
+        announce(format_args!("Downloading {name} {version} for {arch} from PyPI into {}", dir.display()));
+        let download = tempfile::tempdir_in(dir)?;
+        // pip does not infer the older tags from a `manylinux_2_N` one.
+        let glibc_tags = (17..=39).rev().map(|minor| format!("manylinux_2_{minor}"));
+        let tags = glibc_tags.chain(["manylinux2014".to_owned()]).map(|tag| format!("--platform={tag}_{arch}"));
+        Command::new(&python)
+            .args(["-m", "pip", "download", "--no-cache-dir", "--no-deps", "--only-binary=:all:"])
+            .args(["--python-version", WHEEL_PYTHON])
+            .args(tags)
+            .arg("--dest")
+            .arg(download.path())
+            .arg(format!("{name}=={version}"))
+            .read()?;
+        let file = fs::read_dir(&download)?.next().context("pip downloaded nothing")??.path();
+        Command::new(&python).args(["-m", "zipfile", "--extract"]).arg(file).arg(dir).read()?;
+        Ok(())
+    })
+}
+
+/// A Python virtual environment with these pip requirements. Returns its prefix; programs are in `bin`.
+pub fn venv(requirements: &[&str]) -> Result<PathBuf> {
+    cached(&format!("venv-{}", key(requirements)), |dir| {
+        if Command::new("python3").args(["-c", "import ensurepip, venv"]).read().is_err() {
+            system(&["python3", "python3-venv"])?;
+        }
+        Command::new("python3").args(["-m", "venv"]).arg(dir).read()?;
+        if !requirements.is_empty() {
+            announce(format_args!("Downloading {} from PyPI into {}", requirements.join(" "), dir.display()));
+            let pip = ["-m", "pip", "install", "--no-cache-dir", "--no-compile"];
+            Command::new(dir.join("bin/python")).args(pip).args(requirements).read()?;
+        }
+        Ok(())
+    })
+}
+
+/// A conda-forge environment that meets these specs, such as `ucc=1.8.0`. Returns its prefix.
+pub fn conda(specs: &[&str]) -> Result<PathBuf> {
+    cached(&format!("conda-{}", key(specs)), |dir| {
+        let python = venv(&["py-rattler==0.30.0"])?.join("bin/python");
+        announce(format_args!("Downloading {} from conda-forge into {}", specs.join(" "), dir.display()));
+        let downloads = cache_dir()?.join("conda-downloads");
+        Command::new(python).args(["-c", include_str!("conda.py")]).arg(dir).arg(downloads).args(specs).read()?;
+        Ok(())
+    })
+}
+
+/// Installs those of these Debian packages that are missing.
+///
+/// Other distributions name their packages differently, so there it only says what is needed and trusts the user.
+pub fn system(packages: &[&str]) -> Result<()> {
+    if !Path::new("/usr/bin/apt-get").exists() {
+        announce(format_args!("No apt-get here: install your equivalents of Debian's {}", packages.join(", ")));
+        return Ok(());
+    }
+    let missing = || packages.iter().copied().filter(|package| !is_installed(package)).collect::<Vec<_>>();
+    if missing().is_empty() {
+        return Ok(());
+    }
+    let _lock = lock("apt")?;
+    let missing = missing();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    announce(format_args!("Installing {} with apt-get", missing.join(" ")));
+    let apt = |args: &[&str]| {
+        let mut command = as_root(&[("DEBIAN_FRONTEND", "noninteractive")], "apt-get");
+        command.args(["--yes", "-oDPkg::Lock::Timeout=300"]).args(args);
+        command
+    };
+    let install = || apt(&["install", "--no-install-recommends"]).args(&missing).read();
+    // The package lists of a new machine are empty or stale.
+    if let Err(error) = install().or_else(|_| apt(&["update"]).read().and_then(|_| install())) {
+        bail!("{error:#}\nInstall {} by hand and try again", missing.join(", "));
+    }
+    Ok(())
+}
+
+fn is_installed(package: &str) -> bool {
+    let status = Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status}\n", package]).read();
+    status.is_ok_and(|status| status.lines().any(|line| line == "installed"))
+}
