@@ -1,3 +1,17 @@
-mod target;
+//! Attach to a running training job, trace it, and name the rank at fault.
 
-fn main() {}
+mod cli;
+mod libraries;
+mod target;
+mod timeline;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}
+
+/// Settings that make a property test quick, and the same on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(0x7ace);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

@@ -1,0 +1,1 @@
+//! What to probe in each library, and what its events mean.

@@ -1,0 +1,1 @@
+//! A live process and its files.

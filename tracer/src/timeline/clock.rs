@@ -1,0 +1,59 @@
+//! The three clocks of a host, kept apart by type.
+
+use serde::{Deserialize, Serialize};
+
+/// Nanoseconds since the Unix epoch: the clock of every timeline.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct UnixNanos(pub i64);
+
+/// `CLOCK_MONOTONIC`: the clock of every probe hit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct MonotonicNanos(pub u64);
+
+/// `CLOCK_MONOTONIC_RAW`, which NTP does not slew: the clock of msprof.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct RawNanos(pub u64);
+
+impl UnixNanos {
+    /// Nanoseconds since `earlier`, or 0 if that is later.
+    pub fn since(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0).max(0) as u64
+    }
+
+    pub fn plus(self, nanos: u64) -> Self {
+        Self(self.0.saturating_add_unsigned(nanos))
+    }
+}
+
+/// One moment on all three clocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClockReading {
+    pub monotonic: MonotonicNanos,
+    pub raw: RawNanos,
+    pub wall: UnixNanos,
+}
+
+/// How one host's clocks map to the timeline's.
+#[derive(Clone, Debug, Default)]
+pub struct HostClock {
+    /// About one a second, in order of monotonic time. Empty for a host that is known only from an imported trace.
+    pub readings: Vec<ClockReading>,
+    /// Wall less monotonic at the first reading. It stays fixed, so a step of the wall clock bends no span.
+    offset: i64,
+    /// How far this host's times may be from the other hosts', once they have been aligned.
+    pub uncertainty_nanos: Option<u64>,
+}
+
+impl HostClock {
+    pub fn add(&mut self, reading: ClockReading) {
+        if self.readings.is_empty() {
+            self.offset = reading.wall.0.saturating_sub_unsigned(reading.monotonic.0);
+        }
+        let place = self.readings.partition_point(|earlier| earlier.monotonic <= reading.monotonic);
+        self.readings.insert(place, reading);
+    }
+
+    pub fn unix(&self, time: MonotonicNanos) -> UnixNanos {
+        UnixNanos(self.offset).plus(time.0)
+    }
+}

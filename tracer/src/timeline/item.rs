@@ -1,0 +1,196 @@
+//! The things that happen on a timeline.
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::{Collective, MemberId, Text, TrackId, UnixNanos};
+
+/// A span, or a point when its body says so.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Item {
+    pub track: TrackId,
+    pub start: UnixNanos,
+    pub duration: u64,
+    pub name: Text,
+    pub ending: Ending,
+    pub body: Body,
+    pub links: SmallVec<[Link; 1]>,
+    /// Details that are shown as they are, beside those of the body.
+    pub args: Vec<(Text, Value)>,
+}
+
+impl Item {
+    pub fn new(track: TrackId, start: UnixNanos, end: UnixNanos, name: Text, body: Body) -> Self {
+        let duration = end.since(start);
+        Self { track, start, duration, name, ending: Ending::Seen, body, links: SmallVec::new(), args: Vec::new() }
+    }
+
+    pub fn end(&self) -> UnixNanos {
+        self.start.plus(self.duration)
+    }
+}
+
+/// What is known of a span's end. For all but `Seen`, the duration is not the call's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Ending {
+    Seen,
+    /// Still open when the recording or the process ended.
+    Unfinished,
+    /// Left without a return, by an exception or a long jump; closed at the next event of its thread.
+    Unwound,
+    /// Still open when events were lost or the probes paused; closed there.
+    Unseen,
+    /// Only the entry is probed, so the span has no length.
+    NotProbed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Body {
+    Collective(Collective),
+    /// Any other call into a communication library or a device runtime.
+    Call(Call),
+    Queue(QueueTask),
+    /// An ATen operator.
+    Operator {
+        external_id: Option<u64>,
+    },
+    /// A `record_function` range, or another stage of a training step.
+    Range {
+        external_id: Option<u64>,
+        phase: Option<Phase>,
+    },
+    /// A `--function` match.
+    Function,
+    Device(DeviceTask),
+    /// The value of the counter that the item names, from this moment on.
+    Counter(f64),
+    /// Any other span, shown under this category.
+    Span {
+        category: Text,
+    },
+    /// Any other point in time, shown under this category.
+    Instant {
+        category: Text,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    pub api: Api,
+    pub role: CallRole,
+    pub result: Option<i32>,
+    pub stream: Option<u64>,
+    pub member: Option<MemberId>,
+    /// The number of the queue task that this call was made for.
+    pub queue_task: Option<u64>,
+}
+
+impl Call {
+    pub fn new(api: Api, role: CallRole) -> Self {
+        Self { api, role, result: None, stream: None, member: None, queue_task: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Api {
+    Nccl,
+    Ucc,
+    CudaRuntime,
+    CudaDriver,
+    /// ACL, the runtime beneath it, and HCCL.
+    Ascend,
+}
+
+/// What a call does, as far as analysis and correlation care.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum CallRole {
+    Launch,
+    Copy,
+    Fill,
+    /// The host waits for the device.
+    Synchronize,
+    GraphCapture,
+    GraphLaunch,
+    GroupStart,
+    GroupEnd,
+    /// A communicator is made: init, split, shrink, grow.
+    Create,
+    /// A communicator is given up: finalize, revoke, abort, destroy.
+    Teardown,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Phase {
+    DataWait,
+    Forward,
+    Backward,
+    /// Its end is the boundary between two steps.
+    Optimizer,
+}
+
+/// One side of a task in torch_npu's queue.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct QueueTask {
+    pub side: QueueSide,
+    /// The queue's own number, Q.
+    pub number: Option<u64>,
+    /// The operator that enqueued it, K.
+    pub external_id: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum QueueSide {
+    Enqueue,
+    Dequeue,
+}
+
+/// Work on an accelerator, known from an imported trace or a plugin.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DeviceTask {
+    pub kind: DeviceTaskKind,
+    pub stream: Option<i64>,
+    /// Present only when the task is linked to an operator.
+    pub external_id: Option<u64>,
+    /// The one collective that this task carries out; its timing is then [`super::Timing::Device`].
+    pub collective: Option<Box<Collective>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DeviceTaskKind {
+    Kernel,
+    Memcpy,
+    Memset,
+    Communication,
+}
+
+/// One end of an arrow between two items. Ids come from [`super::Metadata::new_link`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Link {
+    pub id: u64,
+    pub category: Text,
+    pub end: LinkEnd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum LinkEnd {
+    From,
+    To,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Value {
+    Bool(bool),
+    Int(i64),
+    Uint(u64),
+    Float(f64),
+    Text(String),
+    /// Valid JSON, as an imported file or a plugin gave it.
+    Json(String),
+}
+
+/// Names of the counters that analysis reads.
+pub mod counters {
+    /// Tasks enqueued and not yet done.
+    pub const QUEUE_DEPTH: &str = "Queue depth";
+}

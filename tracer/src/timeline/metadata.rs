@@ -1,0 +1,210 @@
+//! Who and what a timeline is about, and how far its evidence goes.
+
+use std::collections::BTreeMap;
+use std::ops::{Index, IndexMut};
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use super::{CommLibrary, HostClock, Texts, UnixNanos};
+
+#[derive(Clone, Debug, Default)]
+pub struct Metadata {
+    pub texts: Texts,
+    pub hosts: Vec<Host>,
+    pub processes: Vec<Process>,
+    pub tracks: Vec<Track>,
+    pub members: Vec<Member>,
+    /// Probe hits delivered.
+    pub events: u64,
+    /// Probe hits dropped.
+    pub lost: u64,
+    pub gaps: Vec<Gap>,
+    pub warnings: Vec<String>,
+    /// The first and last moments that any input covers.
+    pub extent: Option<(UnixNanos, UnixNanos)>,
+    track_ids: HashMap<(ProcessId, TrackKind), TrackId>,
+    links: u64,
+}
+
+macro_rules! table {
+    ($id:ident, $row:ident, $table:ident, $add:ident) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+        pub struct $id(pub u32);
+
+        impl Index<$id> for Metadata {
+            type Output = $row;
+
+            fn index(&self, id: $id) -> &$row {
+                &self.$table[id.0 as usize]
+            }
+        }
+
+        impl IndexMut<$id> for Metadata {
+            fn index_mut(&mut self, id: $id) -> &mut $row {
+                &mut self.$table[id.0 as usize]
+            }
+        }
+
+        impl Metadata {
+            pub fn $add(&mut self, row: $row) -> $id {
+                self.$table.push(row);
+                $id(self.$table.len() as u32 - 1)
+            }
+        }
+    };
+}
+
+table!(HostId, Host, hosts, add_host);
+table!(ProcessId, Process, processes, add_process);
+table!(TrackId, Track, tracks, add_track);
+table!(MemberId, Member, members, add_member);
+
+impl Metadata {
+    /// The track of this kind in this process, made on first use.
+    pub fn track(&mut self, process: ProcessId, kind: TrackKind) -> TrackId {
+        if let Some(&known) = self.track_ids.get(&(process, kind.clone())) {
+            return known;
+        }
+        let id = self.add_track(Track { process, kind: kind.clone(), name: None, outer_tid: None });
+        self.track_ids.insert((process, kind), id);
+        id
+    }
+
+    /// An id for the two ends of a new [`super::Link`].
+    pub fn new_link(&mut self) -> u64 {
+        self.links += 1;
+        self.links
+    }
+
+    pub fn warn(&mut self, warning: impl Into<String>) {
+        let warning = warning.into();
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+    }
+
+    /// Widens [`Self::extent`] to hold this interval.
+    pub fn cover(&mut self, from: UnixNanos, to: UnixNanos) {
+        let (first, last) = self.extent.unwrap_or((from, to));
+        self.extent = Some((first.min(from), last.max(to)));
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Host {
+    /// Empty where an imported trace does not say.
+    pub name: String,
+    /// Recordings with the same boot id share a monotonic clock.
+    pub boot_id: Option<String>,
+    pub clock: HostClock,
+}
+
+#[derive(Clone, Debug)]
+pub struct Process {
+    pub host: HostId,
+    /// As the tracer saw it, so as the user passed it.
+    pub pid: i64,
+    /// As the job sees it inside its own pid namespace, so as Kineto and msprof write it.
+    pub inner_pid: i64,
+    pub name: String,
+    /// The process that started this one; for a device, the process that drives it.
+    pub parent: Option<ProcessId>,
+    /// This row stands for an accelerator, not for a process of the host.
+    pub device: Option<i64>,
+    /// The rank in the job. A helper that only inherited a rank's environment has none.
+    pub rank: Option<u32>,
+    pub world_size: Option<u32>,
+    /// `job`, `slurm_job` and `pod`, where known.
+    pub labels: BTreeMap<String, String>,
+    /// When each probe set was live. Outside these, the absence of a call means nothing.
+    pub observed: Vec<Observed>,
+    pub exited: Option<UnixNanos>,
+}
+
+impl Process {
+    pub fn new(host: HostId, pid: i64, name: impl Into<String>) -> Self {
+        Self {
+            host,
+            pid,
+            inner_pid: pid,
+            name: name.into(),
+            parent: None,
+            device: None,
+            rank: None,
+            world_size: None,
+            labels: BTreeMap::new(),
+            observed: Vec::new(),
+            exited: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Observed {
+    pub set: String,
+    pub from: UnixNanos,
+    pub to: UnixNanos,
+}
+
+/// A row of a trace viewer. Its items may overlap without nesting; an exporter then gives them lanes.
+#[derive(Clone, Debug)]
+pub struct Track {
+    pub process: ProcessId,
+    pub kind: TrackKind,
+    pub name: Option<String>,
+    /// A thread's id as the tracer saw it, where that differs from the job's own view.
+    pub outer_tid: Option<i64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum TrackKind {
+    /// A thread, by its id inside the job's own pid namespace.
+    Thread(i64),
+    /// A stream of a device.
+    Stream(i64),
+    /// Anything else, by name: a network channel, a process's counters.
+    Named(String),
+}
+
+/// One rank's handle on a communicator.
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub process: ProcessId,
+    pub library: CommLibrary,
+    /// Equal on all members and different between communicators; `None` where that cannot be had.
+    pub communicator: Option<String>,
+    pub rank: Option<u32>,
+    pub size: Option<u32>,
+}
+
+/// An interval in which a process may have made calls that are not on record.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gap {
+    pub process: Option<ProcessId>,
+    /// The probe set concerned, or `None` for all.
+    pub set: Option<String>,
+    pub from: UnixNanos,
+    pub to: UnixNanos,
+    pub cause: GapCause,
+    /// Probe hits dropped, where the cause is a full ring.
+    pub lost: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GapCause {
+    /// The ring was full.
+    Lost,
+    /// A library was loaded, and its probes followed.
+    LibraryLoaded,
+    /// A process started, and its probes followed.
+    ProcessStarted,
+    /// The probes were off, to keep to the overhead budget or a sampling schedule.
+    Paused,
+    /// Part of the recording is damaged or missing.
+    Damaged,
+    /// A cause that a later release wrote.
+    #[serde(other)]
+    Unknown,
+}

@@ -1,0 +1,65 @@
+//! The typed model that every input becomes and every output is made from.
+//!
+//! A [`Timeline`] is [`Metadata`], which is small and held in memory, plus a stream of [`Item`]s in order of start,
+//! which spills to disk and can be replayed any number of times.
+
+mod clock;
+mod collective;
+mod item;
+mod metadata;
+pub mod sorter;
+mod text;
+
+pub use clock::*;
+pub use collective::*;
+pub use item::*;
+pub use metadata::*;
+use sorter::{Sorted, Sorter, SpillError};
+pub use text::*;
+
+/// Collects items in any order, from any number of inputs.
+#[derive(Default)]
+pub struct Builder {
+    pub meta: Metadata,
+    items: Sorter<Item>,
+}
+
+impl Builder {
+    pub fn new(meta: Metadata) -> Self {
+        Self { meta, items: Sorter::default() }
+    }
+
+    pub fn push(&mut self, item: &Item) -> Result<(), SpillError> {
+        self.meta.cover(item.start, item.end());
+        // Of two spans that start together, the longer is the parent and goes first.
+        self.items.push((item.start.0, u64::MAX - item.duration), item)
+    }
+
+    pub fn finish(self) -> Result<Timeline, SpillError> {
+        Ok(Timeline { meta: self.meta, items: self.items.finish()? })
+    }
+}
+
+pub struct Timeline {
+    pub meta: Metadata,
+    items: Sorted<Item>,
+}
+
+impl Timeline {
+    /// Replays every item, in order of start; a parent comes before its children.
+    pub fn items(&self) -> impl Iterator<Item = Result<Item, SpillError>> + Send + '_ {
+        self.items.iter()
+    }
+
+    /// Makes a new timeline from this one. `pass` sees each item in order, and pushes what takes its place.
+    pub fn rewrite<E: From<SpillError>>(
+        self,
+        mut pass: impl FnMut(Item, &mut Builder) -> Result<(), E>,
+    ) -> Result<Timeline, E> {
+        let mut builder = Builder::new(self.meta);
+        for item in self.items.iter() {
+            pass(item?, &mut builder)?;
+        }
+        Ok(builder.finish()?)
+    }
+}
