@@ -1,6 +1,7 @@
 //! Attach to a running training job, trace it, and name the rank at fault.
 
 mod cli;
+mod input;
 mod libraries;
 mod target;
 mod timeline;

@@ -3,6 +3,7 @@
 //! A [`Timeline`] is [`Metadata`], which is small and held in memory, plus a stream of [`Item`]s in order of start,
 //! which spills to disk and can be replayed any number of times.
 
+mod bandwidth;
 mod clock;
 mod collective;
 mod item;
