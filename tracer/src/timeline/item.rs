@@ -193,4 +193,8 @@ pub enum Value {
 pub mod counters {
     /// Tasks enqueued and not yet done.
     pub const QUEUE_DEPTH: &str = "Queue depth";
+    /// Milliseconds that the process's threads have been ready to run with no CPU: a total that only grows.
+    pub const RUN_QUEUE_DELAY: &str = "Run-queue delay (ms)";
+    /// Milliseconds that the process's cgroup has been held back by its CPU limit: a total that only grows.
+    pub const CPU_THROTTLED: &str = "CPU throttled (ms)";
 }

@@ -6,6 +6,7 @@ use std::ops::{Index, IndexMut};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+use super::snapshot::Snapshot;
 use super::{CommLibrary, HostClock, Texts, UnixNanos};
 
 #[derive(Clone, Debug, Default)]
@@ -21,6 +22,7 @@ pub struct Metadata {
     pub lost: u64,
     pub gaps: Vec<Gap>,
     pub warnings: Vec<String>,
+    pub snapshots: Vec<Snapshot>,
     /// The first and last moments that any input covers.
     pub extent: Option<(UnixNanos, UnixNanos)>,
     track_ids: HashMap<(ProcessId, TrackKind), TrackId>,

@@ -8,6 +8,7 @@ mod clock;
 mod collective;
 mod item;
 mod metadata;
+pub mod snapshot;
 pub mod sorter;
 mod text;
 
