@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{Collective, MemberId, Text, TrackId, UnixNanos};
+use super::{Collective, MemberId, Origin, Text, TrackId, UnixNanos};
 
 /// A span, or a point when its body says so.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -17,12 +17,24 @@ pub struct Item {
     pub links: SmallVec<[Link; 1]>,
     /// Details that are shown as they are, beside those of the body.
     pub args: Vec<(Text, Value)>,
+    /// Set where the item is an event of a Kineto trace, whose own text holds more than the item does.
+    pub origin: Option<Origin>,
 }
 
 impl Item {
     pub fn new(track: TrackId, start: UnixNanos, end: UnixNanos, name: Text, body: Body) -> Self {
         let duration = end.since(start);
-        Self { track, start, duration, name, ending: Ending::Seen, body, links: SmallVec::new(), args: Vec::new() }
+        Self {
+            track,
+            start,
+            duration,
+            name,
+            ending: Ending::Seen,
+            body,
+            links: SmallVec::new(),
+            args: Vec::new(),
+            origin: None,
+        }
     }
 
     pub fn end(&self) -> UnixNanos {
@@ -129,6 +141,20 @@ pub enum Phase {
     Optimizer,
 }
 
+impl Phase {
+    /// The stage that PyTorch marks with a `record_function` range of this text.
+    pub fn of_range(text: &str) -> Option<Self> {
+        [
+            ("enumerate(DataLoader)#", Self::DataWait),
+            ("DistributedDataParallel.forward", Self::Forward),
+            ("FullyShardedDataParallel.forward", Self::Forward),
+            ("Optimizer.step#", Self::Optimizer),
+        ]
+        .into_iter()
+        .find_map(|(prefix, phase)| text.starts_with(prefix).then_some(phase))
+    }
+}
+
 /// One side of a task in torch_npu's queue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct QueueTask {
@@ -154,6 +180,26 @@ pub struct DeviceTask {
     pub external_id: Option<u64>,
     /// The one collective that this task carries out; its timing is then [`super::Timing::Device`].
     pub collective: Option<Box<Collective>>,
+    /// Set by an importer for the passes that join the task to the host's calls; nothing later reads it.
+    pub launch: Option<Launch>,
+}
+
+/// Where and when the host launched a device task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Launch {
+    pub track: TrackId,
+    pub time: UnixNanos,
+    pub by: Launcher,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Launcher {
+    Nccl,
+    /// With the numbers that diagnostics know the task and its launch by.
+    Ascend {
+        kernel: u64,
+        launch: u64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

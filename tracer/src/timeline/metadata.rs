@@ -16,6 +16,7 @@ pub struct Metadata {
     pub processes: Vec<Process>,
     pub tracks: Vec<Track>,
     pub members: Vec<Member>,
+    pub sources: Vec<super::Source>,
     /// Probe hits delivered.
     pub events: u64,
     /// Probe hits dropped.

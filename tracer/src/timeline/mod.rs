@@ -10,6 +10,7 @@ mod item;
 mod metadata;
 pub mod snapshot;
 pub mod sorter;
+mod source;
 mod text;
 
 pub use clock::*;
@@ -17,6 +18,7 @@ pub use collective::*;
 pub use item::*;
 pub use metadata::*;
 use sorter::{Sorted, Sorter, SpillError};
+pub use source::*;
 pub use text::*;
 
 /// Collects items in any order, from any number of inputs.
