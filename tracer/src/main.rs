@@ -1,8 +1,10 @@
 //! Attach to a running training job, trace it, and name the rank at fault.
 
 mod cli;
+mod export;
 mod input;
 mod libraries;
+mod output;
 mod target;
 mod timeline;
 

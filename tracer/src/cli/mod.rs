@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+mod export;
 #[cfg(feature = "lab")]
 mod lab;
 
@@ -19,6 +20,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Turn recordings and other tools' traces into one trace
+    Export(export::Args),
     /// Reach the inside of the program, for benchmarks and tests
     #[cfg(feature = "lab")]
     #[command(hide = true, subcommand)]
@@ -27,6 +30,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
+        Command::Export(args) => export::run(args),
         #[cfg(feature = "lab")]
         Command::Lab(command) => lab::run(command),
     };

@@ -80,6 +80,11 @@ impl Metadata {
         self.links
     }
 
+    /// No link has an id above this.
+    pub fn last_link(&self) -> u64 {
+        self.links
+    }
+
     pub fn warn(&mut self, warning: impl Into<String>) {
         let warning = warning.into();
         if !self.warnings.contains(&warning) {

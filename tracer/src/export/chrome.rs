@@ -1,0 +1,136 @@
+//! Chrome's trace format, with Kineto's conventions. One event a line.
+
+use super::describe::{self, Arg, Key};
+use super::drawing::Canvas;
+use super::evidence::Evidence;
+use super::flows::{Flow, Step};
+use super::json::Json;
+use super::rows::{Lane, LaneLabel, ProcessRow};
+use super::selection::Selection;
+use super::spool::{Size, Spool};
+use crate::output::OutputError;
+use crate::timeline::{Body, Item, Metadata, UnixNanos};
+
+pub struct Chrome<'a> {
+    spool: Spool,
+    meta: &'a Metadata,
+    base: UnixNanos,
+    /// What goes before the next event.
+    separator: &'static str,
+    /// `,"pid":…,"tid":…,"ts":…` of the item in hand, which its flows repeat.
+    place: Vec<u8>,
+}
+
+/// The time that `ts` counts from. It is near the start, so that readers that parse `ts` as a float lose nothing.
+pub fn base_time(meta: &Metadata) -> UnixNanos {
+    let starts = meta.extent.map(|(start, _)| start).into_iter().chain(meta.gaps.iter().map(|gap| gap.from));
+    let start = starts.min().unwrap_or_default().0;
+    UnixNanos(start.saturating_sub(start.rem_euclid(1_000_000_000)))
+}
+
+impl<'a> Chrome<'a> {
+    pub fn new(mut spool: Spool, meta: &'a Metadata, selection: &Selection) -> Self {
+        let base = base_time(meta);
+        let out = spool.bytes.raw("{\"schemaVersion\": 1,\n");
+        if let [rank] = selection.ranks()[..] {
+            // Holistic Trace Analysis takes the first match of `"rank":\s+(\d+)` in the file, space and all.
+            out.raw("\"distributedInfo\": {\"rank\": ").int(rank);
+            if let Some(size) = meta.processes.iter().find_map(|own| own.world_size.filter(|_| own.rank == Some(rank)))
+            {
+                out.raw(", \"world_size\": ").int(size);
+            }
+            out.raw("},\n");
+        }
+        out.raw("\"displayTimeUnit\": \"ms\",\n\"baseTimeNanoseconds\": ").int(base.0);
+        out.raw(",\n\"tracer\": ").value(&Evidence::new(meta, selection)).raw(",\n\"traceEvents\": [");
+        Self { spool, meta, base, separator: "\n", place: Vec::new() }
+    }
+
+    /// Opens an event, up to its name.
+    fn event(&mut self, phase: &str, name: &str) -> &mut Vec<u8> {
+        let separator = std::mem::replace(&mut self.separator, ",\n");
+        self.spool.bytes.raw(separator).raw("{\"ph\":\"").raw(phase).raw("\",\"name\":").text(name)
+    }
+
+    /// Names and orders a `process` or a `thread`.
+    fn label(&mut self, what: &str, (pid, tid): (i64, i64), name: &str, order: usize) {
+        let place = format!(",\"pid\":{pid},\"tid\":{tid},\"ts\":0,\"args\":");
+        self.event("M", &format!("{what}_name")).raw(&place).raw("{\"name\":").text(name).raw("}}");
+        self.event("M", &format!("{what}_sort_index")).raw(&place).raw("{\"sort_index\":").int(order).raw("}}");
+    }
+
+    fn args(&mut self, item: &Item) {
+        let out = self.spool.bytes.raw(",\"args\":{");
+        let start = out.len();
+        describe::args(self.meta, item, |key, value| {
+            match key {
+                Key::Fixed(key) => out.raw("\"").raw(key).raw("\":"),
+                Key::Other(key) => out.text(key).raw(":"),
+            };
+            match value {
+                Arg::Bool(value) => out.value(&value),
+                Arg::Int(value) => out.int(value),
+                Arg::Uint(value) => out.int(value),
+                Arg::Float(value) => out.value(&value),
+                Arg::Text(value) => out.text(value),
+                Arg::Json(value) => out.raw(value),
+            }
+            .push(b',');
+        });
+        // Less the last comma.
+        out.truncate(start.max(out.len() - 1));
+        out.raw("}}");
+    }
+
+    /// Opens an event at the place of the item in hand.
+    fn placed(&mut self, phase: &str, name: &str, category: &str) -> &mut Vec<u8> {
+        self.event(phase, name).raw(",\"cat\":").text(category);
+        self.spool.bytes.extend_from_slice(&self.place);
+        &mut self.spool.bytes
+    }
+}
+
+impl Canvas for Chrome<'_> {
+    fn process(&mut self, process: &ProcessRow) {
+        self.label("process", (process.pid, 0), &process.name, process.order);
+    }
+
+    fn lane(&mut self, lane: &Lane, label: &LaneLabel) {
+        self.label("thread", (lane.pid, lane.tid), &label.name, label.order);
+    }
+
+    fn item(&mut self, item: &Item, lane: &Lane, flows: &[Flow]) -> Result<(), OutputError> {
+        let (name, category) = (&self.meta.texts[item.name], describe::category(self.meta, item));
+        self.place.clear();
+        self.place.raw(",\"pid\":").int(lane.pid).raw(",\"tid\":").int(lane.tid).raw(",\"ts\":");
+        self.place.raw(if item.start < self.base { "-" } else { "" }).micros(item.start.0.abs_diff(self.base.0));
+        match item.body {
+            Body::Counter(value) if !value.is_finite() => {}
+            Body::Counter(value) => {
+                self.placed("C", name, category).raw(",\"args\":{\"value\":").value(&value).raw("}}");
+            }
+            Body::Instant { .. } => {
+                self.placed("i", name, category).raw(",\"s\":\"t\"");
+                self.args(item);
+            }
+            _ => {
+                self.placed("X", name, category).raw(",\"dur\":").micros(item.duration);
+                self.args(item);
+            }
+        }
+        for flow in flows {
+            let (phase, ending) = match flow.step {
+                Step::First => ("s", "}"),
+                Step::Middle => ("t", "}"),
+                Step::Last => ("f", ",\"bp\":\"e\"}"),
+            };
+            self.placed(phase, flow.category, flow.category).raw(",\"id\":").int(flow.id).raw(ending);
+        }
+        self.spool.drain()
+    }
+
+    fn finish(mut self) -> Result<Size, OutputError> {
+        self.spool.bytes.raw("\n]}\n");
+        self.spool.finish()
+    }
+}

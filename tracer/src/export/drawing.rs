@@ -1,0 +1,140 @@
+//! Lays items out for a trace viewer, whichever format it reads.
+
+use std::collections::VecDeque;
+
+use foldhash::HashSet;
+
+use super::Writer;
+use super::flows::{Flow, Flows};
+use super::lanes::{MainLane, SideLanes};
+use super::rows::{Lane, LaneLabel, ProcessRow, Rows};
+use super::selection::Selection;
+use super::spool::Size;
+use crate::output::OutputError;
+use crate::timeline::{Body, Item, Metadata, ProcessId, Timing};
+
+/// The most items held back while a span before them may still have to leave its track's own lane.
+const LOOKAHEAD: usize = 1 << 14;
+
+/// A viewer's file format. Each process and lane is announced before its first item.
+pub trait Canvas {
+    fn process(&mut self, process: &ProcessRow);
+    fn lane(&mut self, lane: &Lane, label: &LaneLabel);
+    /// Items come in order of start, and those of one lane nest.
+    fn item(&mut self, item: &Item, lane: &Lane, flows: &[Flow]) -> Result<(), OutputError>;
+    fn finish(self) -> Result<Size, OutputError>;
+}
+
+#[derive(Default)]
+struct TrackLanes {
+    main: MainLane,
+    side: SideLanes,
+    announced: Vec<Lane>,
+}
+
+struct Held {
+    item: Item,
+    aside: bool,
+}
+
+pub struct Drawing<'a, C> {
+    canvas: C,
+    meta: &'a Metadata,
+    rows: Rows<'a>,
+    announced: HashSet<ProcessId>,
+    tracks: Vec<Option<Box<TrackLanes>>>,
+    flows: Flows<'a>,
+    item_flows: Vec<Flow<'a>>,
+    held: VecDeque<Held>,
+    /// How many items have gone to the canvas, so the ticket of the first that is held.
+    drawn: u64,
+    /// The strongest claim that an item of this timeline can have.
+    top_claim: u8,
+}
+
+/// How strong a span's claim is to its track's own lane; `None` for a point in time, which crosses nothing.
+fn claim(item: &Item) -> Option<u8> {
+    match &item.body {
+        Body::Counter(_) | Body::Instant { .. } => None,
+        Body::Collective(collective) if collective.timing == Timing::HostCompletion => Some(0),
+        _ => Some(1),
+    }
+}
+
+impl<'a, C: Canvas> Drawing<'a, C> {
+    pub fn new(canvas: C, meta: &'a Metadata, selection: &Selection) -> Self {
+        let mut drawing = Self {
+            canvas,
+            meta,
+            rows: Rows::new(meta, selection),
+            announced: HashSet::default(),
+            tracks: meta.tracks.iter().map(|_| None).collect(),
+            flows: Flows::new(meta, selection),
+            item_flows: Vec::new(),
+            held: VecDeque::new(),
+            drawn: 0,
+            top_claim: 1,
+        };
+        // A rank that did nothing is worth a row: it may be the one that hangs.
+        let mut ranks: Vec<_> = (0..meta.processes.len() as u32).map(ProcessId).collect();
+        ranks.retain(|&process| selection.has(process) && meta[process].rank.is_some());
+        ranks.sort_by_key(|&process| drawing.rows.process(process).order);
+        ranks.into_iter().for_each(|process| drawing.announce(process));
+        drawing
+    }
+
+    fn announce(&mut self, process: ProcessId) {
+        if self.announced.insert(process) {
+            self.canvas.process(self.rows.process(process));
+        }
+    }
+
+    fn draw(&mut self, item: &Item, aside: bool) -> Result<(), OutputError> {
+        if self.tracks[item.track.0 as usize].as_ref().is_none_or(|lanes| lanes.announced.is_empty()) {
+            self.announce(self.meta[item.track].process);
+        }
+        let lanes = self.tracks[item.track.0 as usize].get_or_insert_default();
+        let index = if aside { lanes.side.place(item.start, item.end()) } else { 0 };
+        while lanes.announced.len() <= index {
+            let (lane, label) = self.rows.new_lane(item.track, lanes.announced.len());
+            self.canvas.lane(&lane, &label);
+            lanes.announced.push(lane);
+        }
+        self.flows.of(item, &mut self.item_flows);
+        self.drawn += 1;
+        self.canvas.item(item, &lanes.announced[index], &self.item_flows)
+    }
+}
+
+impl<C: Canvas> Writer for Drawing<'_, C> {
+    fn push(&mut self, item: Item) -> Result<(), OutputError> {
+        let (now, top_claim, drawn) = (item.start, self.top_claim, self.drawn);
+        let aside = claim(&item).is_some_and(|claim| {
+            let ticket = drawn + self.held.len() as u64;
+            let lane = &mut self.tracks[item.track.0 as usize].get_or_insert_default().main;
+            let evict = |ticket| self.held[(ticket - drawn) as usize].aside = true;
+            !lane.admit((item.start, item.end()), (ticket, claim), drawn, evict)
+        });
+        let is_settled =
+            |item: &Item, aside| aside || item.end() <= now || claim(item).is_none_or(|claim| claim == top_claim);
+        loop {
+            let full = self.held.len() >= LOOKAHEAD;
+            let Some(first) = self.held.pop_front_if(|first| full || is_settled(&first.item, first.aside)) else {
+                break;
+            };
+            self.draw(&first.item, first.aside)?;
+        }
+        if self.held.is_empty() && is_settled(&item, aside) {
+            return self.draw(&item, aside);
+        }
+        self.held.push_back(Held { item, aside });
+        Ok(())
+    }
+
+    fn finish(mut self) -> Result<Size, OutputError> {
+        while let Some(Held { item, aside }) = self.held.pop_front() {
+            self.draw(&item, aside)?;
+        }
+        self.canvas.finish()
+    }
+}

@@ -1,0 +1,219 @@
+//! Writes a timeline in the formats that viewers and other tools read.
+//!
+//! The two viewer formats share one [`drawing`]: the same rows, lanes, arguments and flows go to either writer.
+
+mod chrome;
+mod describe;
+mod drawing;
+mod evidence;
+mod flows;
+mod gaps;
+mod json;
+mod lanes;
+mod rows;
+mod selection;
+mod spool;
+
+use std::path::{Path, PathBuf};
+
+use chrome::Chrome;
+use drawing::Drawing;
+use selection::Selection;
+pub use selection::{Moment, Ranks};
+use spool::Spool;
+
+use crate::output::{self, Output, OutputError};
+use crate::timeline::sorter::SpillError;
+use crate::timeline::{Item, Metadata, Timeline};
+
+/// Past this much JSON, viewers that run in a browser become slow or fail.
+const LARGE_BYTES: u64 = 256_000_000;
+/// How many ranks' files are open at once; well under the usual limit of 1,024 descriptors.
+const OPEN_FILES: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    /// Chrome trace
+    Json,
+    /// Chrome trace, gzipped
+    #[value(name = "json.gz")]
+    JsonGz,
+    /// A folder with one Chrome trace a rank, for Holistic Trace Analysis
+    PerRank,
+}
+
+impl Format {
+    /// The format that a file's name asks for.
+    pub fn from_path(path: &Path) -> Option<Self> {
+        let name = path.file_name()?.as_encoded_bytes().to_ascii_lowercase();
+        let endings = [(".json", Self::Json), (".json.gz", Self::JsonGz)];
+        endings.into_iter().find(|(ending, _)| name.ends_with(ending.as_bytes())).map(|(_, format)| format)
+    }
+
+    fn is_folder(self) -> bool {
+        matches!(self, Self::PerRank)
+    }
+}
+
+/// By default: all of the timeline, in the format that the output's name asks for.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub format: Option<Format>,
+    pub from: Option<Moment>,
+    pub to: Option<Moment>,
+    pub ranks: Option<Ranks>,
+    /// Files and folders that must not be overwritten.
+    pub inputs: Vec<PathBuf>,
+}
+
+impl Options {
+    /// Fails if nothing could be written to `path`, so that the user does not wait for the inputs to load first.
+    pub fn check(&self, path: &Path) -> Result<Format, ExportError> {
+        let is_stream = path == Path::new("-") || path.starts_with("/dev") || path.exists() && !path.is_file();
+        let format = (self.format.or_else(|| Format::from_path(path)))
+            .or((is_stream && !path.is_dir()).then_some(Format::Json))
+            .ok_or_else(|| ExportError::UnknownFormat { path: path.to_owned() })?;
+        output::refuse_inputs(path, &self.inputs)?;
+        if !format.is_folder() {
+            Output::check(path)?;
+        }
+        Ok(format)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Written {
+    /// About the output alone; those of the timeline are in its metadata.
+    pub warnings: Vec<String>,
+    pub bytes: u64,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ExportError {
+    #[error(
+        "the name {} gives no format\n  End it in .json, .json.gz or .pftrace, or pass --format.",
+        path.display()
+    )]
+    UnknownFormat { path: PathBuf },
+    #[error("--from and --to select no time: the trace is {length:.3} s long, from {start}\n  Choose a window in it.")]
+    EmptyWindow { start: String, length: f64 },
+    #[error("none of the ranks {wanted} is in the trace\n  Choose among those that are: {present}.")]
+    NoSuchRanks { wanted: Ranks, present: Ranks },
+    #[error("no process in the trace has a known rank\n  Export it whole, to a .json or .pftrace file.")]
+    NoRanks,
+    #[error(transparent)]
+    Output(#[from] OutputError),
+    #[error(transparent)]
+    Spill(#[from] SpillError),
+}
+
+/// The writer of one file.
+trait Writer {
+    /// Takes the selected items in order of start.
+    fn push(&mut self, item: Item) -> Result<(), OutputError>;
+    fn finish(self) -> Result<spool::Size, OutputError>;
+}
+
+pub fn write(timeline: &Timeline, path: &Path, options: &Options) -> Result<Written, ExportError> {
+    let format = options.check(path)?;
+    let mut meta = timeline.meta.clone();
+    let gaps = gaps::as_items(&mut meta);
+    let mut written = Written::default();
+    let selection = Selection::new(&meta, options, &mut written.warnings)?;
+    let mut export = Export { timeline, meta: &meta, gaps: &gaps, selection: &selection, options, written };
+    let chrome = |spool, part: &Selection| Drawing::new(Chrome::new(spool, &meta, part), &meta, part);
+    match format {
+        Format::Json => export.file(chrome(Spool::plain(path)?, &selection))?,
+        Format::JsonGz => export.file(chrome(Spool::gzipped(path)?, &selection))?,
+        Format::PerRank => export.folder(path, |rank| format!("rank{rank}.json"), chrome)?,
+    }
+    Ok(export.written)
+}
+
+struct Export<'a> {
+    timeline: &'a Timeline,
+    meta: &'a Metadata,
+    gaps: &'a [Item],
+    selection: &'a Selection,
+    options: &'a Options,
+    written: Written,
+}
+
+impl Export<'_> {
+    fn file(&mut self, mut writer: impl Writer) -> Result<(), ExportError> {
+        if self.replay(|item| writer.push(item))? == 0 && self.selection.is_partial() {
+            self.written.warnings.push("nothing happens in the selected window and ranks".into());
+        }
+        self.finish(writer)
+    }
+
+    /// Writes one file a rank.
+    fn folder<W: Writer>(
+        &mut self,
+        folder: &Path,
+        name: fn(u32) -> String,
+        open: impl Fn(Spool, &Selection) -> W,
+    ) -> Result<(), ExportError> {
+        let (meta, selection) = (self.meta, self.selection);
+        let ranks = selection.ranks();
+        if ranks.is_empty() {
+            return Err(ExportError::NoRanks);
+        }
+        ranks.iter().try_for_each(|&rank| output::refuse_inputs(&folder.join(name(rank)), &self.options.inputs))?;
+        output::create_dir(folder)?;
+        let mut rankless = false;
+        for ranks in ranks.chunks(OPEN_FILES) {
+            let open = |&rank| Ok(open(Spool::plain(&folder.join(name(rank)))?, &selection.of_rank(rank)));
+            let mut writers = ranks.iter().map(open).collect::<Result<Vec<_>, OutputError>>()?;
+            self.replay(|item| {
+                let rank = selection.rank_of(meta[item.track].process);
+                rankless |= rank.is_none();
+                rank.and_then(|rank| ranks.binary_search(&rank).ok()).map_or(Ok(()), |at| writers[at].push(item))
+            })?;
+            writers.into_iter().try_for_each(|writer| self.finish(writer))?;
+        }
+        if rankless {
+            self.written.warnings.push("what belongs to no rank is left out; a .json or .pftrace file holds it".into());
+        }
+        Ok(())
+    }
+
+    /// Hands over the selected items and gaps in order of start, and counts them.
+    fn replay(&self, mut take: impl FnMut(Item) -> Result<(), OutputError>) -> Result<u64, ExportError> {
+        let mut count = 0;
+        let mut offer = |item: Item| {
+            if !self.selection.holds(self.meta[item.track].process, item.start, item.end()) {
+                return Ok(());
+            }
+            count += 1;
+            take(item)
+        };
+        let mut gaps = self.gaps.iter().peekable();
+        for item in self.timeline.items() {
+            let item = item?;
+            if item.start > self.selection.to {
+                break;
+            }
+            while let Some(gap) = gaps.next_if(|gap| gap.start < item.start) {
+                offer(gap.clone())?;
+            }
+            offer(item)?;
+        }
+        gaps.cloned().try_for_each(offer)?;
+        Ok(count)
+    }
+
+    fn finish(&mut self, writer: impl Writer) -> Result<(), ExportError> {
+        let size = writer.finish()?;
+        self.written.bytes += size.stored;
+        self.written.warnings.extend((size.expanded > LARGE_BYTES).then(|| {
+            format!(
+                "{} holds {} MB, and viewers may fail to open more than 256 MB\n  \
+                 Export a window (--from 2s --to 3s), fewer ranks (--ranks 0-3), or the far smaller .pftrace format.",
+                size.path.display(),
+                size.expanded / 1_000_000
+            )
+        }));
+        Ok(())
+    }
+}
