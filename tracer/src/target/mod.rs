@@ -1,1 +1,5 @@
 //! A live process and its files.
+
+pub mod binary;
+pub mod code;
+pub mod sites;
