@@ -1,0 +1,15 @@
+//! Real PyTorch for the CPU.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::conda;
+
+/// The prefix of conda-forge's PyTorch 2.10, with `bin/python` and `lib/libtorch_cpu.so`.
+///
+/// The OpenBLAS build is a download of 180 MB, far less than the MKL one or PyPI's wheel. torch_npu's wheel of the same
+/// version imports into it, which the 2.7 and 2.14 pairs do not: their pybind11 versions differ.
+pub fn pytorch() -> Result<PathBuf> {
+    conda(&["python=3.11", "pytorch ==2.10.0 cpu_generic*", "numpy", "pyyaml"])
+}
