@@ -1,1 +1,32 @@
-fn main() {}
+//! `cargo xtask`: everything that a developer runs, with its set-up.
+
+mod bench;
+mod demo;
+mod lint;
+mod root;
+mod test;
+
+use clap::Parser;
+
+/// Set-up, tests, benchmarks and packaging. Each command gets what it needs, and uses sudo where it needs root.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", max_term_width = 100)]
+enum Task {
+    /// Start a 4-rank UCC job, attach to it, and leave a trace
+    Demo(demo::Options),
+    /// Run the tests
+    Test(test::Options),
+    /// Check the formatting, lints and types of all Rust and Python
+    Lint,
+    /// Measure speed and memory against their targets
+    Bench(bench::Options),
+}
+
+fn main() -> anyhow::Result<()> {
+    match Task::parse() {
+        Task::Demo(options) => demo::run(options),
+        Task::Test(options) => test::run(options),
+        Task::Lint => lint::run(),
+        Task::Bench(options) => bench::run(options),
+    }
+}

@@ -1,0 +1,84 @@
+// What the runtime and the driver say about the machine: eight A100s under CUDA 12.4.
+#include <dlfcn.h>
+
+#include <cstdio>
+
+#include "cuda.h"
+
+namespace {
+
+constexpr int kVersion = 12040;
+constexpr int kNotSupported = 801;
+
+int unsupported() { return kNotSupported; }
+
+int attribute(int which) {
+    switch (which) {
+        case 8: return 49152;     // shared memory of a block
+        case 10: return 32;       // warp size
+        case 16: return 108;      // multiprocessors
+        case 75: return 8;        // compute capability, major
+        case 97: return 166912;   // shared memory of a block, on request
+        default: return 0;
+    }
+}
+
+struct DeviceProperties {
+    char name[256];
+    char unused[104];
+    int major, minor;
+    char alignments[20];
+    int multiprocessors;
+};
+
+}  // namespace
+
+extern "C" {
+
+int cudaGetDeviceCount(int* count) { return *count = kDevices, 0; }
+int cudaDriverGetVersion(int* version) { return *version = kVersion, 0; }
+int cudaRuntimeGetVersion(int* version) { return *version = kVersion, 0; }
+int cudaDeviceGetAttribute(int* value, int which, int) { return *value = attribute(which), 0; }
+int cudaDeviceCanAccessPeer(int* can, int, int) { return *can = 0, 0; }
+int cudaGetFuncBySymbol(const void** function, const void* symbol) { return *function = symbol, 0; }
+const char* cudaGetErrorString(int) { return "error in the CUDA double"; }
+
+int cudaGetDeviceProperties_v2(DeviceProperties* properties, int) {
+    *properties = {"CUDA double", {}, attribute(75), 0, {}, attribute(16)};
+    return 0;
+}
+int cudaGetDeviceProperties(DeviceProperties* properties, int device) {
+    return cudaGetDeviceProperties_v2(properties, device);
+}
+
+// Device n is on bus n + 1, as in topology.xml.
+int cudaDeviceGetPCIBusId(char* id, int size, int device) { return snprintf(id, size, "0000:%02x:00.0", device + 1), 0; }
+int cudaDeviceGetByPCIBusId(int* device, const char* id) {
+    unsigned bus = 1;
+    sscanf(id, "%*x:%x", &bus);
+    return *device = bus - 1, 0;
+}
+
+int cuInit(unsigned) { return 0; }
+int cuDriverGetVersion(int* version) { return *version = kVersion, 0; }
+int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
+int cuDeviceGetAttribute(int* value, int which, int) { return *value = attribute(which), 0; }
+int cuGetErrorString(int error, const char** text) { return *text = cudaGetErrorString(error), 0; }
+int cuCtxGetCurrent(const void** context) { return *context = &kVersion, 0; }
+int cuCtxSetCurrent(void*) { return 0; }
+
+int cuGetProcAddress(const char* name, void** function, int, uint64_t) {
+    *function = dlsym(RTLD_DEFAULT, name);
+    if (!*function) *function = reinterpret_cast<void*>(unsupported);
+    return 0;
+}
+
+int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version, uint64_t flags, int* status) {
+    if (status) *status = 0;
+    return cuGetProcAddress(name, function, version, flags);
+}
+
+int cudaGetDriverEntryPoint(const char* name, void** function, uint64_t flags, int* status) {
+    return cudaGetDriverEntryPointByVersion(name, function, kVersion, flags, status);
+}
+}

@@ -1,0 +1,3 @@
+//! End-to-end tests, one module a topic. They share one binary because linking is slow. Most need root.
+
+mod workloads;

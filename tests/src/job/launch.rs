@@ -1,0 +1,135 @@
+//! How each workload is built and started.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+
+use super::Job;
+use crate::assets::{self, Arch, Compile, UCC_NEWEST};
+use crate::repository;
+
+/// A job that is yet to start.
+#[derive(Clone)]
+pub struct Launch {
+    pub(super) ranks: usize,
+    /// One process starts all the ranks.
+    pub(super) has_launcher: bool,
+    pub(super) first_line: String,
+    argv: Vec<OsString>,
+    env: Vec<(String, OsString)>,
+}
+
+impl Launch {
+    /// `workloads/nccl.cc` on the real libnccl of this version and the CUDA double, with the communicator `world`.
+    pub fn nccl(version: &str, ranks: usize) -> Result<Self> {
+        let library = assets::nccl(version, Arch::HOST)?;
+        let nvml = Compile::new("libnvidia-ml.so.1").source("doubles/cuda/nvml.c");
+        let mut workload = Compile::new("nccl-rank").source("workloads/nccl.cc").args(CPP);
+        for double in [cuda_double()?, nvml.shared().arg("-Wl,-soname,libnvidia-ml.so.1").build()?] {
+            let folder = double.parent().expect("a built file is in a folder");
+            workload = workload.arg(format!("-Wl,--no-as-needed,-rpath,{}", folder.display())).arg(&double);
+        }
+        Ok(Self::new(workload.arg("-ldl").build()?, ranks)
+            .first_line(&format!("load path={}; init", library.display()))
+            .env("NCCL_TOPO_FILE", repository().join("tests/doubles/cuda/topology.xml"))
+            .envs("NCCL_DEBUG=WARN NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_P2P_DISABLE=1 NCCL_NVLS_ENABLE=0")
+            .envs("NCCL_CUMEM_ENABLE=0 NCCL_CUMEM_HOST_ENABLE=0 NCCL_BUFFSIZE=1048576"))
+    }
+
+    /// `workloads/ucc.cc` on the real libucc of this version, with the team `world`.
+    pub fn ucc(version: &str, ranks: usize) -> Result<Self> {
+        let workload = Compile::new("ucc-rank").source("workloads/ucc.cc").args(CPP);
+        let program = workload.prefix(&assets::ucc(version)?).arg("-lucc").build()?;
+        // A rank that waits for its next line makes no progress, so all of them connect to each other first.
+        Ok(Self::new(program, ranks).first_line("init; alltoall count=1; barrier").envs(UCC_ENV))
+    }
+
+    /// `workloads/mpi.cc` under Open MPI's `mpirun`, with its collectives going through the newest UCC.
+    pub fn mpi(ranks: usize) -> Result<Self> {
+        let prefix = assets::ucc(UCC_NEWEST)?;
+        let program = Compile::new("mpi-rank").source("workloads/mpi.cc").args(CPP).prefix(&prefix).arg("-lmpi");
+        let mpirun = prefix.join("bin/mpirun");
+        let options = format!("--allow-run-as-root --oversubscribe --bind-to none -np {ranks}");
+        Ok(Self { has_launcher: true, ..Self::new(program.build()?, ranks) }
+            .under([mpirun.as_os_str()].into_iter().chain(options.split(' ').map(OsStr::new)))
+            .first_line("alltoall count=1; barrier")
+            .envs(UCC_ENV)
+            .envs("OMPI_MCA_coll_ucc_enable=1 OMPI_MCA_coll_ucc_priority=100 OMPI_MCA_mpi_yield_when_idle=1")
+            .envs("OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMPI_MCA_osc=^ucx"))
+    }
+
+    /// Any program that obeys `workloads/script.h`.
+    pub fn new(program: impl AsRef<OsStr>, ranks: usize) -> Self {
+        let argv = vec![program.as_ref().to_owned()];
+        Self { ranks, has_launcher: false, first_line: String::new(), argv, env: Vec::new() }
+    }
+
+    pub fn env(mut self, key: &str, value: impl AsRef<OsStr>) -> Self {
+        self.env.push((key.to_owned(), value.as_ref().to_owned()));
+        self
+    }
+
+    /// Sets each `KEY=value` of a list with spaces between.
+    pub fn envs(self, settings: &str) -> Self {
+        settings
+            .split(' ')
+            .filter_map(|word| word.split_once('='))
+            .fold(self, |launch, (key, value)| launch.env(key, value))
+    }
+
+    /// Replaces the line that `start` runs on every rank, which loads the library and makes `world`.
+    pub fn first_line(self, line: &str) -> Self {
+        Self { first_line: line.to_owned(), ..self }
+    }
+
+    /// Starts each process through another program, such as a shell, `unshare` or `tracer run`.
+    pub fn under(mut self, wrapper: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.argv.splice(..0, wrapper.into_iter().map(|word| word.as_ref().to_owned()));
+        self
+    }
+
+    /// Starts the processes, and returns once every rank has run the first line.
+    pub fn start(&self) -> Result<Job> {
+        let mut job = self.spawn()?;
+        job.connect()?;
+        Ok(job)
+    }
+
+    /// Starts the processes and does not wait for them; see [`Job::connect`].
+    pub fn spawn(&self) -> Result<Job> {
+        Job::spawn(self)
+    }
+
+    pub(super) fn command(&self, dir: &Path, rank: usize) -> Command {
+        let mut command = Command::new(&self.argv[0]);
+        command.args(&self.argv[1..]).env("CUDA_DOUBLE_FABRIC", dir.join("fabric"));
+        // A killed job then leaves nothing outside its own folder.
+        for key in ["WORKLOAD_DIR", "TMPDIR", "OMPI_MCA_btl_sm_backing_directory"] {
+            command.env(key, dir);
+        }
+        if !self.has_launcher {
+            command.envs(
+                [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", self.ranks)].map(|(key, n)| (key, n.to_string())),
+            );
+        }
+        command.envs(self.env.iter().map(|(key, value)| (key, value)));
+        command
+    }
+}
+
+const CPP: [&str; 3] = ["-std=c++17", "-O1", "-pthread"];
+const UCC_ENV: &str = "UCX_TLS=self,sm UCC_TLS=ucp,self UCC_CLS=basic UCX_WARN_UNUSED_ENV_VARS=n";
+
+/// `libcuda.so.1`, which holds the stand-ins for both the driver and the runtime.
+pub fn cuda_double() -> Result<PathBuf> {
+    ["device", "memory", "properties", "redirect", "streams"]
+        .iter()
+        .fold(Compile::new("libcuda.so.1"), |double, file| double.source(format!("doubles/cuda/{file}.cc")))
+        .shared()
+        .args(CPP)
+        // One stand-in that calls another must not look like a call from the job.
+        .args(["-Wl,-soname,libcuda.so.1", "-fno-semantic-interposition", "-ldl"])
+        .build()
+}

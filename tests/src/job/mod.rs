@@ -1,0 +1,178 @@
+//! Live jobs on the real libraries, which a test drives line by line.
+//!
+//! The verbs are listed at the top of `workloads/script.h` and of each workload.
+//!
+//! ```no_run
+//! # use tracer_tests::job::Launch;
+//! let mut job = Launch::nccl("2.27.5", 4)?.start()?;
+//! job.run("repeat times=10; allreduce count=4096; sync")?;
+//! // Rank 3 never arrives, so the others hang.
+//! for rank in 0..3 {
+//!     job.send(rank, "allreduce; sync")?;
+//! }
+//! # anyhow::Ok(())
+//! ```
+
+mod answer_key;
+mod launch;
+
+use std::fs;
+use std::io::{BufRead, BufReader, ErrorKind, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use tempfile::TempDir;
+
+use crate::network::Network;
+use crate::process::{PATIENCE, Process, wait_for};
+
+pub use answer_key::{Call, assert_trace_equals_log};
+pub use launch::{Launch, cuda_double};
+
+/// What the last `repeat` of a rank took.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Timing {
+    pub iterations: u64,
+    pub wall_ns: u64,
+    pub cpu_ns: u64,
+}
+
+struct Rank {
+    pid: u32,
+    control: BufReader<UnixStream>,
+    /// How many calls of its log have been taken.
+    taken: usize,
+}
+
+pub struct Job {
+    /// What was started: one process a rank, or the launcher alone.
+    pub processes: Vec<Process>,
+    launch: Launch,
+    ranks: Vec<Rank>,
+    listener: UnixListener,
+    dir: TempDir,
+}
+
+impl Job {
+    fn spawn(launch: &Launch) -> Result<Self> {
+        let dir = TempDir::with_prefix("tracer-job-")?;
+        let listener = UnixListener::bind(dir.path().join("control"))?;
+        listener.set_nonblocking(true)?;
+        let network = Network::new()?;
+        let processes = (0..if launch.has_launcher { 1 } else { launch.ranks })
+            .map(|rank| Process::spawn(network.enter(&mut launch.command(dir.path(), rank))))
+            .collect::<Result<_>>()?;
+        Ok(Self { processes, launch: launch.clone(), ranks: Vec::new(), listener, dir })
+    }
+
+    /// After [`Launch::spawn`]: waits for every rank to start, and to run the first line.
+    pub fn connect(&mut self) -> Result<()> {
+        let mut ranks = Vec::new();
+        while ranks.len() < self.launch.ranks {
+            ranks.push(self.accept().with_context(|| self.output())?);
+        }
+        ranks.sort_by_key(|(number, _)| *number);
+        self.ranks = ranks.into_iter().map(|(_, rank)| rank).collect();
+        self.run(&self.launch.first_line.clone()).map(drop)
+    }
+
+    fn accept(&mut self) -> Result<(usize, Rank)> {
+        let stream = wait_for("a rank to start", || {
+            for process in &mut self.processes {
+                ensure!(process.status()?.is_none(), "a process of the job ended as it started");
+            }
+            match self.listener.accept() {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+                accepted => Ok(Some(accepted?.0)),
+            }
+        })?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        // The kernel gives the pid as we see it, which differs from the rank's own in a pid namespace.
+        let pid = rustix::net::sockopt::socket_peercred(&stream)?.pid.as_raw_pid().try_into()?;
+        let mut control = BufReader::new(stream);
+        Ok((read_line(&mut control)?.trim().parse()?, Rank { pid, control, taken: 0 }))
+    }
+
+    pub fn size(&self) -> usize {
+        self.launch.ranks
+    }
+
+    /// By rank.
+    pub fn pids(&self) -> Vec<u32> {
+        self.ranks.iter().map(|rank| rank.pid).collect()
+    }
+
+    /// A folder that goes when the job does.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    /// Gives one rank a line, and does not wait.
+    pub fn send(&mut self, rank: usize, line: &str) -> Result<()> {
+        self.ranks[rank].control.get_mut().write_all(format!("{line}\n").as_bytes()).with_context(|| self.output())
+    }
+
+    pub fn send_all(&mut self, line: &str) -> Result<()> {
+        (0..self.size()).try_for_each(|rank| self.send(rank, line))
+    }
+
+    /// Waits until a rank has run all its lines. This also ends an endless `repeat`.
+    pub fn wait(&mut self, rank: usize) -> Result<Timing> {
+        self.send(rank, "ack")?;
+        let answer = read_line(&mut self.ranks[rank].control);
+        Ok(serde_json::from_str(&answer.with_context(|| format!("rank {rank} did not answer; {}", self.output()))?)?)
+    }
+
+    pub fn wait_all(&mut self) -> Result<Vec<Timing>> {
+        (0..self.size()).map(|rank| self.wait(rank)).collect()
+    }
+
+    /// Runs a line on every rank, to its end.
+    pub fn run(&mut self, line: &str) -> Result<Vec<Timing>> {
+        self.run_each(|_| line.to_owned())
+    }
+
+    /// Runs on each rank a line of its own, to its end.
+    pub fn run_each(&mut self, line: impl Fn(usize) -> String) -> Result<Vec<Timing>> {
+        (0..self.size()).try_for_each(|rank| self.send(rank, &line(rank)))?;
+        self.wait_all()
+    }
+
+    /// By rank, the calls logged since this was last called.
+    pub fn take_log(&mut self) -> Result<Vec<Vec<Call>>> {
+        let logs = self.ranks.iter_mut().enumerate().map(|(number, rank)| {
+            let text = fs::read_to_string(self.dir.path().join(format!("rank{number}.jsonl")))?;
+            let lines = text.split_inclusive('\n').skip(rank.taken).filter(|line| line.ends_with('\n'));
+            let calls: Vec<Call> = lines.map(serde_json::from_str).collect::<Result<_, _>>()?;
+            rank.taken += calls.len();
+            Ok(calls)
+        });
+        logs.collect()
+    }
+
+    /// Lets every rank reach the end of its lines and exit, and fails unless all succeed.
+    pub fn finish(&mut self) -> Result<()> {
+        for rank in &self.ranks {
+            rank.control.get_ref().shutdown(std::net::Shutdown::Write)?;
+        }
+        for process in &mut self.processes {
+            let status = process.wait()?;
+            ensure!(status.success(), "{status}; {}", process.describe());
+        }
+        Ok(())
+    }
+
+    /// Everything that the job has printed.
+    pub fn output(&self) -> String {
+        self.processes.iter().map(Process::describe).collect()
+    }
+}
+
+fn read_line(control: &mut BufReader<UnixStream>) -> Result<String> {
+    let mut line = String::new();
+    ensure!(control.read_line(&mut line)? > 0, "it has ended");
+    Ok(line)
+}

@@ -1,0 +1,115 @@
+//! Running the `tracer` binary.
+
+use std::env;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::process::{Process, Signal};
+use crate::repository;
+use crate::trace::Trace;
+
+/// The values of `TRACER_ATTACH`, which chooses between multi-uprobe links and perf-event uprobes.
+pub const BACKENDS: [&str; 2] = ["multi", "perf"];
+
+/// `$TRACER_BIN`, or else a debug build with the `lab` feature, made on first use.
+pub fn binary() -> &'static Path {
+    static BINARY: OnceLock<PathBuf> = OnceLock::new();
+    BINARY.get_or_init(|| match env::var_os("TRACER_BIN") {
+        Some(path) => path.into(),
+        // The same choice of packages as `cargo xtask test` makes, so that no dependency is built twice.
+        None => build(&["--workspace"]).expect("tracer should build"),
+    })
+}
+
+pub fn cargo() -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    // Cargo sets these for the running program. Build scripts that watch them would rerun in every nested build.
+    let inherited = |key: &str| ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| key.starts_with(prefix));
+    for (key, _) in env::vars_os().filter(|(key, _)| inherited(&key.to_string_lossy())) {
+        command.env_remove(key);
+    }
+    command.current_dir(repository());
+    command
+}
+
+/// Builds `tracer` with the `lab` feature and these options for cargo, and returns its path.
+pub fn build(options: &[&str]) -> Result<PathBuf> {
+    let mut command = cargo();
+    command.args(["build", "--bin=tracer", "--features=tracer/lab", "--message-format=json-render-diagnostics"]);
+    let output = command.args(options).stderr(Stdio::inherit()).output().context("cannot start cargo")?;
+    ensure!(output.status.success(), "tracer does not build");
+    let mut messages = serde_json::Deserializer::from_slice(&output.stdout).into_iter::<Value>().flatten();
+    messages.find_map(|message| Some(message["executable"].as_str()?.into())).context("cargo named no program")
+}
+
+/// `tracer` with these arguments. `.read()` of [`crate::command::CommandExt`] runs it and expects success.
+pub fn tracer(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {
+    let mut command = Command::new(binary());
+    command.args(args);
+    command
+}
+
+/// `tracer attach --pid …`, to be given more options and then to [`Capture::start`].
+pub fn attach(pids: &[u32]) -> Command {
+    tracer(["attach", "--pid", &pid_list(pids)])
+}
+
+pub fn pid_list(pids: &[u32]) -> String {
+    pids.iter().map(u32::to_string).collect::<Vec<_>>().join(",")
+}
+
+/// Runs a command that should fail with this exit code, and returns its stderr.
+#[track_caller]
+pub fn expect_failure(command: &mut Command, code: i32) -> Result<String> {
+    let mut process = Process::spawn(command)?;
+    assert_eq!(process.wait()?.code(), Some(code), "{}", process.describe());
+    Ok(process.stderr())
+}
+
+/// A running `tracer attach`, in a folder of its own.
+pub struct Capture {
+    pub process: Process,
+    dir: TempDir,
+}
+
+impl Capture {
+    /// Starts the command and waits until its probes are live. Without `-o` it writes `trace.json` and `trace.trec`.
+    pub fn start(command: &mut Command) -> Result<Self> {
+        let dir = TempDir::with_prefix("tracer-capture-")?;
+        let mut process = Process::spawn(command.current_dir(&dir))?;
+        process.wait_for_line("Tracing")?;
+        Ok(Self { process, dir })
+    }
+
+    /// A path in its working folder.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// Waits for it to end by itself, and fails unless it succeeds.
+    pub fn wait(&mut self) -> Result<()> {
+        let status = self.process.wait()?;
+        ensure!(status.success(), "tracer failed ({status}); {}", self.process.describe());
+        Ok(())
+    }
+
+    /// Ends it as Ctrl-C does.
+    pub fn interrupt(&mut self) -> Result<()> {
+        if self.process.status()?.is_none() {
+            self.process.signal(Signal::INT)?;
+        }
+        self.wait()
+    }
+
+    /// Ends it and reads `trace.json`.
+    pub fn stop(&mut self) -> Result<Trace> {
+        self.interrupt()?;
+        Trace::read(self.path("trace.json")).with_context(|| self.process.describe())
+    }
+}
