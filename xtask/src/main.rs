@@ -2,8 +2,10 @@
 
 mod bench;
 mod demo;
+mod ebpf;
 mod lint;
 mod root;
+mod rust_src;
 mod test;
 
 use clap::Parser;
@@ -18,6 +20,8 @@ enum Task {
     Test(test::Options),
     /// Check the formatting, lints and types of all Rust and Python
     Lint,
+    /// Remake the committed eBPF objects from their sources
+    BuildEbpf,
     /// Measure speed and memory against their targets
     Bench(bench::Options),
 }
@@ -27,6 +31,7 @@ fn main() -> anyhow::Result<()> {
         Task::Demo(options) => demo::run(options),
         Task::Test(options) => test::run(options),
         Task::Lint => lint::run(),
+        Task::BuildEbpf => ebpf::run(),
         Task::Bench(options) => bench::run(options),
     }
 }
