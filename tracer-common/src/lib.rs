@@ -67,7 +67,7 @@ impl Class {
     pub const SMALL: Self = Self { last_place: 192, longest_read: 64 };
     pub const MEDIUM: Self = Self { last_place: 768, longest_read: 256 };
     /// Taken in place of the plan's own class by a hit that has an array to read.
-    pub const WIDE: Self = Self { last_place: 768 + 8192, longest_read: 8192 };
+    pub const WIDE: Self = Self { last_place: 1024 + 8192, longest_read: 8192 };
 
     pub const fn bytes(self) -> usize {
         self.last_place + self.longest_read
@@ -99,7 +99,7 @@ pub struct Slot {
     /// The process's pid namespace, or zeros for the initial one.
     pub namespace_device: u64,
     pub namespace_inode: u64,
-    /// Hits count only while this is nonzero, so that a group's probes all start and stop at one moment.
+    /// Hits yield records only while this is nonzero, so that a group's probes all start and stop at one moment.
     pub armed: u64,
 }
 
@@ -109,7 +109,7 @@ pub struct Slot {
 pub struct Counts {
     /// The ring was full.
     pub lost: u64,
-    /// The plan did not want them.
+    /// The plan did not want them, or the slot was not armed. They cost the target a trap all the same.
     pub filtered: u64,
 }
 
@@ -154,10 +154,11 @@ pub struct Read {
     /// The word that holds the address.
     pub base: u8,
     pub kind: u8,
-    /// For an array, the byte of the record that holds its 32-bit count.
+    /// The byte of the record that holds a 32-bit number: an array's count, or the index that `stride` multiplies.
     pub count_place: u16,
     /// The reads that must have succeeded, as bits.
-    pub needs: u32,
+    pub needs: u16,
+    pub stride: u16,
     pub when: Test,
     /// For an array: its elements have 8 bytes if this passes, and 4 if not.
     pub wide: Test,

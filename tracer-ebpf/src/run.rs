@@ -31,10 +31,11 @@ enum Outcome {
 #[inline(always)]
 pub fn hit(context: &ProbeContext, cookie: Cookie) {
     let Some(slot) = SLOTS.get(cookie.slot.into()) else { return };
-    if slot.armed == 0 {
-        return;
-    }
     let Some(counts) = COUNTS.get_ptr_mut(cookie.slot.into()) else { return };
+    if slot.armed == 0 {
+        // SAFETY: `counts` points to a live map value.
+        return unsafe { count(&raw mut (*counts).filtered) };
+    }
     let Some(plan) = PLANS.get(cookie.plan.into()) else {
         aya_log_ebpf::error!(context, "a probe names a plan that does not exist");
         return;
@@ -43,7 +44,7 @@ pub fn hit(context: &ProbeContext, cookie: Cookie) {
     let inner_tid = inner_tid(slot, root_tid);
     let mut hit = Hit { context, cookie, plan, counts, root_tid, inner_tid, arguments: registers::arguments(context) };
     if !hit.admit() {
-        // SAFETY: `counts` points to a live map value.
+        // SAFETY: as above.
         return unsafe { count(&raw mut (*counts).filtered) };
     }
     let mut outcome = match plan.class {
@@ -150,7 +151,7 @@ impl Hit<'_> {
             }
             let read = &self.plan.reads[index];
             let base = record.word(read.base.into());
-            let wanted = base != 0 && u32::from(record.failed()) & read.needs == 0 && record.passes(&read.when);
+            let wanted = base != 0 && record.failed() & read.needs == 0 && record.passes(&read.when);
             if wanted && read.kind == Read::ARRAY && class != Class::WIDE {
                 entry.discard(QUIETLY);
                 return Outcome::NeedsWide;
@@ -209,14 +210,19 @@ impl Record {
     }
 
     #[inline(always)]
+    fn count(&self, read: &Read) -> u32 {
+        (self.word(read.count_place / 8) >> (read.count_place % 8 * 8)) as u32
+    }
+
+    #[inline(always)]
     fn copy(&self, read: &Read, base: u64) -> bool {
         let mut length = usize::from(read.length);
         if self.class == Class::WIDE && read.kind == Read::ARRAY {
-            let count = (self.word(read.count_place / 8) >> (read.count_place % 8 * 8)) as u32 as usize;
-            length = length.min(count << if self.passes(&read.wide) { 3 } else { 2 });
+            length = length.min((self.count(read) as usize) << if self.passes(&read.wide) { 3 } else { 2 });
         }
         let length = at_most(length, self.class.longest_read) as u32;
-        let from = base.wrapping_add_signed(read.add.into()) as *const _;
+        let element = u64::from(self.count(read)) * u64::from(read.stride);
+        let from = base.wrapping_add(element).wrapping_add_signed(read.add.into()) as *const _;
         // SAFETY: a class has room for its longest read at its last place, and the helpers check `from`.
         unsafe {
             let to = self.start.add(at_most(read.place.into(), self.class.last_place)).cast();

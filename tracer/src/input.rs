@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use crate::timeline::sorter::SpillError;
-use crate::timeline::{Builder, Timeline};
+use crate::timeline::Timeline;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -19,21 +19,25 @@ pub enum InputError {
     Read { path: PathBuf, cause: io::Error },
     #[error(transparent)]
     Spill(#[from] SpillError),
+    #[error(transparent)]
+    Replay(#[from] crate::replay::ReplayError),
 }
 
 /// Loads every input, known by its content, and links them to each other.
 pub fn load(paths: &[PathBuf], _options: &Options) -> Result<Timeline, InputError> {
-    let mut builder = Builder::default();
     let mut recordings = Vec::new();
     for path in paths {
         collect(path, &mut recordings).map_err(|cause| InputError::Read { path: path.clone(), cause })?;
     }
-    load_recordings(&recordings, &mut builder)?;
-    Ok(builder.finish()?)
-}
-
-fn load_recordings(_paths: &[PathBuf], _builder: &mut Builder) -> Result<(), InputError> {
-    Ok(())
+    let (builder, drift) = crate::replay::load(&recordings, |path| !paths.iter().any(|named| named == path))?;
+    let timeline = builder.finish()?;
+    if drift.is_empty() {
+        return Ok(timeline);
+    }
+    Ok(timeline.rewrite(|mut item, builder| {
+        drift.apply(&mut item);
+        builder.push(&item)
+    })?)
 }
 
 fn collect(path: &Path, recordings: &mut Vec<PathBuf>) -> io::Result<()> {

@@ -1,12 +1,21 @@
 //! Attach to a running training job, trace it, and name the rank at fault.
 
+mod analysis;
+mod capture;
 mod cli;
 mod export;
 mod input;
 mod libraries;
 mod output;
+mod plugins;
+mod probe;
+mod recording;
+mod replay;
+mod session;
+mod snapshot;
 mod target;
 mod timeline;
+mod units;
 
 fn main() -> std::process::ExitCode {
     cli::main()

@@ -6,9 +6,18 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+use crate::analysis::Report;
+use crate::units::printable;
+
+mod attach;
+mod doctor;
 mod export;
 #[cfg(feature = "lab")]
 mod lab;
+mod options;
+mod probes;
+mod run;
+mod snapshot;
 
 /// Attach to a running training job, trace it, and name the rank at fault.
 #[derive(Parser)]
@@ -20,8 +29,22 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Trace running processes
+    Attach(attach::Args),
+    /// Start a command, trace it and its descendants, and exit with its status
+    Run(run::Args),
+    /// Show where each thread and communicator stands now, and the verdict
+    Snapshot(snapshot::Args),
     /// Turn recordings and other tools' traces into one trace
     Export(export::Args),
+    /// List what would be probed, and what is missing and why
+    Probes(probes::Args),
+    /// Check whether this host can trace, and if not, say the fix
+    Doctor(doctor::Args),
+    #[command(hide = true, name = crate::session::launch::HOLD)]
+    Hold(run::Hold),
+    #[command(hide = true, name = crate::plugins::SERVE)]
+    ServePlugin(run::ServePlugin),
     /// Reach the inside of the program, for benchmarks and tests
     #[cfg(feature = "lab")]
     #[command(hide = true, subcommand)]
@@ -29,8 +52,17 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
+    // Only the eBPF programs log, and only what should never happen.
+    env_logger::Builder::new().filter_module("tracer_ebpf", log::LevelFilter::Warn).init();
     let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
+        Command::Attach(args) => attach::run(args),
+        Command::Run(args) => run::run(args),
+        Command::Snapshot(args) => snapshot::run(args),
         Command::Export(args) => export::run(args),
+        Command::Probes(args) => probes::run(args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::ServePlugin(args) => run::serve_plugin(args),
+        Command::Hold(args) => Ok(run::hold(args)),
         #[cfg(feature = "lab")]
         Command::Lab(command) => lab::run(command),
     };
@@ -42,7 +74,7 @@ pub fn main() -> ExitCode {
 
 /// Prints a line on stderr. Unlike `eprintln!`, it does not panic once the terminal is gone.
 fn note(line: impl Display) {
-    let _ = writeln!(std::io::stderr(), "{line}");
+    let _ = writeln!(std::io::stderr(), "{}", printable(&line.to_string()));
 }
 
 fn warn(warning: impl Display) {
@@ -51,6 +83,18 @@ fn warn(warning: impl Display) {
 
 /// Prints a result on stdout. A reader that has seen enough and left, as `head` does, is no failure.
 fn print(result: impl Display) -> anyhow::Result<()> {
+    print_as_is(&printable(&result.to_string()))
+}
+
+fn print_json(result: &impl serde::Serialize) -> anyhow::Result<()> {
+    print_as_is(&serde_json::to_string_pretty(result)?)
+}
+
+fn status(report: &Report, fail_on_finding: bool) -> ExitCode {
+    if fail_on_finding && !report.findings.is_empty() { ExitCode::from(3) } else { ExitCode::SUCCESS }
+}
+
+fn print_as_is(result: &str) -> anyhow::Result<()> {
     match writeln!(std::io::stdout(), "{result}") {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
             Err(anyhow::Error::new(error).context("cannot write to stdout"))

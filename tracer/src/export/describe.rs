@@ -42,6 +42,7 @@ pub fn category<'a>(meta: &'a Metadata, item: &Item) -> &'a str {
             Api::CudaDriver => "cuda_driver",
             Api::Ascend => "privateuse1_runtime",
             Api::Ucc => "ucc_runtime",
+            Api::C10d => "c10d",
         },
         Body::Queue(task) => match task.side {
             QueueSide::Enqueue => "enqueue",
@@ -116,6 +117,7 @@ impl<F: FnMut(Key, Arg)> Args<'_, F> {
                 self.member(call.member);
                 self.uint("Stream handle", call.stream);
                 self.uint("correlation_id", call.queue_task);
+                self.uint("External id", call.external_id);
                 self.int("result", call.result);
             }
             Body::Queue(task) => {
@@ -162,6 +164,10 @@ impl<F: FnMut(Key, Arg)> Args<'_, F> {
         if let Some(bandwidth) = call.bandwidth(self.item.duration, self.meta) {
             self.put("algbw_gbps", Some(Arg::Float(bandwidth.algorithm)));
             self.put("busbw_gbps", bandwidth.bus.map(Arg::Float));
+        }
+        if let Some((id, text)) = call.range {
+            self.uint("External id", Some(id).filter(|_| matches!(self.item.body, Body::Collective(_))));
+            self.text("Range", Some(&texts[text]));
         }
         self.flag("grouped", call.grouped);
         self.flag("captured", call.captured);

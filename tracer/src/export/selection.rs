@@ -25,7 +25,7 @@ pub enum Moment {
 }
 
 impl Moment {
-    fn resolve(self, start: UnixNanos) -> UnixNanos {
+    pub fn resolve(self, start: UnixNanos) -> UnixNanos {
         match self {
             Self::Offset(offset) => start.plus(offset.as_nanos().try_into().unwrap_or(u64::MAX)),
             Self::At(time) => time,

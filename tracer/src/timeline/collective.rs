@@ -32,6 +32,8 @@ pub struct Collective {
     pub grouped: bool,
     /// Recorded into a graph, so nothing ran at this time.
     pub captured: bool,
+    /// The range that issued it: its id and its text.
+    pub range: Option<(u64, Text)>,
 }
 
 impl Collective {
@@ -54,12 +56,39 @@ impl Collective {
             result: None,
             grouped: false,
             captured: false,
+            range: None,
         }
+    }
+
+    /// Sets the elements from a count of what one rank has for one other, as NCCL and HCCL take it.
+    pub fn count_per_rank(&mut self, count: u64, rank: Option<u32>, size: Option<u32>) {
+        use CollectiveKind::*;
+        let (one, all) = (Some(count), size.and_then(|size| count.checked_mul(size.into())));
+        let at_root = all.filter(|_| rank.is_some() && rank == self.root);
+        (self.elements_in, self.elements_out) = match self.kind {
+            AllGather => (one, all),
+            ReduceScatter => (all, one),
+            AllToAll => (all, all),
+            Gather => (one, at_root),
+            Scatter => (at_root, one),
+            Send => (one, None),
+            Recv => (None, one),
+            _ => (one, one),
+        };
     }
 
     /// The size of the message: the larger of what this rank gives and gets.
     pub fn bytes(&self) -> Option<u64> {
         self.elements_in.max(self.elements_out)?.checked_mul(self.dtype?.size.into())
+    }
+
+    /// Whether all the members of its communicator take part, and it really ran.
+    pub fn is_meeting(&self) -> bool {
+        !self.kind.is_point_to_point() && !self.captured && !self.has_failed()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.result.is_some_and(|result| self.library.is_error(result))
     }
 
     /// The series within its communicator that `seq` counts along.
@@ -78,6 +107,15 @@ pub enum CommLibrary {
 }
 
 impl CommLibrary {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nccl => "nccl",
+            Self::Ucc => "ucc",
+            Self::Hccl => "hccl",
+            Self::Gloo => "gloo",
+        }
+    }
+
     /// Whether `Seq` counts each kind of collective apart, rather than all of a communicator's together.
     pub fn counts_per_kind(self) -> bool {
         self == Self::Nccl

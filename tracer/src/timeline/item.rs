@@ -95,11 +95,13 @@ pub struct Call {
     pub member: Option<MemberId>,
     /// The number of the queue task that this call was made for.
     pub queue_task: Option<u64>,
+    /// The operator that it was made for.
+    pub external_id: Option<u64>,
 }
 
 impl Call {
     pub fn new(api: Api, role: CallRole) -> Self {
-        Self { api, role, result: None, stream: None, member: None, queue_task: None }
+        Self { api, role, result: None, stream: None, member: None, queue_task: None, external_id: None }
     }
 }
 
@@ -111,6 +113,8 @@ pub enum Api {
     CudaDriver,
     /// ACL, the runtime beneath it, and HCCL.
     Ascend,
+    /// PyTorch's process groups.
+    C10d,
 }
 
 /// What a call does, as far as analysis and correlation care.
@@ -244,3 +248,9 @@ pub mod counters {
     /// Milliseconds that the process's cgroup has been held back by its CPU limit: a total that only grows.
     pub const CPU_THROTTLED: &str = "CPU throttled (ms)";
 }
+
+/// The ids that the tracer gives to operators and ranges lie above this, and a profiler's far below.
+pub const FIRST_OWN_EXTERNAL_ID: u64 = 1_000_000_000;
+
+/// The category of the span for each time that a profiler ran in the job.
+pub const PROFILER_WINDOW: &str = "profiler";

@@ -21,6 +21,10 @@ pub struct Metadata {
     pub events: u64,
     /// Probe hits dropped.
     pub lost: u64,
+    /// The estimated share of the busiest thread's time that the probes took.
+    pub overhead: Option<f64>,
+    /// Some collective that should have a `Seq` has none.
+    pub has_unnumbered: bool,
     pub gaps: Vec<Gap>,
     pub warnings: Vec<String>,
     pub snapshots: Vec<Snapshot>,
@@ -74,6 +78,15 @@ impl Metadata {
         id
     }
 
+    /// Nearest first.
+    pub fn ancestors(&self, process: ProcessId) -> impl Iterator<Item = ProcessId> {
+        std::iter::successors(self[process].parent, |&above| self[above].parent).take(self.processes.len())
+    }
+
+    pub fn process_ids(&self) -> impl Iterator<Item = ProcessId> + use<> {
+        (0..self.processes.len() as u32).map(ProcessId)
+    }
+
     /// An id for the two ends of a new [`super::Link`].
     pub fn new_link(&mut self) -> u64 {
         self.links += 1;
@@ -90,6 +103,18 @@ impl Metadata {
         if !self.warnings.contains(&warning) {
             self.warnings.push(warning);
         }
+    }
+
+    /// The stretches of time in which any process was observed.
+    pub fn windows(&self) -> Vec<(UnixNanos, UnixNanos)> {
+        let mut windows: Vec<_> = self.processes.iter().flat_map(|it| &it.observed).map(|it| (it.from, it.to)).collect();
+        windows.sort_unstable();
+        windows.dedup_by(|later, earlier| {
+            let overlaps = later.0 <= earlier.1;
+            earlier.1 = if overlaps { earlier.1.max(later.1) } else { earlier.1 };
+            overlaps
+        });
+        windows
     }
 
     /// Widens [`Self::extent`] to hold this interval.

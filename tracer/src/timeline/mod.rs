@@ -35,6 +35,9 @@ impl Builder {
 
     pub fn push(&mut self, item: &Item) -> Result<(), SpillError> {
         self.meta.cover(item.start, item.end());
+        if let Body::Collective(collective) = &item.body {
+            self.meta.has_unnumbered |= collective.seq.is_none() && collective.is_meeting();
+        }
         // Of two spans that start together, the longer is the parent and goes first.
         self.items.push((item.start.0, u64::MAX - item.duration), item)
     }

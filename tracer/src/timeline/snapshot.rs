@@ -23,6 +23,8 @@ pub struct Snapshot {
 pub struct Look {
     pub at: MonotonicNanos,
     pub state: RunState,
+    /// It maps a library that can be traced.
+    pub has_library: bool,
     /// The main thread comes first.
     pub threads: Vec<ThreadLook>,
     pub nccl: Vec<NcclCommunicator>,

@@ -158,6 +158,14 @@ impl Binary {
         terminated(self.bytes_from(address)?)
     }
 
+    /// Where the file has these bytes.
+    pub fn search(&self, needle: &[u8]) -> impl Iterator<Item = Address> {
+        self.segments.iter().flat_map(move |segment| {
+            let found = memchr::memmem::find_iter(&self.map[segment.file.clone()], needle);
+            found.map(|at| Address(segment.address).plus(at as u64))
+        })
+    }
+
     fn locate(&self, address: Address) -> Option<(&Segment, usize)> {
         self.segments.iter().find_map(|segment| {
             let into = usize::try_from(address.0.checked_sub(segment.address)?).ok()?;

@@ -131,10 +131,27 @@ impl Binary {
         self.to_function(symbol).filter(|function| !function.is_cold_twin())
     }
 
+    pub fn exports(&self, function: &str) -> bool {
+        self.named(function, elf::STT_FUNC).any(|symbol| (symbol.id as usize) < self.table(0).0.len())
+    }
+
+    /// The functions whose mangled names start this way. It reads only that much of the others' names.
+    pub fn functions_starting(&self, prefix: &str) -> Vec<Function> {
+        self.functions_among(self.all_symbols().filter(|it| it.name_onwards().starts_with(prefix.as_bytes())), |_| true)
+    }
+
     /// The functions whose mangled names are wanted, exported ones first, and one for each address.
-    pub fn functions(&self, mut wanted: impl FnMut(&str) -> bool) -> Vec<Function> {
+    pub fn functions(&self, wanted: impl FnMut(&str) -> bool) -> Vec<Function> {
+        self.functions_among(self.all_symbols(), wanted)
+    }
+
+    fn functions_among<'a>(
+        &self,
+        symbols: impl Iterator<Item = Symbol<'a>>,
+        mut wanted: impl FnMut(&str) -> bool,
+    ) -> Vec<Function> {
         let mut seen = HashSet::default();
-        self.all_symbols()
+        symbols
             .filter(|symbol| symbol.defines(elf::STT_FUNC))
             .filter(|symbol| symbol.name().is_some_and(|name| wanted(name) && !is_cold_twin(name)))
             .filter(|symbol| seen.insert(symbol.address()))

@@ -36,6 +36,14 @@ pub struct UnwindEntry<'a> {
 const MAX_ENTRY_BYTES: usize = 1 << 16;
 
 impl Binary {
+    /// Where `.eh_frame_hdr` and `.eh_frame` start.
+    pub fn unwind_tables(&self) -> Option<(Address, Address)> {
+        let at = self.unwind_header?;
+        let bases = BaseAddresses::default().set_eh_frame_hdr(at.0);
+        let header = EhFrameHdr::new(self.bytes_from(at)?, LittleEndian).parse(&bases, 8).ok()?;
+        Some((at, Address(header.eh_frame_ptr().direct().ok()?)))
+    }
+
     pub fn unwind_entry(&self, address: Address) -> Option<UnwindEntry<'_>> {
         let at = self.unwind_header?;
         let bases = BaseAddresses::default().set_eh_frame_hdr(at.0);

@@ -138,7 +138,7 @@ fn width(operand: Operand) -> u8 {
 }
 
 fn scaled(number: u16, style: ShiftStyle, shift: u8) -> Option<Sum> {
-    let multiplies = !matches!(style, ShiftStyle::LSR | ShiftStyle::ASR | ShiftStyle::ROR) && shift < 8;
+    let multiplies = !matches!(style, ShiftStyle::LSR | ShiftStyle::ASR | ShiftStyle::ROR) && shift < 32;
     multiplies.then(|| Sum { index: (number != 31).then(|| (general(number), 1 << shift)), ..Sum::default() })
 }
 

@@ -6,6 +6,7 @@ use super::{
     graph::{BlockId, Ending, Graph},
     instruction::{Abi, Callee, Flow},
     state::{Action, State},
+    value::Value,
 };
 use crate::target::binary::{Binary, Function};
 
@@ -15,11 +16,23 @@ const MAX_STEPS: usize = 2_000_000;
 
 /// Everything that `function` may do, in address order. Nothing if it cannot be analysed.
 pub fn actions(binary: &Binary, function: &Function) -> Vec<Action> {
+    actions_from(binary, function, State::at_entry(Abi::of(binary.arch())))
+}
+
+/// The [`actions`] of a call with this number as its first argument.
+pub fn actions_given(binary: &Binary, function: &Function, first: u64) -> Vec<Action> {
+    let abi = Abi::of(binary.arch());
+    let mut state = State::at_entry(abi);
+    state.set(abi.arguments[0], Value::constant(first));
+    actions_from(binary, function, state)
+}
+
+fn actions_from(binary: &Binary, function: &Function, entry: State) -> Vec<Action> {
     let Some(graph) = Graph::new(binary, function).ok().filter(|graph| graph.blocks.len() <= MAX_BLOCKS) else {
         return Vec::new();
     };
     let mut actions = Vec::new();
-    for (id, state) in settle(&graph).into_iter().enumerate() {
+    for (id, state) in settle(&graph, entry).into_iter().enumerate() {
         if let Some(state) = state {
             run(&graph, id, *state, &mut |action| actions.push(action));
         }
@@ -27,11 +40,16 @@ pub fn actions(binary: &Binary, function: &Function) -> Vec<Action> {
     actions
 }
 
+/// The [`actions`] of the function of this name, if the file has one.
+pub fn actions_of(binary: &Binary, symbol: &str) -> Vec<Action> {
+    binary.function(symbol).map_or_else(Vec::new, |function| actions(binary, &function))
+}
+
 /// The state at the start of each block that normal flow reaches.
-fn settle(graph: &Graph) -> Vec<Option<Box<State>>> {
+fn settle(graph: &Graph, entry: State) -> Vec<Option<Box<State>>> {
     let successors = successors(graph);
     let mut states = vec![None; graph.blocks.len()];
-    states[graph.entry] = Some(Box::new(State::at_entry(Abi::of(graph.binary.arch()))));
+    states[graph.entry] = Some(Box::new(entry));
     let (mut pending, mut steps) = (BTreeSet::from([graph.entry]), 0);
     while let Some(id) = pending.pop_first() {
         steps += graph.instructions(id).len() + successors[id].len();

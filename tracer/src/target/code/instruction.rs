@@ -110,7 +110,7 @@ impl Abi {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sum {
     pub base: Option<Register>,
-    pub index: Option<(Register, u8)>,
+    pub index: Option<(Register, u32)>,
     pub constant: i64,
 }
 

@@ -61,7 +61,7 @@ impl State {
         self.registers[usize::from(register.0)]
     }
 
-    fn set(&mut self, register: Register, value: Value) {
+    pub(super) fn set(&mut self, register: Register, value: Value) {
         self.registers[usize::from(register.0)] = value;
     }
 

@@ -105,12 +105,12 @@ impl Value {
         Self { stride: 0, ..self }.field_of(base).filter(|_| self.stride == element_size)
     }
 
-    pub(super) fn times(self, scale: u8) -> Self {
-        let stride = match (scale, self.as_constant()) {
-            (1, _) => return self,
+    pub(super) fn times(self, scale: u32) -> Self {
+        let stride = match (u8::try_from(scale).ok(), self.as_constant()) {
+            (Some(1), _) => return self,
             (_, Some(_)) => Some(0),
-            _ if self.base() == Self::constant(0) => self.stride.checked_mul(scale),
-            _ => Some(scale),
+            (scale, _) if self.base() == Self::constant(0) => scale.and_then(|scale| self.stride.checked_mul(scale)),
+            (scale, _) => scale,
         };
         let offset = self.offset.wrapping_mul(scale.into());
         stride.map_or(Self::UNKNOWN, |stride| Self { stride, offset, ..Self::constant(0) })

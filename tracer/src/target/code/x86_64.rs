@@ -106,7 +106,7 @@ fn memory(raw: &iced_x86::Instruction) -> Option<Sum> {
     Some(Sum {
         // The decoder has already added `rip` to the displacement.
         base: register(raw.memory_base()),
-        index: register(raw.memory_index()).map(|index| (index, raw.memory_index_scale() as u8)),
+        index: register(raw.memory_index()).map(|index| (index, raw.memory_index_scale())),
         constant: raw.memory_displacement64() as i64,
     })
 }
@@ -148,11 +148,15 @@ fn described(raw: &iced_x86::Instruction) -> Option<Effects> {
                 (Add, Some(index)) => Sum { index: Some((index, 1)), ..left },
                 (Add, None) => left.plus(right.constant),
                 (Sub, None) => left.plus(right.constant.wrapping_neg()),
-                (Shl, None) if (0..8).contains(&right.constant) => {
+                (Shl, None) if (0..32).contains(&right.constant) => {
                     Sum { index: Some((left.base?, 1 << right.constant)), ..Sum::default() }
                 }
                 _ => return None,
             }
+        }
+        Imul if raw.op_count() == 3 => {
+            let (factor, scale) = (read(raw, 1, &mut effects)?, read(raw, 2, &mut effects)?);
+            Sum { index: Some((factor.base?, scale.constant.try_into().ok()?)), ..Sum::default() }
         }
         Cmp | Test => {
             let (left, right) = (read(raw, 0, &mut effects)?, read(raw, 1, &mut effects)?);

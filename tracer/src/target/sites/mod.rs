@@ -7,7 +7,7 @@ mod entry;
 mod exits;
 
 pub use entry::{EntryNeeds, entry};
-pub use exits::{Exit, ExitNeeds, exits};
+pub use exits::{ExitNeeds, exits};
 
 pub use super::binary::{Frame, FrameBase};
 use super::{

@@ -1,0 +1,143 @@
+//! The options that several commands share.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::export::Moment;
+use crate::libraries::{DEFAULT_SETS, HOT_SETS, Wanted};
+use crate::plugins;
+use crate::session::Window;
+use crate::session::recorder::Plan;
+use crate::target::selection::Selector;
+use crate::units;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Targets")]
+pub struct Targets {
+    /// These processes
+    #[arg(short, long, group = "target", value_name = "PID", value_delimiter = ',', value_parser = clap::value_parser!(u32).range(1..))]
+    pid: Vec<u32>,
+    /// Also their descendants, present and future
+    #[arg(long, requires = "pid")]
+    tree: bool,
+    /// This host's processes of a Slurm job
+    #[arg(long, group = "target", value_name = "SLURM_ID")]
+    job: Option<String>,
+    /// The processes of a Kubernetes pod
+    #[arg(long, group = "target", value_name = "NAME_OR_UID")]
+    pod: Option<String>,
+    /// The processes of a cgroup, and of those below it
+    #[arg(long, group = "target", value_name = "PATH")]
+    cgroup: Option<PathBuf>,
+}
+
+/// Makes one of the targets required.
+pub fn target() -> clap::ArgGroup {
+    clap::ArgGroup::new("target").required(true)
+}
+
+impl Targets {
+    pub fn selector(self) -> Selector {
+        let labelled = self.job.map(Selector::SlurmJob).or(self.pod.map(Selector::Pod)).or(self.cgroup.map(Selector::Cgroup));
+        labelled.unwrap_or(if self.tree { Selector::Trees(self.pid) } else { Selector::Pids(self.pid) })
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Probes")]
+pub struct Probes {
+    /// Probe sets in place of the default (nccl,ucc,acl,queue,torch,sync), or with + or -, beside it. The hot ones are
+    /// aten, cuda and nccl-net
+    #[arg(long, value_name = "SET", value_delimiter = ',', allow_hyphen_values = true, value_parser = choice)]
+    probes: Vec<(Option<char>, &'static str)>,
+    /// Time the functions whose mangled or demangled names match
+    #[arg(long, value_name = "GLOB")]
+    function: Vec<String>,
+    /// Trace only these ATen operators, such as mm,conv*
+    #[arg(long, value_name = "GLOB", value_delimiter = ',')]
+    operators: Vec<String>,
+}
+
+fn choice(text: &str) -> Result<(Option<char>, &'static str), String> {
+    let (sign, name) = (text.chars().next().filter(|sign| "+-".contains(*sign)), text.trim_start_matches(['+', '-']).trim());
+    let all = [&DEFAULT_SETS[..], &HOT_SETS, &["none"]].concat();
+    all.iter().find(|&&set| set == name).map(|&set| (sign, set)).ok_or_else(|| format!("the sets are {}", all.join(", ")))
+}
+
+impl Probes {
+    pub fn wanted(self) -> Wanted {
+        // `+aten,cuda` adds both.
+        let replaces = self.probes.first().is_some_and(|(sign, _)| sign.is_none());
+        let mut sets: BTreeSet<_> = DEFAULT_SETS.into_iter().filter(|_| !replaces).collect();
+        sets.extend((!self.operators.is_empty()).then_some("aten"));
+        for (sign, set) in self.probes {
+            if sign == Some('-') { sets.remove(set) } else { sets.insert(set) };
+        }
+        Wanted { sets, functions: self.function, operators: self.operators, ..Wanted::default() }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Capture")]
+pub struct Capture {
+    /// A .json, .json.gz or .pftrace file, beside which the recording is kept; a .trec file; a folder/; or - for stdout
+    #[arg(short, long, default_value = "trace.json")]
+    pub output: PathBuf,
+    /// Stop after this long, such as 10s
+    #[arg(short, long, value_parser = units::duration)]
+    duration: Option<Duration>,
+    /// Record this many whole training steps, and stop
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    steps: Option<u64>,
+    /// Record only while the job's own torch.profiler runs, with one output a window
+    #[arg(long, conflicts_with = "steps")]
+    pub follow_profiler: bool,
+    /// Wait until an RFC 3339 time, a Unix time, or for a while (+5s), so that many hosts start together
+    #[arg(long, value_name = "TIME", value_parser = start_time)]
+    start_at: Option<SystemTime>,
+    /// Pause the probes as needed to take at most this share of any thread's time [default: 10% for the hot sets and
+    /// --function, and no limit for the rest]
+    #[arg(long, value_name = "P%", value_parser = units::share)]
+    max_overhead: Option<f64>,
+    /// The ring between the probes and the recording
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = units::ring_size)]
+    buffer_size: u32,
+    /// Load the Kineto-ABI plugins in this folder
+    #[arg(long, value_name = "DIR", env = "KINETO_PLUGIN_LIB_DIR_PATH")]
+    plugin_dir: Option<std::ffi::OsString>,
+    /// Let the plugins keep root
+    #[arg(long)]
+    plugins_as_root: bool,
+    /// Write a record of each step of the Ascend correlation to this folder
+    #[arg(long, value_name = "DIR")]
+    pub diagnostics: Option<PathBuf>,
+    #[command(flatten)]
+    probes: Probes,
+}
+
+pub fn start_time(text: &str) -> Result<SystemTime, String> {
+    match text.trim_start_matches('+').parse::<Moment>().map_err(|error| error.to_string())? {
+        Moment::Offset(wait) => SystemTime::now().checked_add(wait).ok_or("that is too far off".into()),
+        Moment::At(time) => Ok(UNIX_EPOCH + Duration::from_nanos(time.0.max(0) as u64)),
+    }
+}
+
+impl Capture {
+    pub fn plan(self) -> Plan {
+        let window = self.steps.map(Window::Steps).or(self.follow_profiler.then_some(Window::Profiler));
+        let mut wanted = self.probes.wanted();
+        wanted.sets.extend(window.map(|_| "torch"));
+        let folder = self.plugin_dir.filter(|folder| !folder.is_empty());
+        Plan {
+            wanted,
+            max_overhead: self.max_overhead,
+            window: window.unwrap_or_default(),
+            duration: self.duration,
+            start_at: self.start_at,
+            ring_bytes: self.buffer_size,
+            plugins: folder.map(|folder| plugins::Options { folder: folder.into(), as_root: self.plugins_as_root }),
+            ..Plan::default()
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! `tracer snapshot`
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::{Duration, SystemTime};
+
+use super::options::{Targets, start_time, target};
+use super::{note, print, print_json};
+use crate::session::destination::Destination;
+use crate::session::still;
+use crate::{analysis, input, units};
+
+#[derive(clap::Args)]
+#[command(group = target())]
+pub struct Args {
+    /// Keep it as a recording, to be analysed with other hosts': a .trec file, a folder/, or - for stdout
+    #[arg(short, long)]
+    output: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// The time between the two looks
+    #[arg(long, default_value = "1s", value_parser = units::duration)]
+    interval: Duration,
+    /// Wait until an RFC 3339 time, a Unix time, or for a while (+5s), so that many hosts look together
+    #[arg(long, value_name = "TIME", value_parser = start_time)]
+    start_at: Option<SystemTime>,
+    /// Only read: place no probes to see whether calls are made between the looks
+    #[arg(long)]
+    no_probes: bool,
+    /// Exit with 3 if there is a finding
+    #[arg(long)]
+    fail_on_finding: bool,
+    #[command(flatten)]
+    targets: Targets,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let scratch = tempfile::tempdir()?;
+    let destination = Destination::new(&args.output.clone().unwrap_or_else(|| scratch.path().join("snapshot.trec")))?;
+    anyhow::ensure!(destination.trace.is_none(), "a snapshot is kept as a recording\n  End its name in .trec, or pass --json.");
+    let closing = still::take(args.targets.selector(), args.start_at, args.interval, !args.no_probes, &destination)?;
+    let Some(path) = destination.readable() else { return Ok(ExitCode::SUCCESS) };
+    let report = analysis::analyze(&input::load(&[path.into()], &input::Options::default())?, None)?;
+    if args.json { print_json(&report)? } else { print(analysis::text::snapshot(&report))? };
+    args.output.iter().for_each(|_| note(format_args!("Wrote {}", path.display())));
+    drop(closing);
+    Ok(super::status(&report, args.fail_on_finding))
+}

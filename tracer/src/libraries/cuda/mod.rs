@@ -1,0 +1,169 @@
+//! The CUDA runtime and driver: where the host waits or replays a graph, and if asked for, its launches and copies.
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+
+use super::decode::{Call, Context, Decoder, Output};
+use super::{Library, Wanted};
+use crate::probe::{Field, Group, Key, Spec, arg};
+use crate::target::binary::{Binary, demangle};
+use crate::timeline::{Api, Body, CallRole, Ending, Item, UnixNanos, Value};
+
+pub const LIBRARY: Library = Library { name: "cuda", find, decoder: |_| Box::new(Calls::default()) };
+
+const STREAM: Key = Key::new("stream");
+const BYTES: Key = Key::new("bytes");
+const KIND: Key = Key::new("kind");
+/// A kernel as the runtime knows it: the address of its stub in the host's code.
+pub const STUB: Key = Key::new("stub");
+/// A kernel as the driver knows it.
+const HANDLE: Key = Key::new("handle");
+const NAME: Key = Key::new("name");
+
+const MAX_UNNAMED: usize = 1 << 16;
+
+type Row = (&'static str, &'static str, Vec<Field>);
+
+fn sync() -> Vec<Row> {
+    let stream = |index| vec![arg(index).u64(STREAM)];
+    vec![
+        ("cudaStreamSynchronize", "synchronize", stream(0)),
+        ("cudaEventSynchronize", "synchronize", vec![]),
+        ("cudaDeviceSynchronize", "synchronize", vec![]),
+        ("cudaStreamBeginCapture", "graph_capture", stream(0)),
+        ("cudaStreamBeginCaptureToGraph", "graph_capture", stream(0)),
+        ("cudaStreamEndCapture", "graph_capture", stream(0)),
+        ("cudaGraphLaunch", "graph_launch", stream(1)),
+        ("cuStreamSynchronize", "synchronize", stream(0)),
+        ("cuEventSynchronize", "synchronize", vec![]),
+        ("cuCtxSynchronize", "synchronize", vec![]),
+        ("cuStreamBeginCapture", "graph_capture", stream(0)),
+        ("cuStreamBeginCaptureToGraph", "graph_capture", stream(0)),
+        ("cuStreamEndCapture", "graph_capture", stream(0)),
+        ("cuGraphLaunch", "graph_launch", stream(1)),
+    ]
+}
+
+fn work() -> Vec<Row> {
+    // A `dim3` takes two registers, and a launch configuration has its stream at 32.
+    let launch = |kernel, stream| vec![arg(0).u64(kernel), arg(stream).u64(STREAM)];
+    let configured = |kernel| vec![arg(1).u64(kernel), arg(0).at(32).u64(STREAM)];
+    let sized = |bytes| vec![arg(bytes).u64(BYTES)];
+    let queued = |bytes, stream| vec![arg(bytes).u64(BYTES), arg(stream).u64(STREAM)];
+    let directed = |fields: Vec<Field>| [fields, vec![arg(3).u32(KIND)]].concat();
+    vec![
+        ("cudaLaunchKernel", "launch", launch(STUB, 7)),
+        ("cudaLaunchCooperativeKernel", "launch", launch(STUB, 7)),
+        ("__cudaLaunchKernel", "launch", launch(HANDLE, 7)),
+        ("cudaLaunchKernelExC", "launch", configured(STUB)),
+        ("cudaMemcpy", "copy", directed(sized(2))),
+        ("cudaMemcpyAsync", "copy", directed(queued(2, 4))),
+        ("cudaMemcpyPeerAsync", "copy", queued(4, 5)),
+        ("cudaMemset", "fill", sized(2)),
+        ("cudaMemsetAsync", "fill", queued(2, 3)),
+        ("cuLaunchKernel", "launch", launch(HANDLE, 8)),
+        ("cuLaunchCooperativeKernel", "launch", launch(HANDLE, 8)),
+        ("cuLaunchKernelEx", "launch", configured(HANDLE)),
+        ("cuMemcpy", "copy", sized(2)),
+        ("cuMemcpyAsync", "copy", queued(2, 3)),
+        ("cuMemcpyHtoD", "copy", sized(2)),
+        ("cuMemcpyDtoH", "copy", sized(2)),
+        ("cuMemcpyHtoDAsync", "copy", queued(2, 3)),
+        ("cuMemcpyDtoHAsync", "copy", queued(2, 3)),
+        ("cuMemcpyDtoDAsync", "copy", queued(2, 3)),
+    ]
+}
+
+fn find(binary: &Binary, wanted: &Wanted) -> Vec<Group> {
+    // NCCL's own copy of the runtime serves only NCCL, whose calls are recorded as such.
+    let is_private = || super::nccl::is_in(binary) && !binary.exports("cudaStreamSynchronize") && !super::torch::is_in(binary);
+    let marks = ["cudaStreamSynchronize", "cudaLaunchKernel", "cuStreamSynchronize", "cuLaunchKernel"];
+    if marks.iter().all(|symbol| binary.function(symbol).is_none()) || is_private() {
+        return Vec::new();
+    }
+    let sets = [("sync", sync()), ("cuda", work())].into_iter().filter(|(set, _)| wanted.has(set));
+    sets.map(|(set, rows)| {
+        let mut group = Group::new(LIBRARY.name, set);
+        let mut seen = Vec::new();
+        for (name, role, fields) in rows {
+            // Later versions of a call, and those for per-thread default streams, take the same first arguments.
+            for suffix in ["", "_v2", "_ptsz", "_v2_ptsz", "_ptds", "_v2_ptds"] {
+                let found = binary.function(&format!("{name}{suffix}"));
+                if let Some(function) = found.filter(|function| !seen.contains(&function.address)) {
+                    seen.push(function.address);
+                    group.add(binary, &function, Spec::call(role).named(name).with(fields.clone()));
+                }
+            }
+        }
+        for symbol in ["cuModuleGetFunction", "cuLibraryGetKernel"].into_iter().filter(|_| set == "cuda") {
+            let spec = Spec::span("name").with([arg(2).text(NAME, 256)]).with_at_exit([arg(0).at(0).u64(HANDLE)]);
+            group.add_named(binary, symbol, spec);
+        }
+        group
+    })
+    .collect()
+}
+
+/// The role of a call that a device runtime's table gives.
+pub fn call_role(role: &str) -> CallRole {
+    match role {
+        "launch" => CallRole::Launch,
+        "copy" => CallRole::Copy,
+        "fill" => CallRole::Fill,
+        "synchronize" => CallRole::Synchronize,
+        "graph_capture" => CallRole::GraphCapture,
+        "graph_launch" => CallRole::GraphLaunch,
+        _ => CallRole::Other,
+    }
+}
+
+#[derive(Default)]
+struct Calls {
+    /// The kernels that were looked up while tracing.
+    names: HashMap<u64, String>,
+    /// Launches with their stubs. A stub's name is recorded a moment after its first launch.
+    unnamed: VecDeque<(u64, Item)>,
+}
+
+impl Calls {
+    fn release(&mut self, keep: usize, output: &mut Output) {
+        while let Some((stub, item)) = self.unnamed.front() {
+            let name = output.symbols.get(&(output.builder.meta[item.track].process, *stub)).cloned();
+            let is_due = name.is_some() || self.unnamed.len() > keep;
+            let Some((_, mut item)) = self.unnamed.pop_front_if(|_| is_due) else { break };
+            output.arg(&mut item, "kernel", name.filter(|name| !name.is_empty()).map(Value::Text));
+            output.push(item);
+        }
+    }
+}
+
+impl Decoder for Calls {
+    fn leave(&mut self, call: Call, context: &mut Context) {
+        const KINDS: [&str; 5] = ["HtoH", "HtoD", "DtoH", "DtoD", "default"];
+        let entry = &call.entry;
+        if entry.role() == "name" {
+            let named = call.exit.as_ref().and_then(|exit| exit.u64(HANDLE)).zip(entry.text(NAME));
+            return self.names.extend(named.map(|(handle, name)| (handle, demangle(&name))));
+        }
+        let texts = &context.output.builder.meta.texts;
+        let is_runtime = texts[entry.site.name].trim_start_matches('_').starts_with("cuda");
+        let mut body = call.api(if is_runtime { Api::CudaRuntime } else { Api::CudaDriver }, call_role(entry.role()));
+        (body.stream, body.external_id) = (entry.u64(STREAM), context.owner().operator);
+        let kernel = entry.u64(HANDLE).and_then(|handle| self.names.get(&handle)).cloned().map(Value::Text);
+        let mut item = call.item(Body::Call(body));
+        let kind = entry.u32(KIND).and_then(|kind| KINDS.get(kind as usize));
+        context.output.arg(&mut item, "kernel", kernel);
+        context.output.arg(&mut item, "bytes", entry.u64(BYTES).map(Value::Uint));
+        context.output.arg(&mut item, "kind", kind.map(|&kind| Value::Text(kind.into())));
+        match entry.u64(STUB) {
+            Some(stub) => self.unnamed.push_back((stub, item)),
+            None => context.output.push(item),
+        }
+        self.release(MAX_UNNAMED, context.output);
+    }
+
+    fn cut(&mut self, _time: UnixNanos, _ending: Ending, output: &mut Output) {
+        self.release(0, output);
+    }
+}

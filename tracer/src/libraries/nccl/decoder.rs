@@ -1,0 +1,269 @@
+//! NCCL's calls as items. A collective waits for its launch, which says whether it ran or was captured.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+
+use super::series::Series;
+use super::{CAPTURED, COMM, COMMS, COUNT, COUNTED, DTYPE, HASH, OP, PEER, RANK, ROOT, SEQ, SIZE, STREAM};
+use crate::libraries::communicators::{Identity, digest};
+use crate::libraries::decode::{Call, Context, Decoder, Event, Output};
+use crate::probe::Description;
+use crate::timeline::{
+    Api, Body, CallRole, Collective, CollectiveKind, CommLibrary, Ending, Item, MemberId, Timing, TrackId, UnixNanos,
+};
+
+const DTYPES: [&str; 12] = [
+    "Char", "Byte", "Int", "UInt32", "Long", "UInt64", "Half", "Float", "Double", "BFloat16", "Float8_e4m3fn",
+    "Float8_e5m2",
+];
+const OPS: [&str; 5] = ["sum", "prod", "max", "min", "avg"];
+/// Far more calls than a group has. Some collectives run on copy engines, and never see a launch.
+const MAX_UNLAUNCHED: usize = 1 << 14;
+
+struct Unlaunched {
+    item: Item,
+    /// The index of its series, if it counts.
+    series: Option<usize>,
+    count: Option<u64>,
+}
+
+#[derive(Default)]
+struct Comm {
+    member: Option<MemberId>,
+    unlaunched: Vec<Unlaunched>,
+    series: [Series<Item>; COUNTED.len()],
+    /// Every call on it since its last launch has been seen.
+    is_in_step: bool,
+    /// Every call on it since it was made has been seen.
+    is_seen_whole: bool,
+}
+
+#[derive(Default)]
+struct Caller {
+    depth: u32,
+    /// The launches inside the call in hand: the communicator, the item, and whether it was captured.
+    launches: Vec<(u64, Item, bool)>,
+}
+
+pub struct Calls {
+    has_unique_hashes: bool,
+    sees_launches: bool,
+    /// By address.
+    comms: BTreeMap<u64, Comm>,
+    callers: HashMap<TrackId, Caller>,
+    /// How many communicators of each hash were made while tracing. Twins are made in the same order on every member.
+    namesakes: HashMap<u64, u64>,
+}
+
+impl Calls {
+    pub fn new(description: &Description) -> Self {
+        Self {
+            has_unique_hashes: description.facts.get("unique_hashes") == Some(&1),
+            sees_launches: description.sites.iter().any(|site| site.role == "launch"),
+            comms: BTreeMap::new(),
+            callers: HashMap::default(),
+            namesakes: HashMap::default(),
+        }
+    }
+
+    /// The communicator that an event names, and this rank's place in it if the object is sound.
+    fn identify(&mut self, event: &Event, context: &mut Context) -> Option<(MemberId, Identity)> {
+        let (address, hash, rank, size) = (event.u64(COMM)?, event.u64(HASH)?, event.u32(RANK)?, event.u32(SIZE)?);
+        // A freed communicator has -1 in both, and one that is still being made has no hash yet.
+        if rank >= size || size > i32::MAX as u32 || hash == 0 {
+            return None;
+        }
+        let identity = Identity { library: CommLibrary::Nccl, address, id: Some(hash), rank, size };
+        let (member, comm) = (context.member(identity), self.comms.entry(address).or_default());
+        if comm.member != Some(member) {
+            if comm.member.is_some() {
+                std::mem::take(comm).release(context.output);
+            }
+            comm.member = Some(member);
+            let evidence = context.output.communicators.of(member);
+            evidence.is_unique = self.has_unique_hashes;
+            if comm.is_seen_whole {
+                let namesakes = self.namesakes.entry(hash).or_default();
+                evidence.fingerprint = Some(digest(std::mem::replace(namesakes, *namesakes + 1)));
+            }
+        }
+        Some((member, identity))
+    }
+
+    fn collective(&mut self, kind: CollectiveKind, call: &Call, context: &mut Context) {
+        let (entry, known) = (&call.entry, self.identify(&call.entry, context));
+        let caller = self.callers.entry(call.track).or_default();
+        let size = known.map(|(_, identity)| identity.size);
+        let mut collective = Collective {
+            member: known.map(|(member, _)| member),
+            dtype: context.output.dtype(&DTYPES, entry.u64(DTYPE)),
+            reduce_op: context.output.named(&OPS, entry.u64(OP)),
+            root: entry.u32(ROOT),
+            peer: entry.u32(PEER),
+            stream: entry.u64(STREAM),
+            result: call.result(),
+            grouped: caller.depth > 0,
+            ..Collective::new(CommLibrary::Nccl, kind, Timing::HostEnqueue)
+        };
+        let count = entry.u64(COUNT).unwrap_or(0);
+        collective.count_per_rank(count, known.map(|(_, identity)| identity.rank), size);
+        let has_failed = collective.has_failed();
+        let mut item = call.item(Body::Collective(collective));
+        context.issue(&mut item);
+        let launches = !has_failed && (kind.is_point_to_point() || count > 0 && size != Some(1));
+        let Some(address) = entry.u64(COMM).filter(|_| launches) else { return context.output.push(item) };
+
+        let comm = self.comms.entry(address).or_default();
+        let series = COUNTED.iter().position(|&counted| counted == kind).filter(|_| known.is_some());
+        comm.unlaunched.push(Unlaunched { item, series, count: entry.u64(SEQ) });
+        // Only a call outside any group launches by itself.
+        comm.is_in_step |= !caller.launches.is_empty();
+        if comm.unlaunched.len() >= MAX_UNLAUNCHED || !self.sees_launches && caller.depth == 0 {
+            comm.launch(false, None, context.output);
+        }
+    }
+
+    fn other(&mut self, call: &Call, context: &mut Context) {
+        let caller = self.callers.entry(call.track).or_default();
+        let role = match call.entry.role() {
+            "group_start" => {
+                caller.depth += 1;
+                CallRole::GroupStart
+            }
+            "group_end" => {
+                let is_outermost = caller.depth == 1;
+                caller.depth = caller.depth.saturating_sub(1);
+                for (address, ..) in caller.launches.iter().filter(|_| is_outermost) {
+                    self.comms.entry(*address).or_default().is_in_step = true;
+                }
+                if is_outermost && !self.sees_launches {
+                    self.comms.values_mut().for_each(|comm| comm.launch(false, None, context.output));
+                }
+                CallRole::GroupEnd
+            }
+            "create" => CallRole::Create,
+            "teardown" | "destroy" => CallRole::Teardown,
+            _ => CallRole::Other,
+        };
+        let mut body = call.api(Api::Nccl, role);
+        if let Some(exit) = call.exit.as_ref().filter(|_| role == CallRole::Create) {
+            let has_failed = body.result.is_none_or(|result| CommLibrary::Nccl.is_error(result));
+            let made = exit.array(COMMS, true).unwrap_or_default().into_iter().chain(exit.u64(COMM));
+            for address in made.filter(|&address| address != 0 && !has_failed) {
+                self.forget(address, context);
+                self.comms.insert(address, Comm { is_in_step: true, is_seen_whole: true, ..Comm::default() });
+            }
+        }
+        let named = call.exit.as_ref().filter(|_| role == CallRole::Create).unwrap_or(&call.entry);
+        body.member = self.identify(named, context).map(|(member, _)| member);
+        if let Some(address) = call.entry.u64(COMM).filter(|_| call.entry.role() == "destroy" && call.exit.is_some()) {
+            self.forget(address, context);
+        }
+        context.output.push(call.item(Body::Call(body)));
+    }
+
+    fn forget(&mut self, address: u64, context: &mut Context) {
+        self.comms.remove(&address).iter_mut().for_each(|comm| comm.release(context.output));
+        context.output.communicators.forget(context.process, address);
+    }
+
+    /// Hands each communicator the launches that the call in hand made for it.
+    fn finish_launches(&mut self, track: TrackId, output: &mut Output) {
+        let Some(Caller { launches, .. }) = self.callers.get_mut(&track) else { return };
+        launches.sort_by_key(|(address, ..)| *address);
+        for own in launches.chunk_by_mut(|a, b| a.0 == b.0) {
+            let (comm, is_captured) = (self.comms.entry(own[0].0).or_default(), own[0].2);
+            for (_, Item { body, .. }, _) in &mut *own {
+                if let Body::Call(call) = body {
+                    call.member = comm.member;
+                }
+            }
+            // Of several launches, which serves which call is unknown.
+            let only = if let [(_, launch, _)] = own { Some(launch) } else { None };
+            comm.launch(is_captured, only, output);
+        }
+        launches.drain(..).for_each(|(_, item, _)| output.push(item));
+    }
+}
+
+impl Comm {
+    fn launch(&mut self, is_captured: bool, mut launch: Option<&mut Item>, output: &mut Output) {
+        for Unlaunched { item, series, .. } in &mut self.unlaunched {
+            if let Body::Collective(collective) = &mut item.body {
+                collective.captured = is_captured;
+            }
+            *series = series.filter(|_| !is_captured);
+            if let Some(launch) = launch.as_deref_mut().filter(|launch| item.end() < launch.start) {
+                output.link("launch", item, launch);
+            }
+        }
+        self.unlaunched.sort_by_key(|call| call.series);
+        while let Some(&Unlaunched { series, count, .. }) = self.unlaunched.first() {
+            let length = self.unlaunched.partition_point(|call| call.series == series);
+            let calls = self.unlaunched.drain(..length).map(|call| call.item);
+            let series = series.map(|index| &mut self.series[index]);
+            let count = count.or_else(|| series.as_ref().filter(|_| self.is_seen_whole).map(|series| series.own_count()));
+            match series.zip(count) {
+                Some((series, count)) => series.add(calls, count, self.is_in_step, |item, seq| emit(item, seq, output)),
+                None => calls.for_each(|item| output.push(item)),
+            }
+        }
+        self.is_in_step = true;
+    }
+
+    fn release(&mut self, output: &mut Output) {
+        self.launch(false, None, output);
+        self.series.iter_mut().for_each(|series| series.release(|item, seq| emit(item, seq, output)));
+        (self.is_in_step, self.is_seen_whole) = (false, false);
+    }
+}
+
+fn emit(mut item: Item, seq: Option<u64>, output: &mut Output) {
+    if let Body::Collective(collective) = &mut item.body {
+        collective.seq = seq;
+    }
+    output.push(item);
+}
+
+impl Decoder for Calls {
+    fn leave(&mut self, call: Call, context: &mut Context) {
+        let is_nested = context.is_nested();
+        if call.entry.role() == "launch" {
+            let (address, item) = (call.entry.u64(COMM), call.item(Body::Call(call.api(Api::Nccl, CallRole::Launch))));
+            let launch = (address.unwrap_or(0), item, call.entry.u64(CAPTURED).is_some_and(|flag| flag != 0));
+            self.callers.entry(call.track).or_default().launches.push(launch);
+        } else if is_nested {
+            // NCCL calling its own API.
+        } else if let Some(kind) = CollectiveKind::from_name(call.entry.role()) {
+            self.collective(kind, &call, context);
+        } else {
+            self.other(&call, context);
+        }
+        if !is_nested {
+            self.finish_launches(call.track, context.output);
+        }
+    }
+
+    fn cut(&mut self, _time: UnixNanos, ending: Ending, output: &mut Output) {
+        self.callers.clear();
+        for comm in self.comms.values_mut() {
+            if ending == Ending::Unseen {
+                // Whether these were captured, and so whether they count, may be among what was lost.
+                comm.unlaunched.iter_mut().for_each(|call| call.series = None);
+            }
+            comm.release(output);
+        }
+    }
+
+    fn settle(&mut self, before: UnixNanos, output: &mut Output) {
+        for comm in self.comms.values_mut() {
+            if comm.unlaunched.first().is_some_and(|call| call.item.start < before) {
+                comm.launch(false, None, output);
+            }
+            for series in comm.series.iter_mut().filter(|it| it.oldest().is_some_and(|item| item.start < before)) {
+                series.release(|item, seq| emit(item, seq, output));
+            }
+        }
+    }
+}

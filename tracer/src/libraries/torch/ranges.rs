@@ -1,0 +1,158 @@
+//! `record_function` ranges, backward passes and the profiler's windows.
+
+use foldhash::HashMap;
+
+use super::{add_starting, after_result, c10d};
+use crate::libraries::Wanted;
+use crate::libraries::decode::{Call, Context, Decoder, Event, OpenRange, Output};
+use crate::probe::{Edge, Group, Hit, Key, SiteDescription, Spec, Value as Raw, arg, result};
+use crate::target::binary::{Arch, Binary};
+use crate::timeline::{Body, Ending, Item, PROFILER_WINDOW, Phase, TrackId, TrackKind, UnixNanos};
+
+const TEXT: Key = Key::new("text");
+const HANDLE: Key = Key::new("handle");
+const ID: Key = Key::new("id");
+
+/// Far deeper than ranges nest, so only those whose end goes unseen reach it.
+const MAX_DEPTH: usize = 256;
+
+pub fn add(binary: &Binary, wanted: &Wanted, group: &mut Group) {
+    let mut add = |prefix, name, spec| add_starting(binary, group, prefix, name, spec);
+    // Both string ABIs keep the pointer to the characters first.
+    let text = [after_result(binary, 0).at(0).text(TEXT, 256)];
+    // Ranges need not nest, so the object that the call returns pairs them. Only x86 leaves it within reach.
+    let enter = match binary.arch() {
+        Arch::X86_64 if !wanted.lean => Spec::span("range").with_at_exit([result().at(0).u64(HANDLE)]),
+        _ => Spec::point("range"),
+    };
+    add("_ZN5torch8autograd8profiler25record_function_enter_newE", "record_function", enter.with(text));
+    let exit = Spec::point("range_end").with([arg(0).at(0).u64(HANDLE)]);
+    add("_ZN5torch8autograd8profilerL24record_function_exit_newE", "record_function_exit", exit);
+    add("_ZN5torch8autograd6Engine7executeE", "backward", Spec::span("backward"));
+    if !wanted.lean {
+        add("_ZN5torch8autograd8profiler14enableProfilerE", "enableProfiler", Spec::point("profiler_start"));
+        add("_ZN5torch8autograd8profiler15disableProfilerE", "disableProfiler", Spec::point("profiler_stop"));
+        let push = Spec::point("range_id").with([arg(1).u64(ID)]);
+        add("_ZN9libkineto21ActivityProfilerProxy21pushUserCorrelationIdE", "pushUserCorrelationId", push);
+    }
+}
+
+#[derive(Default)]
+pub struct Ranges {
+    /// The id that a profiler has given the range that each thread is entering.
+    profiler_ids: HashMap<TrackId, u64>,
+    window: Option<Item>,
+}
+
+impl Ranges {
+    fn open(&mut self, call: &Call, context: &mut Context) {
+        let text = call.entry.text(TEXT).unwrap_or("record_function".into());
+        let external_id = self.profiler_ids.remove(&call.track).unwrap_or_else(|| context.output.new_external_id());
+        let phase = Phase::of_range(&text).filter(|phase| {
+            let is_same = |open: &OpenRange| matches!(open.item.body, Body::Range { phase: Some(own), .. } if own == *phase);
+            // One optimizer may wrap another.
+            !context.thread.ranges.iter().any(is_same)
+        });
+        let body = Body::Range { external_id: Some(external_id), phase };
+        let item = Item::new(call.track, call.end, call.end, context.output.text(&text), body);
+        if context.thread.ranges.len() == MAX_DEPTH {
+            context.output.push(context.thread.ranges.remove(0).ended(call.end, Ending::Unseen));
+        }
+        let handle = call.exit.as_ref().and_then(|exit| exit.u64(HANDLE));
+        context.thread.ranges.push(OpenRange { item, external_id, handle, is_call: false });
+    }
+}
+
+impl Decoder for Ranges {
+    fn enter(&mut self, entry: &Event, context: &mut Context) {
+        if entry.role() == "backward" {
+            let (external_id, name) = (context.output.new_external_id(), entry.site.name);
+            // Checkpointing runs one backward pass inside another.
+            let phase = context.shared.backward.is_none().then_some(Phase::Backward);
+            context.shared.backward.get_or_insert((external_id, name));
+            let body = Body::Range { external_id: Some(external_id), phase };
+            let item = Item::new(context.thread.track, entry.time, entry.time, name, body);
+            context.thread.ranges.push(OpenRange { item, external_id, handle: None, is_call: true });
+        }
+    }
+
+    fn leave(&mut self, call: Call, context: &mut Context) {
+        let (entry, ranges) = (&call.entry, &mut context.thread.ranges);
+        match entry.role() {
+            "range" if matches!(call.ending, Ending::Seen | Ending::NotProbed) => self.open(&call, context),
+            "range" => {}
+            "range_id" => self.profiler_ids.extend(entry.u64(ID).map(|id| (call.track, id))),
+            "range_end" => {
+                let is_it = |open: &OpenRange| !open.is_call && (open.handle.is_none() || open.handle == entry.u64(HANDLE));
+                if let Some(at) = ranges.iter().rposition(is_it) {
+                    context.output.push(ranges.remove(at).ended(entry.time, Ending::Seen));
+                }
+            }
+            "backward" => {
+                if let Some(open) = ranges.iter().rposition(|open| open.is_call).map(|at| ranges.remove(at)) {
+                    context.shared.backward.take_if(|(id, _)| *id == open.external_id);
+                    context.output.push(open.ended(call.end, call.ending));
+                }
+            }
+            "profiler_start" => {
+                let track = context.output.builder.meta.track(context.process, TrackKind::Named("profiler".into()));
+                let (name, category) = (context.output.text("torch.profiler"), context.output.text(PROFILER_WINDOW));
+                self.window = Some(Item::new(track, entry.time, entry.time, name, Body::Span { category }));
+            }
+            "profiler_stop" => self.cut(entry.time, Ending::Seen, context.output),
+            _ => c10d::leave(call, context),
+        }
+    }
+
+    fn cut(&mut self, time: UnixNanos, ending: Ending, output: &mut Output) {
+        if let Some(window) = self.window.take() {
+            output.push(Item { duration: time.since(window.start), ending, ..window });
+        }
+    }
+}
+
+/// A moment that a capture can start or stop at.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cue {
+    StepEnd,
+    ProfilerStart,
+    ProfilerStop,
+}
+
+/// Spots cues among the hits of one process as they are captured.
+#[derive(Default)]
+pub struct Cues {
+    /// By thread, the optimizer's range and how many ranges are open from there inwards.
+    depths: HashMap<u32, u32>,
+    /// Whether a backward pass has run since the last step, if one ever has.
+    has_run_backward: Option<bool>,
+}
+
+impl Cues {
+    pub fn see(&mut self, site: &SiteDescription, hit: &Hit) -> Option<Cue> {
+        match (&*site.role, hit.values) {
+            ("range", [Raw::Bytes(text)]) if site.edge != Edge::Exit => {
+                if let Some(depth) = self.depths.get_mut(&hit.tid) {
+                    *depth += 1;
+                } else if Phase::of_range(&String::from_utf8_lossy(text)) == Some(Phase::Optimizer) {
+                    self.depths.insert(hit.tid, 1);
+                }
+            }
+            ("range_end", _) => {
+                let depth = self.depths.get_mut(&hit.tid)?;
+                *depth -= 1;
+                if *depth == 0 {
+                    self.depths.remove(&hit.tid);
+                    // A second optimizer on the same gradients is part of the same step.
+                    let is_new = self.has_run_backward.as_mut().is_none_or(std::mem::take);
+                    return is_new.then_some(Cue::StepEnd);
+                }
+            }
+            ("backward", _) => self.has_run_backward = Some(true),
+            ("profiler_start", _) => return Some(Cue::ProfilerStart),
+            ("profiler_stop", _) => return Some(Cue::ProfilerStop),
+            _ => {}
+        }
+        None
+    }
+}

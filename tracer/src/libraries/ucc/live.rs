@@ -1,0 +1,63 @@
+//! The teams of a live process and their collectives in flight, found by their shape in its memory.
+
+use super::arguments::kind_of;
+use super::layout::{Layout, Team, VISIBLE_STATUS, args};
+use crate::target::process::Process;
+use crate::target::scan;
+use crate::target::symbolize::Module;
+use crate::timeline::snapshot::{InFlight, Look, UccTeam};
+
+const IN_PROGRESS: u32 = 1;
+/// The flag of a task that a user asked for, as against its parts.
+const TOP_LEVEL: u32 = 4;
+
+pub struct Finder(Layout);
+
+impl Finder {
+    pub fn new(module: &Module) -> Option<Self> {
+        super::is_in(&module.binary).then(|| Self(Layout::derive(&module.binary)))
+    }
+
+    pub fn look(&self, process: &Process, look: &mut Look) {
+        let Some(at) = self.0.team else { return look.notes.push("UCC's layout failed its checks".into()) };
+        // A team keeps the parameters that it was made with, and among them a pointer to itself.
+        let points_back = |place: u64, word: u64| (at.rank / 2..at.rank).contains(&(place.wrapping_sub(word).min(1 << 20) as u32));
+        let (places, is_whole) = scan::words(process, points_back);
+        look.notes.extend((!is_whole).then(|| "not all memory was searched for UCC teams".into()));
+        let mut teams: Vec<_> = places.into_iter().filter_map(|place| self.team(process, at, place)).collect();
+        teams.sort_by_key(|team| team.address);
+        teams.dedup_by_key(|team| team.address);
+        let addresses: Vec<_> = teams.iter().map(|team| team.address).collect();
+        let Some((first, last)) = addresses.first().zip(addresses.last()) else { return };
+        for place in scan::words(process, |_, word| (*first..=*last).contains(&word) && addresses.contains(&word)).0 {
+            let team = teams.iter_mut().find(|team| process.peek(place) == Some(team.address));
+            if let Some((team, task)) = team.zip(self.in_flight(process, place.wrapping_sub(at.pointer.into()))) {
+                team.in_flight.push(task);
+            }
+        }
+        teams.iter_mut().for_each(|team| team.in_flight.sort_by_key(|task| task.seq));
+        look.ucc.extend(teams);
+    }
+
+    /// `pointer` is the place of what may be a team's pointer to itself.
+    fn team(&self, process: &Process, at: Team, pointer: u64) -> Option<UccTeam> {
+        let address: u64 = process.peek(pointer)?;
+        let field = |offset: u32| process.peek::<u32>(address.wrapping_add(offset.into()));
+        let (rank, size) = field(at.rank).zip(field(at.size)).filter(|(rank, size)| rank < size)?;
+        // The parameters repeat both, and a team that has not been freed has one context.
+        let repeated: [u32; 8] = process.peek(pointer.wrapping_sub(32))?;
+        let has_context = field(16)? == 1 && process.peek::<u64>(process.peek(process.peek(address + 8)?)?).is_some();
+        (has_context && repeated.windows(2).any(|pair| pair == [rank, size])).then_some(())?;
+        let count = self.0.seq.and_then(|(_, count)| field(count)).map(u64::from);
+        Some(UccTeam { id: u64::from(field(at.id)? as u16), address, rank, size, count, ..UccTeam::default() })
+    }
+
+    fn in_flight(&self, process: &Process, task: u64) -> Option<InFlight> {
+        let field = |offset: u32| process.peek::<u32>(task.wrapping_add(offset.into()));
+        (field(VISIBLE_STATUS)? == IN_PROGRESS && field(self.0.flags?)? & TOP_LEVEL != 0).then_some(())?;
+        let (kind, _) = kind_of(field(self.0.args? + args::TYPE)?)?;
+        let is_transfer = field(self.0.args? + args::MASK)? & super::arguments::HAS_ACTIVE_SET != 0;
+        let seq = self.0.seq.and_then(|(seq, _)| field(seq)).filter(|_| !is_transfer).map(u64::from);
+        Some(InFlight { collective: if is_transfer { "send or recv" } else { kind.name() }.into(), seq })
+    }
+}

@@ -1,0 +1,189 @@
+//! Everything in a recording but the hits. Each is stored as JSON that every later release must read: add records, and
+//! fields with defaults, and never rename one.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::probe::Description;
+use crate::timeline::snapshot::Look;
+use crate::timeline::{ClockReading, GapCause, MonotonicNanos};
+
+/// Processes, groups of probes and attachments have numbers that hold within one capture.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "record", rename_all = "snake_case")]
+pub enum Record {
+    Host(HostRecord),
+    Clock(ClockReading),
+    /// Comes again when the process runs another program.
+    Process(ProcessRecord),
+    Thread {
+        process: u32,
+        /// In the thread's own pid namespace.
+        tid: u32,
+        /// As the tracer sees it.
+        outer_tid: Option<u32>,
+        name: Option<String>,
+    },
+    Probes {
+        id: u32,
+        description: Arc<Description>,
+    },
+    Attach {
+        id: u32,
+        process: u32,
+        probes: u32,
+    },
+    /// The name of a kernel's stub.
+    Symbol {
+        process: u32,
+        address: u64,
+        name: String,
+    },
+    /// From now on, every hit of the attachment is on record or counted as lost.
+    On {
+        attachment: u32,
+        time: MonotonicNanos,
+    },
+    Off {
+        attachment: u32,
+        time: MonotonicNanos,
+        /// It is meant to come back on, so the time until then is a gap.
+        paused: bool,
+    },
+    Loss {
+        attachment: u32,
+        from: MonotonicNanos,
+        to: MonotonicNanos,
+        count: u64,
+    },
+    Gap {
+        process: u32,
+        set: Option<String>,
+        from: MonotonicNanos,
+        to: MonotonicNanos,
+        cause: GapCause,
+    },
+    /// Totals since the process and its cgroup started.
+    Scheduling {
+        process: u32,
+        time: MonotonicNanos,
+        run_queue_nanos: Option<u64>,
+        throttled_nanos: Option<u64>,
+    },
+    Look {
+        process: u32,
+        look: Box<Look>,
+    },
+    Plugin(Box<PluginTrace>),
+    Warning {
+        text: String,
+    },
+    Exit {
+        process: u32,
+        time: MonotonicNanos,
+    },
+    /// The capture ended in good order.
+    End {
+        time: MonotonicNanos,
+        /// The estimated share of the busiest thread's time that the probes took.
+        overhead: Option<f64>,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+impl Record {
+    /// Whether later records mean nothing without it. Reading one of these twice changes nothing.
+    pub fn is_definition(&self) -> bool {
+        use Record::*;
+        matches!(self, Host(_) | Process(_) | Thread { .. } | Probes { .. } | Attach { .. } | Symbol { .. })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct HostRecord {
+    pub name: String,
+    pub boot_id: String,
+    pub kernel: String,
+    pub arch: String,
+    /// The release that recorded.
+    pub tracer: String,
+    /// As the capture or this segment of it began.
+    pub clock: ClockReading,
+    /// It is an agent's history, whose oldest segments go and whose newest is still being written.
+    #[serde(default)]
+    pub rolling: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ProcessRecord {
+    pub id: u32,
+    /// As the tracer sees it.
+    pub pid: u32,
+    pub inner_pid: u32,
+    pub parent_pid: u32,
+    /// Clock ticks from boot to its start. With the boot id and the pid, this names one process for good.
+    pub started: u64,
+    pub name: String,
+    /// Only the variables that name a rank or a job.
+    pub environment: BTreeMap<String, String>,
+    /// Its parent runs the same program with the same variables, as with a data loader's worker.
+    pub is_copy: bool,
+    /// `job`, `slurm_job` and `pod`, where known.
+    pub labels: BTreeMap<String, String>,
+}
+
+/// A batch of what one plugin reported.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PluginTrace {
+    pub plugin: String,
+    pub devices: Vec<PluginDevice>,
+    pub resources: Vec<PluginResource>,
+    pub events: Vec<PluginEvent>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PluginDevice {
+    pub id: i64,
+    pub order: i64,
+    pub name: String,
+    pub label: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PluginResource {
+    pub device: i64,
+    pub id: i64,
+    pub order: i64,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PluginEvent {
+    /// As Kineto spells the activity type.
+    pub category: String,
+    pub name: String,
+    pub start_unix_nanos: i64,
+    pub end_unix_nanos: i64,
+    pub id: i64,
+    pub device: i64,
+    pub resource: i64,
+    pub flow: Option<PluginFlow>,
+    /// Each value is meant to be JSON.
+    pub metadata: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PluginFlow {
+    pub category: String,
+    pub id: u32,
+    pub starts: bool,
+}

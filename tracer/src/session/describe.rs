@@ -1,0 +1,70 @@
+//! The records that say where and what was traced.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use crate::capture::clock;
+use crate::recording::{HostRecord, ProcessRecord, Record};
+use crate::target::labels;
+use crate::target::process::{Namespace, Process};
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
+}
+
+pub fn host() -> HostRecord {
+    HostRecord {
+        name: host_name(),
+        boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into(),
+        kernel: rustix::system::uname().release().to_string_lossy().into(),
+        arch: std::env::consts::ARCH.into(),
+        tracer: env!("CARGO_PKG_VERSION").into(),
+        clock: clock::reading(),
+        rolling: false,
+    }
+}
+
+/// `None` if it has gone.
+pub fn process(id: u32, process: &Process) -> Option<ProcessRecord> {
+    let stat = process.stat("stat").filter(|stat| stat.state != 'Z')?;
+    let mut environment = process.environment(labels::is_consulted);
+    let labels = labels::labels(&environment, &process.text("cgroup").unwrap_or_default());
+    environment.retain(|variable, _| labels::is_recorded(variable));
+    let program = |process: &Process| fs::metadata(process.path("exe")).ok().map(|file| (file.dev(), file.ino()));
+    let is_copy = Process::open(stat.ppid as u32)
+        .is_ok_and(|parent| program(&parent) == program(process) && parent.environment(labels::is_recorded) == environment);
+    let &Process { pid, inner_pid, started, .. } = process;
+    Some(ProcessRecord { id, pid, inner_pid, parent_pid: stat.ppid as u32, started, name: stat.comm, environment, is_copy, labels })
+}
+
+/// A thread that a probe has reported by its ids in its own pid namespace and in the initial one.
+pub fn thread(id: u32, process: &Process, tid: u32, root_tid: u32) -> Record {
+    let outer_tid = match Namespace::own() {
+        Some(own) if own == process.namespace => Some(tid),
+        Some(own) if own.is_initial() => Some(root_tid),
+        _ => process.threads().into_iter().find(|&outer| process.thread_status(outer).and_then(|it| it.inner_id()) == Some(tid)),
+    };
+    let name = outer_tid.and_then(|outer| process.text(format!("task/{outer}/comm")));
+    Record::Thread { process: id, tid, outer_tid, name: name.map(|name| name.trim_end().into()) }
+}
+
+/// How long the main thread has waited for a CPU, and its cgroup for its quota.
+pub fn scheduling(id: u32, process: &Process) -> Record {
+    let run_queue_nanos = process.text("schedstat").and_then(|text| text.split(' ').nth(1)?.parse().ok());
+    let cgroups = process.text("cgroup").unwrap_or_default();
+    let throttled_nanos = cgroups.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
+        let (key, unit) = match controllers {
+            "" => ("throttled_usec ", 1000),
+            _ => controllers.split(',').any(|controller| controller == "cpu").then_some(("throttled_time ", 1))?,
+        };
+        // A limit may be set on any cgroup above.
+        let totals = Path::new(path).ancestors().filter_map(|path| {
+            let text = fs::read_to_string(Path::new("/sys/fs/cgroup").join(controllers).join(path).join("cpu.stat")).ok()?;
+            text.lines().find_map(|line| line.strip_prefix(key)?.parse::<u64>().ok())
+        });
+        totals.max().filter(|&total| total > 0).map(|total| total.saturating_mul(unit))
+    });
+    Record::Scheduling { process: id, time: clock::now(), run_queue_nanos, throttled_nanos }
+}

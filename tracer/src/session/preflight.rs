@@ -1,0 +1,81 @@
+//! Everything that can be known to fail, checked before any probe is placed.
+
+use std::io;
+
+use super::catalog::{Catalog, Survey};
+use super::placer::{MAX_SLOW_SITES, too_many_sites};
+use crate::libraries::{DEFAULT_SETS, HOT_SETS};
+use crate::target::family::Family;
+use crate::target::process::{Process, ProcessError};
+
+#[derive(Debug, thiserror::Error)]
+pub enum PreflightError {
+    #[error(transparent)]
+    Process(#[from] ProcessError),
+    #[error("{what}\n  {fix}")]
+    Nothing { what: String, fix: String },
+    #[error("{0}")]
+    TooMany(String),
+    #[error("{0} needs the `torch` probes, and no target has them\n  Trace a PyTorch process, or give --duration instead.")]
+    NeedsTorch(&'static str),
+}
+
+pub fn survey(catalog: &mut Catalog, processes: &[Process]) -> Result<Vec<Survey>, PreflightError> {
+    let surveys = processes.iter().map(|process| match catalog.survey(process) {
+        Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => Err(ProcessError::Denied(process.pid).into()),
+        // One that has just exited has nothing to probe.
+        survey => Ok(survey.unwrap_or_default()),
+    });
+    surveys.collect()
+}
+
+pub fn check_size(catalog: &Catalog, surveys: &[Survey]) -> Result<(), PreflightError> {
+    let mut groups = surveys.iter().flat_map(|survey| &survey.groups);
+    let large = groups.find(|group| !catalog.wanted.many_probes && group.sites.len() > MAX_SLOW_SITES);
+    large.map_or(Ok(()), |group| Err(PreflightError::TooMany(too_many_sites(group))))
+}
+
+pub fn has_set(surveys: &[Survey], set: &str) -> bool {
+    surveys.iter().flat_map(|survey| &survey.groups).any(|group| group.description.set == set && !group.sites.is_empty())
+}
+
+/// Fails if no process has anything to probe, and else gives warnings on what was asked for and is not there.
+pub fn check_found(catalog: &Catalog, processes: &[Process], surveys: &[Survey], family: &Family) -> Result<Vec<String>, PreflightError> {
+    let wanted = &catalog.wanted;
+    let is_empty = |survey: &Survey| survey.groups.iter().all(|group| group.sites.is_empty());
+    if !surveys.iter().all(is_empty) {
+        let asked = HOT_SETS.into_iter().filter(|set| wanted.sets.contains(set));
+        let asked = asked.chain((!wanted.functions.is_empty()).then_some("function"));
+        return Ok(asked.filter(|set| !has_set(surveys, set)).map(|set| absent(set, &wanted.functions)).collect());
+    }
+    let pids: Vec<_> = processes.iter().map(|process| process.pid).collect();
+    let list = pids.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+    let subject = if let [pid] = pids[..] { format!("process {pid} maps") } else { format!("processes {list} map") };
+    let mut what = match DEFAULT_SETS.iter().all(|set| wanted.sets.contains(set)) {
+        true => format!("{subject} none of NCCL, UCC, the Ascend runtime or PyTorch"),
+        false => format!("{subject} nothing of the chosen probe sets"),
+    };
+    if !wanted.functions.is_empty() {
+        what += &format!(", and {}", absent("function", &wanted.functions));
+    }
+    let mut missing = surveys.iter().flat_map(|survey| &survey.groups).flat_map(|group| &group.missing);
+    let children = family.descendants(&pids).len();
+    let fix = if let Some(why) = surveys.iter().flat_map(|survey| &survey.unreadable).next() {
+        why.clone()
+    } else if let Some((name, why)) = missing.next() {
+        format!("{name} cannot be probed: {why}")
+    } else if children > 0 {
+        let noun = if children == 1 { "child" } else { "children" };
+        format!("It looks like a launcher with {children} {noun}. Try: tracer attach --pid {list} --tree")
+    } else {
+        "Name a rank's own process. To wait for it to load its libraries, add --tree.".into()
+    };
+    Err(PreflightError::Nothing { what, fix })
+}
+
+fn absent(set: &str, functions: &[String]) -> String {
+    match set {
+        "function" => format!("no function matches --function {}", functions.join(" or ")),
+        _ => format!("no target has anything for the probe set {set}"),
+    }
+}

@@ -1,0 +1,123 @@
+//! One process in a session: its probes, and what they cost it.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::{Settings, describe};
+use crate::capture::{Attachment, Budget, Capture, clock};
+use crate::libraries::DEFAULT_SETS;
+use crate::probe::Group;
+use crate::recording::{ProcessRecord, Record, Sink};
+use crate::target::files::Version;
+use crate::target::maps::Inode;
+use crate::target::process::Process;
+use crate::timeline::MonotonicNanos;
+
+pub struct Traced {
+    pub id: u32,
+    pub process: Arc<Process>,
+    pub record: ProcessRecord,
+    pub attachments: Vec<Attachment>,
+    /// Mapped files that have been looked at, and those of them that have probes.
+    pub seen: HashSet<Inode>,
+    pub probed: HashSet<Version>,
+    pub companions: Vec<(Arc<File>, Arc<Group>)>,
+    pub events: u64,
+    /// An upper bound on what the probes have cost its busiest thread.
+    pub cost_nanos: u64,
+    pub is_announced: bool,
+    pub(super) budget: Option<Budget>,
+    /// The kilobytes of code that it had mapped when it was last looked at, and when that was.
+    pub(super) code: (Option<(u64, u64)>, MonotonicNanos),
+    pub(super) scanned_at: MonotonicNanos,
+    threads: HashSet<u32>,
+}
+
+/// What the probes have cost the busiest thread since the last count.
+pub struct Spent {
+    pub budgeted: u64,
+    pub other: u64,
+}
+
+pub fn is_hot(attachment: &Attachment) -> bool {
+    !DEFAULT_SETS.contains(&&*attachment.group.description.set)
+}
+
+impl Traced {
+    pub fn new(id: u32, process: Process, settings: &Settings) -> Option<Self> {
+        let (record, now) = (describe::process(id, &process)?, clock::now());
+        let (attachments, seen, probed, companions, threads) = Default::default();
+        Some(Self {
+            id,
+            process: Arc::new(process),
+            record,
+            attachments,
+            seen,
+            probed,
+            companions,
+            events: 0,
+            cost_nanos: 0,
+            is_announced: false,
+            budget: settings.share().map(|share| Budget::new(share, now)),
+            code: (None, now),
+            scanned_at: now,
+            threads,
+        })
+    }
+
+    pub fn announce(&mut self, capture: &Capture<impl Sink + 'static>) {
+        if !std::mem::replace(&mut self.is_announced, true) {
+            capture.record(Record::Process(self.record.clone()));
+        }
+    }
+
+    /// Records it again if it has become another program.
+    pub fn redescribe(&mut self, capture: &Capture<impl Sink + 'static>) {
+        if let Some(record) = describe::process(self.id, &self.process).filter(|record| record.name != self.record.name || record.environment != self.record.environment) {
+            self.record = record;
+            if std::mem::take(&mut self.is_announced) {
+                self.announce(capture);
+            }
+        }
+    }
+
+    pub fn may_run(&self, attachment: &Attachment, settings: &Settings) -> bool {
+        let is_over_budget = settings.budgets(attachment) && self.budget.as_ref().is_some_and(|budget| budget.is_paused);
+        !is_over_budget && !settings.resting.contains(&&*attachment.group.description.set)
+    }
+
+    /// Counts the hits since the last call, and records the threads that are new among them.
+    pub fn count(&mut self, capture: &mut Capture<impl Sink + 'static>, settings: &Settings) -> Spent {
+        /// A job that keeps making threads has their names recorded again, rather than all remembered.
+        const MAX_THREADS: usize = 4096;
+        let mut by_thread: [HashMap<u32, u64>; 2] = Default::default();
+        let mut unattributed = [0; 2];
+        for attachment in &self.attachments {
+            let (usage, kind) = (capture.take_usage(attachment), usize::from(settings.budgets(attachment)));
+            self.events += usage.events;
+            unattributed[kind] += usage.other_nanos;
+            for thread in usage.threads {
+                *by_thread[kind].entry(thread.tid).or_default() += thread.nanos;
+                if self.threads.len() >= MAX_THREADS {
+                    self.threads.clear();
+                }
+                if self.threads.insert(thread.tid) {
+                    capture.record(describe::thread(self.id, &self.process, thread.tid, thread.root_tid));
+                }
+            }
+        }
+        let [other, budgeted] = [0, 1].map(|kind| by_thread[kind].values().max().unwrap_or(&0) + unattributed[kind]);
+        self.cost_nanos += other + budgeted;
+        Spent { budgeted, other }
+    }
+
+    /// The probe sets that it has, each once.
+    pub fn sets(&self) -> Vec<&str> {
+        let mut sets: Vec<_> = self.attachments.iter().map(|attachment| &*attachment.group.description.set).collect();
+        sets.sort_unstable();
+        sets.dedup();
+        sets
+    }
+}

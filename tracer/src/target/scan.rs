@@ -1,0 +1,47 @@
+//! Looks for objects in a live process without growing it: only private anonymous pages that are already present.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+
+use super::process::Process;
+
+/// A real job holds tens of gigabytes, nearly all of it in large regions that hold tensors and no objects.
+const MAX_BYTES: u64 = 2 << 30;
+const MAX_TIME: Duration = Duration::from_millis(600);
+const CHUNK_PAGES: usize = 256;
+const PRESENT: u64 = 1 << 63;
+
+/// The places of the words that `is_wanted`, given each place and its word. The flag says that all was looked at.
+pub fn words(process: &Process, is_wanted: impl Fn(u64, u64) -> bool) -> (Vec<u64>, bool) {
+    const MAX_FOUND: usize = 1 << 18;
+    let (Ok(mut regions), Ok(pagemap)) = (process.regions(), File::open(process.path("pagemap"))) else {
+        return (Vec::new(), false);
+    };
+    let is_heap = |path: &[u8]| path.is_empty() || path == b"[heap]" || path.starts_with(b"[anon:");
+    regions.retain(|it| it.writable && it.private && it.inode.is_none() && is_heap(it.path.as_os_str().as_encoded_bytes()));
+    regions.sort_by_key(|region| (region.path.as_os_str().is_empty(), region.range.end - region.range.start));
+    let (page, started) = (rustix::param::page_size(), Instant::now());
+    let (mut found, mut read, mut buffer) = (Vec::new(), 0, vec![0u64; CHUNK_PAGES * page / 8]);
+    for region in regions {
+        for start in region.range.clone().step_by(CHUNK_PAGES * page) {
+            if read > MAX_BYTES || started.elapsed() > MAX_TIME || found.len() > MAX_FOUND {
+                return (found, false);
+            }
+            let mut entries = [0u64; CHUNK_PAGES];
+            let entries = &mut entries[..CHUNK_PAGES.min((region.range.end - start) as usize / page)];
+            let _ = pagemap.read_exact_at(bytemuck::cast_slice_mut(entries), start / page as u64 * 8);
+            let mut address = start;
+            for run in entries.chunk_by(|a, b| a & PRESENT == b & PRESENT) {
+                if run[0] & PRESENT != 0 {
+                    let length = process.read_memory(address, &mut bytemuck::cast_slice_mut(&mut buffer)[..run.len() * page]);
+                    let words = (address..).step_by(8).zip(&buffer[..length / 8]);
+                    found.extend(words.filter(|&(at, &word)| word != 0 && is_wanted(at, word)).map(|(at, _)| at));
+                    read += length as u64;
+                }
+                address += (run.len() * page) as u64;
+            }
+        }
+    }
+    (found, true)
+}
