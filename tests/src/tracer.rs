@@ -10,12 +10,23 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::command::{CommandExt, announce};
 use crate::process::{Process, Signal};
 use crate::repository;
 use crate::trace::Trace;
 
-/// The values of `TRACER_ATTACH`, which chooses between multi-uprobe links and perf-event uprobes.
-pub const BACKENDS: [&str; 2] = ["multi", "perf"];
+/// The values of `TRACER_ATTACH` that this kernel allows: multi-uprobe links, and perf-event uprobes.
+pub fn backends() -> Vec<&'static str> {
+    static HAS_MULTI: OnceLock<bool> = OnceLock::new();
+    let has_multi = HAS_MULTI.get_or_init(|| {
+        let has_multi = tracer(["doctor"]).env("TRACER_ATTACH", "multi").read().is_ok();
+        if !has_multi {
+            announce("NOT TESTED: multi-uprobe links, which this kernel lacks");
+        }
+        has_multi
+    });
+    ["multi", "perf"][usize::from(!has_multi)..].to_vec()
+}
 
 /// `$TRACER_BIN`, or else a debug build with the `lab` feature, made on first use.
 pub fn binary() -> &'static Path {
@@ -70,6 +81,17 @@ pub fn expect_failure(command: &mut Command, code: i32) -> Result<String> {
     let mut process = Process::spawn(command)?;
     assert_eq!(process.wait()?.code(), Some(code), "{}", process.describe());
     Ok(process.stderr())
+}
+
+/// Runs a command that prints JSON.
+pub fn json(command: &mut Command) -> Result<Value> {
+    Ok(serde_json::from_str(&command.arg("--json").read()?)?)
+}
+
+/// Exports these inputs to a file of this name, and reads it.
+pub fn export(inputs: &[&Path], output: &Path) -> Result<Trace> {
+    tracer(["export", "-o"]).arg(output).args(inputs).read()?;
+    Trace::read(output)
 }
 
 /// A running `tracer attach`, in a folder of its own.

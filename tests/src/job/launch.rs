@@ -24,7 +24,10 @@ pub struct Launch {
 impl Launch {
     /// `workloads/nccl.cc` on the real libnccl of this version and the CUDA double, with the communicator `world`.
     pub fn nccl(version: &str, ranks: usize) -> Result<Self> {
-        let library = assets::nccl(version, Arch::HOST)?;
+        Self::nccl_at(&assets::nccl(version, Arch::HOST)?, ranks)
+    }
+
+    pub fn nccl_at(library: &Path, ranks: usize) -> Result<Self> {
         let nvml = Compile::new("libnvidia-ml.so.1").source("doubles/cuda/nvml.c");
         let mut workload = Compile::new("nccl-rank").source("workloads/nccl.cc").args(CPP);
         for double in [cuda_double()?, nvml.shared().arg("-Wl,-soname,libnvidia-ml.so.1").build()?] {
@@ -58,6 +61,11 @@ impl Launch {
             .envs(UCC_ENV)
             .envs("OMPI_MCA_coll_ucc_enable=1 OMPI_MCA_coll_ucc_priority=100 OMPI_MCA_mpi_yield_when_idle=1")
             .envs("OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMPI_MCA_osc=^ucx"))
+    }
+
+    /// `workloads/functions.cc`, which needs no library.
+    pub fn functions(ranks: usize) -> Result<Self> {
+        Ok(Self::new(functions().build()?, ranks))
     }
 
     /// Any program that obeys `workloads/script.h`.
@@ -121,6 +129,15 @@ impl Launch {
 
 const CPP: [&str; 3] = ["-std=c++17", "-O1", "-pthread"];
 const UCC_ENV: &str = "UCX_TLS=self,sm UCC_TLS=ucp,self UCC_CLS=basic UCX_WARN_UNUSED_ENV_VARS=n";
+
+pub fn functions() -> Compile {
+    Compile::new("functions").source("workloads/functions.cc").args(CPP).arg("-ldl")
+}
+
+/// A small library with the function `plugged`.
+pub fn plugged() -> Compile {
+    Compile::new("libplugged.so").source("workloads/plugged.c").shared()
+}
 
 /// `libcuda.so.1`, which holds the stand-ins for both the driver and the runtime.
 pub fn cuda_double() -> Result<PathBuf> {

@@ -29,7 +29,7 @@ use crate::network::Network;
 use crate::process::{PATIENCE, Process, wait_for};
 
 pub use answer_key::{Call, assert_trace_equals_log};
-pub use launch::{Launch, cuda_double};
+pub use launch::{Launch, cuda_double, functions, plugged};
 
 /// What the last `repeat` of a rank took.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]

@@ -1,5 +1,74 @@
-use crate::timeline::Timeline;
-#[derive(serde::Serialize)]
-pub struct Report { pub findings: Vec<u8>, pub looks: Vec<crate::timeline::snapshot::Look> }
-pub fn analyze(t: &Timeline, _b: Option<&Timeline>) -> anyhow::Result<Report> { Ok(Report{findings: vec![], looks: t.meta.snapshots.iter().map(|s| s.look.clone()).collect()}) }
-pub mod text { pub fn short(_r: &super::Report) -> String { String::new() } pub fn snapshot(_r: &super::Report) -> String { String::new() } }
+//! Verdicts. A timeline is folded into [`Facts`], which are small, and each kind of finding is a rule over those.
+//!
+//! `docs/verdicts.md` states every threshold.
+
+mod caveats;
+mod error;
+pub mod facts;
+mod fold;
+mod hang;
+mod host_bound;
+pub mod html;
+mod meetings;
+mod mismatch;
+mod numbering;
+mod queue;
+mod queue_stall;
+mod report;
+#[cfg(test)]
+mod simulation;
+mod slowdown;
+mod stacks;
+mod steps;
+mod straggler;
+mod tables;
+pub mod text;
+
+use facts::Facts;
+pub use report::Report;
+use report::{Finding, Kind};
+
+use crate::timeline::sorter::SpillError;
+use crate::timeline::{Metadata, Timeline};
+
+pub fn analyze(timeline: &Timeline, baseline: Option<&Timeline>) -> Result<Report, SpillError> {
+    let baseline = baseline.map(fold::facts).transpose()?;
+    Ok(judge(&timeline.meta, &fold::facts(timeline)?, baseline.as_ref()))
+}
+
+pub fn judge(meta: &Metadata, facts: &Facts, baseline: Option<&Facts>) -> Report {
+    let mut caveats = caveats::of(meta, facts);
+    let situation = stacks::Situation::new(meta, facts);
+    let mut findings = mismatch::find(meta, facts, &situation);
+    let hang = hang::find(meta, facts, &situation, &mut caveats);
+    let has_cause = !findings.is_empty();
+    match hang {
+        // Ranks that wait for each other after they have disagreed are that one fault.
+        Some(hang) if has_cause && (hang.kind == Kind::Mismatch || hang.culprits.is_empty()) => {
+            (findings[0].stalled_seconds, findings[0].waiting_ranks) = (hang.stalled_seconds, hang.waiting_ranks);
+        }
+        hang => findings.splice(..0, hang).for_each(drop),
+    }
+    findings.extend(queue_stall::find(meta, facts, &situation));
+    findings.extend(error::find(meta, facts));
+    let mut stragglers = straggler::find(meta, facts, &mut caveats);
+    match (slowdown::find(facts, baseline, &mut caveats), stragglers.first_mut()) {
+        (Some(Finding { summary, .. }), Some(straggler)) if baseline.is_none() => straggler.summary += &format!(" {summary}"),
+        (slowdown, _) => stragglers.extend(slowdown),
+    }
+    findings.extend(stragglers);
+    findings.extend(host_bound::find(meta, facts));
+    caveats.extend(meta.warnings.iter().cloned());
+    Report {
+        ruled_out: caveats::ruled_out(facts, &situation, &findings),
+        next: findings.is_empty().then(|| caveats::next(meta, facts)),
+        findings,
+        collectives: tables::collectives(facts, baseline),
+        ranks: tables::ranks(meta, facts),
+        steps: tables::steps(facts),
+        caveats,
+        stacks: situation.groups(),
+        processes: situation.processes(),
+        heat: tables::heat(meta, facts),
+    }
+}

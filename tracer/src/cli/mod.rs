@@ -9,6 +9,7 @@ use clap::{Parser, Subcommand};
 use crate::analysis::Report;
 use crate::units::printable;
 
+mod analyze;
 mod attach;
 mod doctor;
 mod export;
@@ -37,6 +38,8 @@ enum Command {
     Snapshot(snapshot::Args),
     /// Turn recordings and other tools' traces into one trace
     Export(export::Args),
+    /// Name the rank at fault, from recordings and other tools' traces
+    Analyze(analyze::Args),
     /// List what would be probed, and what is missing and why
     Probes(probes::Args),
     /// Check whether this host can trace, and if not, say the fix
@@ -59,6 +62,7 @@ pub fn main() -> ExitCode {
         Command::Run(args) => run::run(args),
         Command::Snapshot(args) => snapshot::run(args),
         Command::Export(args) => export::run(args),
+        Command::Analyze(args) => analyze::run(args),
         Command::Probes(args) => probes::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::ServePlugin(args) => run::serve_plugin(args),

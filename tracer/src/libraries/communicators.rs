@@ -58,7 +58,7 @@ impl Communicators {
     pub fn member(&mut self, meta: &mut Metadata, process: ProcessId, identity: Identity) -> MemberId {
         *self.live.entry((process, identity)).or_insert_with(|| {
             let Identity { library, id, rank, size, .. } = identity;
-            let member = meta.add_member(Member { process, library, communicator: None, rank: Some(rank), size: Some(size) });
+            let member = meta.add_member(Member::new(process, library, Some(rank), Some(size)));
             self.evidence.insert(member, Evidence { id, ..Evidence::default() });
             member
         })

@@ -87,7 +87,7 @@ mod tests {
             let environment = variable.split_once('=').map(|(key, value)| (key.into(), value.into())).into_iter().collect();
             records.insert(process, ProcessRecord { pid, parent_pid, environment, is_copy, ..Default::default() });
             if rank.is_some() {
-                meta.add_member(Member { process, library: CommLibrary::Gloo, communicator: None, rank, size: Some(2) });
+                meta.add_member(Member::new(process, CommLibrary::Gloo, rank, Some(2)));
             }
         }
         assign(&mut meta, &records);

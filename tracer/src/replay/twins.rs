@@ -159,7 +159,7 @@ mod tests {
         let host = meta.add_host(Host::default());
         for &(rank, start, end) in members {
             let process = meta.add_process(Process::new(host, 1, "rank"));
-            let member = Member { process, library: CommLibrary::Ucc, communicator: None, rank: Some(rank), size: Some(2) };
+            let member = Member::new(process, CommLibrary::Ucc, Some(rank), Some(2));
             let sample = Sample { kind: CollectiveKind::Barrier, start: UnixNanos(start), end: UnixNanos(end) };
             evidence.insert(meta.add_member(member), Evidence { id: Some(7), samples: [(0, sample)].into(), ..Default::default() });
         }

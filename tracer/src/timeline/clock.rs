@@ -42,6 +42,8 @@ pub struct HostClock {
     offset: i64,
     /// How far this host's times may be from the other hosts', once they have been aligned.
     pub uncertainty_nanos: Option<u64>,
+    /// Nothing measured that.
+    pub is_assumed: bool,
 }
 
 impl HostClock {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{Collective, MemberId, Origin, Text, TrackId, UnixNanos};
+use super::{Collective, CommLibrary, MemberId, Origin, Text, TrackId, UnixNanos};
 
 /// A span, or a point when its body says so.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -102,6 +102,17 @@ pub struct Call {
 impl Call {
     pub fn new(api: Api, role: CallRole) -> Self {
         Self { api, role, result: None, stream: None, member: None, queue_task: None, external_id: None }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        /// A wait with a time limit says this when the work is not done yet.
+        const CUDA_NOT_READY: i32 = 600;
+        self.result.is_some_and(|result| match self.api {
+            Api::Nccl => CommLibrary::Nccl.is_error(result),
+            Api::Ucc => CommLibrary::Ucc.is_error(result),
+            Api::CudaRuntime | Api::CudaDriver => result != 0 && result != CUDA_NOT_READY,
+            Api::Ascend | Api::C10d => result != 0,
+        })
     }
 }
 

@@ -117,6 +117,26 @@ impl Metadata {
         windows
     }
 
+    /// Moves every time that belongs to a process. The items are the caller's to move, and will set the extent again.
+    pub fn shift(&mut self, shift: impl Fn(ProcessId, UnixNanos) -> UnixNanos) {
+        let mut covered = Vec::new();
+        for (id, process) in (0..).map(ProcessId).zip(&mut self.processes) {
+            process.exited = process.exited.map(|time| shift(id, time));
+            for observed in &mut process.observed {
+                (observed.from, observed.to) = (shift(id, observed.from), shift(id, observed.to));
+                covered.extend([observed.from, observed.to]);
+            }
+        }
+        for gap in &mut self.gaps {
+            (gap.from, gap.to) = gap.process.map_or((gap.from, gap.to), |id| (shift(id, gap.from), shift(id, gap.to)));
+        }
+        for snapshot in &mut self.snapshots {
+            snapshot.time = shift(snapshot.process, snapshot.time);
+            covered.push(snapshot.time);
+        }
+        self.extent = covered.iter().copied().min().zip(covered.iter().copied().max());
+    }
+
     /// Widens [`Self::extent`] to hold this interval.
     pub fn cover(&mut self, from: UnixNanos, to: UnixNanos) {
         let (first, last) = self.extent.unwrap_or((from, to));
@@ -209,6 +229,14 @@ pub struct Member {
     pub communicator: Option<String>,
     pub rank: Option<u32>,
     pub size: Option<u32>,
+    /// It has made a collective on the timeline, and was not only looked at.
+    pub has_calls: bool,
+}
+
+impl Member {
+    pub fn new(process: ProcessId, library: CommLibrary, rank: Option<u32>, size: Option<u32>) -> Self {
+        Self { process, library, communicator: None, rank, size, has_calls: false }
+    }
 }
 
 /// An interval in which a process may have made calls that are not on record.

@@ -3,6 +3,7 @@
 //! A [`Timeline`] is [`Metadata`], which is small and held in memory, plus a stream of [`Item`]s in order of start,
 //! which spills to disk and can be replayed any number of times.
 
+pub mod align;
 mod bandwidth;
 mod clock;
 mod collective;
@@ -37,6 +38,7 @@ impl Builder {
         self.meta.cover(item.start, item.end());
         if let Body::Collective(collective) = &item.body {
             self.meta.has_unnumbered |= collective.seq.is_none() && collective.is_meeting();
+            collective.member.into_iter().for_each(|member| self.meta[member].has_calls = true);
         }
         // Of two spans that start together, the longer is the parent and goes first.
         self.items.push((item.start.0, u64::MAX - item.duration), item)

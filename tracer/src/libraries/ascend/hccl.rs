@@ -145,7 +145,7 @@ impl Comms {
             context.output.communicators.forget(context.process, address);
             let identity = |(rank, size)| Identity { library: CommLibrary::Hccl, address, id, rank, size };
             // A rank table gives the rank alone.
-            let partial = Member { process: context.process, library: CommLibrary::Hccl, communicator: None, rank, size };
+            let partial = Member::new(context.process, CommLibrary::Hccl, rank, size);
             body.member = Some(match rank.zip(size) {
                 Some(place) => context.member(identity(place)),
                 None => context.output.builder.meta.add_member(partial),

@@ -77,7 +77,8 @@ impl Marks {
 
 fn texts<'a>(binary: &'a Binary, function: &Function) -> Vec<&'a str> {
     let constants = actions(binary, function).into_iter().filter_map(|action| match action {
-        Action::Constant(address) => binary.text(Address(address)),
+        // arm64 reaches a text by way of its page, whose start may lie in another text.
+        Action::Constant(address) if address % 4096 != 0 => binary.text(Address(address)),
         _ => None,
     });
     constants.collect()

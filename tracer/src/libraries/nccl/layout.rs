@@ -80,7 +80,7 @@ fn counts(binary: &Binary) -> Option<u32> {
     let actions = actions_of(binary, TASK_EVENTS);
     unanimous(actions.into_iter().filter_map(|action| {
         let at = match action {
-            Action::Store { at, width: 8, .. } => at,
+            Action::Store { at, .. } => at,
             // On arm64 an atomic addition is a call to one of the compiler's helpers.
             Action::Call { arguments: [one, at, ..], .. } if one == Value::constant(1) => at,
             _ => return None,
@@ -90,14 +90,16 @@ fn counts(binary: &Binary) -> Option<u32> {
 }
 
 fn magic(binary: &Binary) -> Option<(u64, u32)> {
-    let compared: Vec<_> = (actions_of(binary, "_Z9CommCheckP8ncclCommPKcS2_").into_iter())
-        .filter_map(|action| {
-            let Action::Compare(left, right) = action else { return None };
-            let (field, constant) = if left.as_constant().is_some() { (right, left) } else { (left, right) };
-            Some((constant.as_constant().filter(|&it| it > u32::MAX.into())?, field.source()?.field_of(Value::argument(0))?))
+    let (check, first) = (actions_of(binary, "_Z9CommCheckP8ncclCommPKcS2_"), Value::argument(0).load());
+    let compared_with = |wanted: Value| {
+        check.iter().filter_map(move |action| match *action {
+            Action::Compare(one, other) | Action::Compare(other, one) if one == wanted => Some(other),
+            _ => None,
         })
-        .collect();
-    unanimous(compared.iter().copied().filter(|&(magic, at)| at > 0 && compared.contains(&(magic, 0))))
+    };
+    let magic = unanimous(compared_with(first).filter_map(Value::as_constant))?;
+    let others = compared_with(Value::constant(magic)).chain(compared_with(first));
+    Some((magic, unanimous(others.filter_map(|it| it.source()?.field_of(Value::argument(0))).filter(|&at| at > 0))?))
 }
 
 /// Reclaiming a plan starts with the work that only a captured one needs, and the flag is the first of its flags.

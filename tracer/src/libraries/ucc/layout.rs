@@ -43,11 +43,11 @@ pub struct Team {
 impl Layout {
     pub fn derive(binary: &Binary) -> Self {
         let post = actions_of(binary, "ucc_collective_post");
-        let team = team(binary, &post);
-        let args = args(&post);
+        let (init, args) = (actions_of(binary, "ucc_collective_init"), args(&post));
+        let team = team(binary, &post, args.zip(team_after_args(&init)).map(|(args, distance)| args + distance));
         // A post tests them for "needs an executor".
         let flags = unanimous(tested(&post, 2).filter(|&at| args.is_some_and(|args| at > args + args::ACTIVE_SET)));
-        Self { args, team, seq: team.and_then(|_| seq(binary)), flags }
+        Self { args, team, seq: team.and_then(|_| seq(&init)), flags }
     }
 
     /// The map from a team's ranks to its context's lies this far before the team's count. No code that can be named
@@ -73,7 +73,20 @@ fn args(post: &[Action]) -> Option<u32> {
     unanimous(tested(post, 1).filter(|&mask| mask % 8 == 0 && is_loaded(mask + args::FLAGS)))
 }
 
-fn team(binary: &Binary, post: &[Action]) -> Option<Team> {
+/// A task gets a copy of a structure that an init fills with the caller's arguments, and then the team.
+fn team_after_args(init: &[Action]) -> Option<u32> {
+    let places = |wanted: Value| {
+        init.iter().filter_map(move |action| match *action {
+            Action::Store { at, value, .. } if value == wanted => at.distance_from(Value::STACK),
+            _ => None,
+        })
+    };
+    let start = unanimous(places(Value::argument(0).load()))?;
+    let distances = places(Value::argument(2)).filter_map(|team| u32::try_from(team - start).ok());
+    unanimous(distances.filter(|&distance| distance > args::ACTIVE_SET))
+}
+
+fn team(binary: &Binary, post: &[Action], after_args: Option<u32>) -> Option<Team> {
     // Where `ucc_team_attr_t` has the team's endpoint and its size.
     let attribute = |place| {
         unanimous(actions_of(binary, "ucc_team_get_attr").into_iter().filter_map(|action| match action {
@@ -85,18 +98,18 @@ fn team(binary: &Binary, post: &[Action]) -> Option<Team> {
     };
     let (rank, size) = (attribute(24)?, attribute(56)?);
     // A post logs only on the team's rank 0.
-    let pointer = unanimous(post.iter().filter_map(|action| match *action {
+    let logged = unanimous(post.iter().filter_map(|action| match *action {
         Action::Load { at, width: 4 } if at.field_of(at.base()) == Some(rank) => {
             at.base().source()?.field_of(Value::argument(0))
         }
         _ => None,
-    }))?;
+    }));
+    let pointer = logged.or(after_args)?;
     (size == rank + 4).then_some(Team { pointer, id: rank.checked_sub(4)?, rank, size })
 }
 
 /// `task->seq_num = team->seq_num++`
-fn seq(binary: &Binary) -> Option<(u32, u32)> {
-    let init = actions_of(binary, "ucc_collective_init");
+fn seq(init: &[Action]) -> Option<(u32, u32)> {
     let stores = || {
         init.iter().filter_map(|action| match *action {
             Action::Store { at, value, width: 4 } => Some((at, value)),

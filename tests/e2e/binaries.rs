@@ -1,0 +1,86 @@
+//! What is derived from real binaries, against their DWARF and against objdump.
+
+use std::collections::HashSet;
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::Result;
+use serde_json::Value;
+use tracer_tests::assets::{self, Arch, NCCL_NEWEST, UCC_NEWEST, nccl_versions, system, ucc_versions};
+use tracer_tests::command::CommandExt;
+use tracer_tests::tracer::{json, tracer};
+
+pub fn groups(file: &Path, options: &[&str]) -> Result<Vec<Value>> {
+    Ok(json(tracer(["probes", "--file"]).arg(file).args(options))?["groups"].as_array().unwrap().clone())
+}
+
+/// Holds each derived fact equal to the offset that gdb finds in the DWARF, or absent where there is no such field.
+fn assert_equals_dwarf(file: &Path, derived: &Value, fields: &[(&str, &str, &str)]) -> Result<()> {
+    system(&["gdb"])?;
+    let mut gdb = Command::new("gdb");
+    for (fact, kind, field) in fields {
+        gdb.args(["-ex", &format!("printf \"{fact} %d\\n\", (long) &((struct {kind} *) 0)->{field}")]);
+    }
+    let output = gdb.args(["-batch", "-nx", "-ex", "echo"]).arg(file).read()?;
+    assert!(output.lines().count() >= 3, "gdb found no DWARF in {}", file.display());
+    for (fact, ..) in fields {
+        let dwarf = output.lines().find_map(|line| line.strip_prefix(&format!("{fact} "))?.parse().ok());
+        assert_eq!(derived[fact].as_u64(), dwarf, "{fact} in {}", file.display());
+    }
+    Ok(())
+}
+
+#[test]
+fn nccl_offsets_equal_the_dwarf() -> Result<()> {
+    let mut fields = ["commHash", "rank", "nRanks", "seqNumber", "endMagic"].map(|name| (name, "ncclComm", name)).to_vec();
+    fields.push(("persistent", "ncclKernelPlan", "persistent"));
+    let with_dwarf = nccl_versions().into_iter().filter(|version| version != NCCL_NEWEST);
+    for (version, arch) in with_dwarf.map(|version| (version, Arch::X86_64)).chain([("2.27.5".into(), Arch::Aarch64)]) {
+        let file = assets::nccl(&version, arch)?;
+        let groups = groups(&file, &["--probes=nccl,nccl-net"])?;
+        assert_equals_dwarf(&file, &groups[0]["derived"], &fields)?;
+        if (&*version, arch) == ("2.27.5", Arch::X86_64) {
+            let part = [("sub.channelId", "channelId"), ("sub.peer", "peer"), ("sub.transSize", "transSize")];
+            assert_equals_dwarf(&file, &groups[1]["derived"], &part.map(|(fact, field)| (fact, "ncclProxySubArgs", field)))?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn ucc_offsets_equal_the_dwarf() -> Result<()> {
+    let fields = [
+        ("task.args", "ucc_coll_task", "bargs.args"),
+        ("task.team", "ucc_coll_task", "bargs.team"),
+        ("task.seq_num", "ucc_coll_task", "seq_num"),
+        ("team.id", "ucc_team", "id"),
+        ("team.rank", "ucc_team", "rank"),
+        ("team.size", "ucc_team", "size"),
+        ("team.seq_num", "ucc_team", "seq_num"),
+        ("team.ctx_map", "ucc_team", "ctx_map"),
+    ];
+    for version in ucc_versions() {
+        let file = assets::ucc(&version)?.join("lib/libucc.so.1");
+        assert_equals_dwarf(&file, &groups(&file, &[])?[0]["derived"], &fields)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn every_site_in_every_function_is_an_instruction_boundary() -> Result<()> {
+    system(&["binutils"])?;
+    for file in [assets::nccl(NCCL_NEWEST, Arch::HOST)?, assets::ucc(UCC_NEWEST)?.join("lib/libucc.so.1")] {
+        let mut objdump = Command::new("objdump").args(["-d", "--no-show-raw-insn"]).arg(&file).stdout(Stdio::piped()).spawn()?;
+        let lines = BufReader::new(objdump.stdout.take().unwrap()).lines().map_while(Result::ok);
+        let starts: HashSet<_> = lines.filter_map(|line| u64::from_str_radix(line.split_once(":\t")?.0.trim(), 16).ok()).collect();
+        assert!(objdump.wait()?.success());
+        let groups = groups(&file, &["--function", "*"])?;
+        let sites: Vec<_> = groups.iter().flat_map(|group| group["sites"].as_array().unwrap()).collect();
+        assert!(sites.len() > 500, "only {} sites in {}", sites.len(), file.display());
+        for site in sites {
+            assert!(starts.contains(&site["address"].as_u64().unwrap()), "{site} in {}", file.display());
+        }
+    }
+    Ok(())
+}
