@@ -62,6 +62,7 @@ int cudaDeviceGetByPCIBusId(int* device, const char* id) {
 int cuInit(unsigned) { return 0; }
 int cuDriverGetVersion(int* version) { return *version = kVersion, 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
+int cuDeviceGetUuid(char* uuid, int device) { return snprintf(uuid, 16, "double-%08d", device), 0; }
 int cuDeviceGetAttribute(int* value, int which, int) { return *value = attribute(which), 0; }
 int cuGetErrorString(int error, const char** text) { return *text = cudaGetErrorString(error), 0; }
 int cuCtxGetCurrent(const void** context) { return *context = &kVersion, 0; }
