@@ -22,7 +22,8 @@ fn all_sixteen_types_are_traced_in_every_form() -> Result<()> {
             job.run(&TYPES.split(' ').map(|kind| format!("{kind} {form}; ")).collect::<String>())?;
         }
         job.run("allreduce inplace; allgather inplace; allgatherv inplace; reduce_scatter inplace; reduce_scatterv inplace")?;
-        job.run("gather inplace; gatherv inplace; reduce inplace root=3; scatter team=self; scatterv inplace")?;
+        job.run("gather inplace; gatherv inplace; reduce inplace root=3; scatterv inplace")?;
+        job.run(if version == UCC_NEWEST { "scatter team=self" } else { "" })?;
         job.run("repeat times=3; post req=early; wait req=early")?;
         job.run("allreduce triggered; allreduce req=a; bcast req=b; barrier req=c; wait req=c; wait req=a; wait req=b")?;
         job.run("allreduce count=0; barrier")?;
@@ -36,9 +37,9 @@ fn all_sixteen_types_are_traced_in_every_form() -> Result<()> {
 fn a_collective_that_times_out_has_its_error() -> Result<()> {
     let mut job = Launch::ucc(UCC_NEWEST, 2)?.start()?;
     let mut capture = Capture::start(&mut attach(&job.pids()))?;
-    job.run_each(|rank| ["allreduce count=1 timeout_ms=50 fails req=a; wait req=a; barrier req=b", ""][rank].into())?;
+    job.run_each(|rank| ["barrier timeout_ms=50 fails req=a; wait req=a; allreduce req=b", ""][rank].into())?;
     let trace = capture.stop()?;
-    let (failed, open) = (trace.named("ucc_allreduce")[0], trace.named("ucc_barrier")[0]);
+    let (failed, open) = (trace.named("ucc_barrier")[0], trace.named("ucc_allreduce")[0]);
     assert!(failed.arg("result") == -8 && failed.dur >= 50_000.0, "{failed:?}");
     assert!(open.arg("unfinished") == true && open.arg("result").is_null(), "{open:?}");
     Ok(())

@@ -3,9 +3,12 @@
 mod analysis;
 mod capture;
 mod cli;
+mod correlate;
 mod export;
+mod import;
 mod input;
 mod libraries;
+mod mapping;
 mod output;
 mod plugins;
 mod probe;
@@ -16,6 +19,7 @@ mod snapshot;
 mod target;
 mod timeline;
 mod units;
+mod validate;
 
 fn main() -> std::process::ExitCode {
     cli::main()

@@ -151,6 +151,20 @@ pub fn create_growing(path: &Path) -> Result<File, OutputError> {
     Output::create(path)?.publish()
 }
 
+/// A log that is added to. It is made as any other output is, and never reached through a link.
+pub fn append(path: &Path) -> Result<File, OutputError> {
+    if fs::symlink_metadata(path).is_err() {
+        Output::create(path)?.commit()?;
+    }
+    let is_plain = matches!(Place::of(path)?, Place::File);
+    let file = OpenOptions::new().append(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
+    let file = file.map_err(OutputError::at(path))?;
+    match file.metadata().is_ok_and(|found| is_plain && found.nlink() == 1) {
+        true => Ok(file),
+        false => Err(OutputError::NotAFile { path: path.to_owned(), what: "a pipe, a device or a hard link" }),
+    }
+}
+
 /// Makes a folder and its missing parents. One that exists keeps its owner and mode.
 pub fn create_dir(path: &Path) -> Result<(), OutputError> {
     refuse_foreign_links(path)?;

@@ -9,7 +9,7 @@ use super::queue::Queues;
 use super::steps::Steps;
 use crate::timeline::sorter::SpillError;
 use crate::timeline::{
-    Api, Body, Call, CallRole, Collective, CollectiveKind, Ending, Item, MemberId, Metadata, ProcessId, Timeline,
+    Api, Body, Call, CallRole, Collective, CollectiveKind, DeviceTask, Ending, Item, MemberId, Metadata, ProcessId, Timeline,
     Timing, UnixNanos,
 };
 
@@ -62,7 +62,13 @@ impl Fold<'_> {
         match &item.body {
             Body::Collective(collective) => self.collective(process, item, collective),
             Body::Call(call) => self.call(process, item, call),
-            Body::Device(task) => task.collective.iter().for_each(|collective| self.on_device(item, collective)),
+            Body::Device(DeviceTask { collective: Some(collective), .. }) => {
+                self.on_device(item, collective);
+                // With no recording of the host's calls, the kernels stand for them.
+                if let Some(member) = collective.member.map(|member| &self.meta[member]).filter(|member| !member.has_calls) {
+                    self.collective(member.process, item, collective);
+                }
+            }
             Body::Range { phase: Some(_), .. } => self.progress(process, item),
             _ => {}
         }
@@ -105,7 +111,7 @@ impl Fold<'_> {
         let activity = &mut self.facts.activity[process.0 as usize];
         activity.uses_graphs |= call.role == CallRole::GraphLaunch;
         // The runtime's call wraps the driver's.
-        if call.role == CallRole::Synchronize && call.api != Api::CudaDriver && item.ending == Ending::Seen {
+        if call.role == CallRole::Synchronize && call.api != Api::CudaDriver && item.ending == Ending::Seen && item.origin.is_none() {
             activity.blocked += item.duration;
             activity.last_transfer = None;
         }
@@ -118,7 +124,7 @@ impl Fold<'_> {
         if collective.captured {
             return;
         }
-        let is_waited_for = collective.timing == Timing::HostCompletion;
+        let is_waited_for = collective.timing != Timing::HostEnqueue;
         activity.collectives += 1;
         activity.has_enqueue_timing |= !is_waited_for;
         activity.blocked += if is_waited_for && item.ending == Ending::Seen { item.duration } else { 0 };
@@ -128,7 +134,7 @@ impl Fold<'_> {
         let totals = self.facts.totals.entry(collective.kind).or_default();
         totals.calls += 1;
         totals.bytes = totals.bytes.saturating_add(collective.bytes().unwrap_or(0));
-        totals.host_nanos += if item.ending == Ending::Seen { item.duration } else { 0 };
+        totals.host_nanos += if item.ending == Ending::Seen && collective.timing != Timing::Device { item.duration } else { 0 };
         if let Some(result) = collective.result.filter(|_| collective.has_failed()) {
             self.fail(process, item, result);
         }

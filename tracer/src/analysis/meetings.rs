@@ -34,7 +34,7 @@ impl<'a> Meetings<'a> {
                 communicators.push(Communicator { expected: 0, disagreements: 0 });
                 communicators.len() - 1
             });
-            communicators[number].expected += usize::from(member.has_calls);
+            communicators[number].expected += usize::from(member.has_calls || meta.sources.iter().any(|source| source.process == Some(member.process)));
             Some(number)
         });
         Self { meta, index: index.collect(), communicators, open: HashMap::default(), waiting: 0 }

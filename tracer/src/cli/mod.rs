@@ -19,6 +19,7 @@ mod options;
 mod probes;
 mod run;
 mod snapshot;
+mod validate;
 
 /// Attach to a running training job, trace it, and name the rank at fault.
 #[derive(Parser)]
@@ -42,6 +43,8 @@ enum Command {
     Analyze(analyze::Args),
     /// List what would be probed, and what is missing and why
     Probes(probes::Args),
+    /// Prove the Ascend chain from operator to device task, on a live job
+    Validate(validate::Args),
     /// Check whether this host can trace, and if not, say the fix
     Doctor(doctor::Args),
     #[command(hide = true, name = crate::session::launch::HOLD)]
@@ -64,6 +67,7 @@ pub fn main() -> ExitCode {
         Command::Export(args) => export::run(args),
         Command::Analyze(args) => analyze::run(args),
         Command::Probes(args) => probes::run(args),
+        Command::Validate(args) => validate::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::ServePlugin(args) => run::serve_plugin(args),
         Command::Hold(args) => Ok(run::hold(args)),

@@ -1,19 +1,21 @@
 //! Chrome's trace format, with Kineto's conventions. One event a line.
 
-use super::describe::{self, Arg, Key};
+use super::ExportError;
+use super::describe::{self, Key};
 use super::drawing::Canvas;
 use super::evidence::Evidence;
 use super::flows::{Flow, Step};
 use super::json::Json;
+use super::original::Originals;
 use super::rows::{Lane, LaneLabel, ProcessRow};
 use super::selection::Selection;
 use super::spool::{Size, Spool};
-use crate::output::OutputError;
 use crate::timeline::{Body, Item, Metadata, UnixNanos};
 
 pub struct Chrome<'a> {
     spool: Spool,
     meta: &'a Metadata,
+    originals: Originals<'a>,
     base: UnixNanos,
     /// What goes before the next event.
     separator: &'static str,
@@ -22,28 +24,36 @@ pub struct Chrome<'a> {
 }
 
 /// The time that `ts` counts from. It is near the start, so that readers that parse `ts` as a float lose nothing.
-pub fn base_time(meta: &Metadata) -> UnixNanos {
+fn base_time(meta: &Metadata) -> UnixNanos {
     let starts = meta.extent.map(|(start, _)| start).into_iter().chain(meta.gaps.iter().map(|gap| gap.from));
     let start = starts.min().unwrap_or_default().0;
     UnixNanos(start.saturating_sub(start.rem_euclid(1_000_000_000)))
 }
 
 impl<'a> Chrome<'a> {
-    pub fn new(mut spool: Spool, meta: &'a Metadata, selection: &Selection) -> Self {
-        let base = base_time(meta);
-        let out = spool.bytes.raw("{\"schemaVersion\": 1,\n");
-        if let [rank] = selection.ranks()[..] {
+    pub fn new(mut spool: Spool, meta: &'a Metadata, selection: &Selection) -> Result<Self, ExportError> {
+        let sources: Vec<_> = (0..).zip(&meta.sources).filter(|(_, it)| it.process.is_some_and(|own| selection.has(own))).collect();
+        let mut originals = Originals::new(meta, &sources.iter().map(|(number, _)| *number).collect::<Vec<_>>());
+        let base = sources.first().map_or(base_time(meta), |(_, source)| UnixNanos(source.base));
+        let (out, ranks) = (spool.bytes.raw("{\"schemaVersion\": 1,\n"), selection.ranks());
+        let mut written = vec!["schemaVersion", "baseTimeNanoseconds", "tracer"];
+        let has_info = sources.iter().any(|(_, source)| source.keys.iter().any(|(key, _)| key == "distributedInfo"));
+        if let ([rank], false) = (&ranks[..], has_info) {
             // Holistic Trace Analysis takes the first match of `"rank":\s+(\d+)` in the file, space and all.
-            out.raw("\"distributedInfo\": {\"rank\": ").int(rank);
-            if let Some(size) = meta.processes.iter().find_map(|own| own.world_size.filter(|_| own.rank == Some(rank)))
-            {
-                out.raw(", \"world_size\": ").int(size);
-            }
+            let size = meta.processes.iter().find_map(|own| own.world_size.filter(|_| own.rank == Some(*rank)));
+            out.raw("\"distributedInfo\": {\"rank\": ").int(*rank);
+            size.into_iter().for_each(|size| _ = out.raw(", \"world_size\": ").int(size));
             out.raw("},\n");
         }
-        out.raw("\"displayTimeUnit\": \"ms\",\n\"baseTimeNanoseconds\": ").int(base.0);
-        out.raw(",\n\"tracer\": ").value(&Evidence::new(meta, selection)).raw(",\n\"traceEvents\": [");
-        Self { spool, meta, base, separator: "\n", place: Vec::new() }
+        out.raw("\"baseTimeNanoseconds\": ").int(base.0).raw(",\n\"tracer\": ").value(&Evidence::new(meta, selection));
+        for (number, (key, excerpt)) in sources.iter().flat_map(|&(number, source)| source.keys.iter().map(move |key| (number, key))) {
+            if !written.contains(&&**key) {
+                written.push(key);
+                out.raw(",\n").text(key).raw(": ").extend_from_slice(&originals.text(number, *excerpt, false)?);
+            }
+        }
+        out.raw(if written.contains(&"displayTimeUnit") { "" } else { ",\n\"displayTimeUnit\": \"ms\"" }).raw(",\n\"traceEvents\": [");
+        Ok(Self { spool, meta, originals, base, separator: "\n", place: Vec::new() })
     }
 
     /// Opens an event, up to its name.
@@ -61,25 +71,15 @@ impl<'a> Chrome<'a> {
 
     fn args(&mut self, item: &Item) {
         let out = self.spool.bytes.raw(",\"args\":{");
-        let start = out.len();
         describe::args(self.meta, item, |key, value| {
             match key {
                 Key::Fixed(key) => out.raw("\"").raw(key).raw("\":"),
                 Key::Other(key) => out.text(key).raw(":"),
-            };
-            match value {
-                Arg::Bool(value) => out.value(&value),
-                Arg::Int(value) => out.int(value),
-                Arg::Uint(value) => out.int(value),
-                Arg::Float(value) => out.value(&value),
-                Arg::Text(value) => out.text(value),
-                Arg::Json(value) => out.raw(value),
             }
+            .arg(value)
             .push(b',');
         });
-        // Less the last comma.
-        out.truncate(start.max(out.len() - 1));
-        out.raw("}}");
+        out.close("}}");
     }
 
     /// Opens an event at the place of the item in hand.
@@ -91,6 +91,8 @@ impl<'a> Chrome<'a> {
 }
 
 impl Canvas for Chrome<'_> {
+    const DRAWS_ORIGINALS: bool = false;
+
     fn process(&mut self, process: &ProcessRow) {
         self.label("process", (process.pid, 0), &process.name, process.order);
     }
@@ -99,12 +101,16 @@ impl Canvas for Chrome<'_> {
         self.label("thread", (lane.pid, lane.tid), &label.name, label.order);
     }
 
-    fn item(&mut self, item: &Item, lane: &Lane, flows: &[Flow]) -> Result<(), OutputError> {
+    fn item(&mut self, item: &Item, lane: &Lane, flows: &[Flow]) -> Result<(), ExportError> {
         let (name, category) = (&self.meta.texts[item.name], describe::category(self.meta, item));
         self.place.clear();
         self.place.raw(",\"pid\":").int(lane.pid).raw(",\"tid\":").int(lane.tid).raw(",\"ts\":");
-        self.place.raw(if item.start < self.base { "-" } else { "" }).micros(item.start.0.abs_diff(self.base.0));
+        self.place.signed_micros(item.start.0.saturating_sub(self.base.0));
         match item.body {
+            _ if let Some(origin) = item.origin => {
+                let out = self.spool.bytes.raw(std::mem::replace(&mut self.separator, ",\n"));
+                self.originals.write(out, item, origin, lane.pid, self.base)?;
+            }
             Body::Counter(value) if !value.is_finite() => {}
             Body::Counter(value) => {
                 self.placed("C", name, category).raw(",\"args\":{\"value\":").value(&value).raw("}}");
@@ -124,13 +130,14 @@ impl Canvas for Chrome<'_> {
                 Step::Middle => ("t", "}"),
                 Step::Last => ("f", ",\"bp\":\"e\"}"),
             };
-            self.placed(phase, flow.category, flow.category).raw(",\"id\":").int(flow.id).raw(ending);
+            let id = flow.id.wrapping_add(self.originals.flow_offset(None));
+            self.placed(phase, flow.category, flow.category).raw(",\"id\":").int(id).raw(ending);
         }
-        self.spool.drain()
+        Ok(self.spool.drain()?)
     }
 
-    fn finish(mut self) -> Result<Size, OutputError> {
+    fn finish(mut self) -> Result<Size, ExportError> {
         self.spool.bytes.raw("\n]}\n");
-        self.spool.finish()
+        Ok(self.spool.finish()?)
     }
 }

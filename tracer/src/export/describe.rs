@@ -156,8 +156,11 @@ impl<F: FnMut(Key, Arg)> Args<'_, F> {
         self.text("Reduce op", call.reduce_op.map(|op| &texts[op]));
         self.uint("Root", call.root);
         self.uint(if call.kind == CollectiveKind::Recv { "Src Rank" } else { "Dst Rank" }, call.peer);
-        self.member(call.member);
-        self.uint("Seq", call.seq);
+        // A profiler's trace alone has numbers that serve analysis, and are not the library's.
+        if self.item.origin.is_none() || call.member.is_some_and(|member| self.meta[member].has_calls) {
+            self.member(call.member);
+            self.uint("Seq", call.seq);
+        }
         self.uint("Stream handle", call.stream);
         self.int("result", call.result);
         self.text("Timing", Some(call.timing.name()));

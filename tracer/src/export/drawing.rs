@@ -4,13 +4,12 @@ use std::collections::VecDeque;
 
 use foldhash::HashSet;
 
-use super::Writer;
+use super::{ExportError, Writer};
 use super::flows::{Flow, Flows};
 use super::lanes::{MainLane, SideLanes};
 use super::rows::{Lane, LaneLabel, ProcessRow, Rows};
 use super::selection::Selection;
 use super::spool::Size;
-use crate::output::OutputError;
 use crate::timeline::{Body, Item, Metadata, ProcessId, Timing};
 
 /// The most items held back while a span before them may still have to leave its track's own lane.
@@ -18,11 +17,14 @@ const LOOKAHEAD: usize = 1 << 14;
 
 /// A viewer's file format. Each process and lane is announced before its first item.
 pub trait Canvas {
+    /// Whether imported events need rows and lanes like any other. If not, they bring their own names and threads.
+    const DRAWS_ORIGINALS: bool;
+
     fn process(&mut self, process: &ProcessRow);
     fn lane(&mut self, lane: &Lane, label: &LaneLabel);
     /// Items come in order of start, and those of one lane nest.
-    fn item(&mut self, item: &Item, lane: &Lane, flows: &[Flow]) -> Result<(), OutputError>;
-    fn finish(self) -> Result<Size, OutputError>;
+    fn item(&mut self, item: &Item, lane: &Lane, flows: &[Flow]) -> Result<(), ExportError>;
+    fn finish(self) -> Result<Size, ExportError>;
 }
 
 #[derive(Default)]
@@ -57,6 +59,7 @@ fn claim(item: &Item) -> Option<u8> {
     match &item.body {
         Body::Counter(_) | Body::Instant { .. } => None,
         Body::Collective(collective) if collective.timing == Timing::HostCompletion => Some(0),
+        _ if item.origin.is_some() => Some(2),
         _ => Some(1),
     }
 }
@@ -73,7 +76,7 @@ impl<'a, C: Canvas> Drawing<'a, C> {
             item_flows: Vec::new(),
             held: VecDeque::new(),
             drawn: 0,
-            top_claim: 1,
+            top_claim: if meta.sources.is_empty() { 1 } else { 2 },
         };
         // A rank that did nothing is worth a row: it may be the one that hangs.
         let mut ranks: Vec<_> = (0..meta.processes.len() as u32).map(ProcessId).collect();
@@ -84,12 +87,17 @@ impl<'a, C: Canvas> Drawing<'a, C> {
     }
 
     fn announce(&mut self, process: ProcessId) {
-        if self.announced.insert(process) {
+        if self.announced.insert(process) && (C::DRAWS_ORIGINALS || self.meta.sources.iter().all(|it| it.process != Some(process))) {
             self.canvas.process(self.rows.process(process));
         }
     }
 
-    fn draw(&mut self, item: &Item, aside: bool) -> Result<(), OutputError> {
+    fn draw(&mut self, item: &Item, aside: bool) -> Result<(), ExportError> {
+        self.flows.of(item, &mut self.item_flows);
+        self.drawn += 1;
+        if item.origin.is_some() && !C::DRAWS_ORIGINALS {
+            return self.canvas.item(item, &self.rows.own_lane(item.track), &self.item_flows);
+        }
         if self.tracks[item.track.0 as usize].as_ref().is_none_or(|lanes| lanes.announced.is_empty()) {
             self.announce(self.meta[item.track].process);
         }
@@ -100,14 +108,12 @@ impl<'a, C: Canvas> Drawing<'a, C> {
             self.canvas.lane(&lane, &label);
             lanes.announced.push(lane);
         }
-        self.flows.of(item, &mut self.item_flows);
-        self.drawn += 1;
         self.canvas.item(item, &lanes.announced[index], &self.item_flows)
     }
 }
 
 impl<C: Canvas> Writer for Drawing<'_, C> {
-    fn push(&mut self, item: Item) -> Result<(), OutputError> {
+    fn push(&mut self, item: Item) -> Result<(), ExportError> {
         let (now, top_claim, drawn) = (item.start, self.top_claim, self.drawn);
         let aside = claim(&item).is_some_and(|claim| {
             let ticket = drawn + self.held.len() as u64;
@@ -131,7 +137,7 @@ impl<C: Canvas> Writer for Drawing<'_, C> {
         Ok(())
     }
 
-    fn finish(mut self) -> Result<Size, OutputError> {
+    fn finish(mut self) -> Result<Size, ExportError> {
         while let Some(Held { item, aside }) = self.held.pop_front() {
             self.draw(&item, aside)?;
         }

@@ -12,6 +12,9 @@ pub struct Evidence<'a> {
     version: &'static str,
     events: u64,
     lost: u64,
+    /// The estimated share of the busiest thread's time that the probes took.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    overhead: Option<f64>,
     gaps: Vec<Gap<'a>>,
     warnings: &'a [String],
     /// By host, where hosts have been aligned.
@@ -51,6 +54,7 @@ impl<'a> Evidence<'a> {
             version: env!("CARGO_PKG_VERSION"),
             events: meta.events,
             lost: meta.lost,
+            overhead: meta.overhead,
             gaps: gaps.collect(),
             warnings: &meta.warnings,
             clock_uncertainty_ns: uncertainties.collect(),

@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use super::describe::Arg;
+
 /// Every method returns the buffer, so that an event reads as one chain.
 pub trait Json {
     fn raw(&mut self, json: &str) -> &mut Self;
@@ -10,9 +12,33 @@ pub trait Json {
     /// Nanoseconds as microseconds with three decimals, with no float in between.
     fn micros(&mut self, nanos: u64) -> &mut Self;
     fn value(&mut self, value: &(impl Serialize + ?Sized)) -> &mut Self;
+    /// Ends a list in which each element has a comma after it.
+    fn close(&mut self, bracket: &str) -> &mut Self;
+
+    fn signed_micros(&mut self, nanos: i64) -> &mut Self {
+        self.raw(if nanos < 0 { "-" } else { "" }).micros(nanos.unsigned_abs())
+    }
+
+    #[inline]
+    fn arg(&mut self, value: Arg) -> &mut Self {
+        match value {
+            Arg::Bool(value) => self.value(&value),
+            Arg::Int(value) => self.int(value),
+            Arg::Uint(value) => self.int(value),
+            Arg::Float(value) => self.value(&value),
+            Arg::Text(value) => self.text(value),
+            Arg::Json(value) => self.raw(value),
+        }
+    }
 }
 
 impl Json for Vec<u8> {
+    #[inline]
+    fn close(&mut self, bracket: &str) -> &mut Self {
+        self.pop_if(|last| *last == b',');
+        self.raw(bracket)
+    }
+
     #[inline]
     fn raw(&mut self, json: &str) -> &mut Self {
         self.extend_from_slice(json.as_bytes());

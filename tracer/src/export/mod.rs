@@ -3,6 +3,7 @@
 //! The two viewer formats share one [`drawing`]: the same rows, lanes, arguments and flows go to either writer.
 
 mod chrome;
+mod comms;
 mod describe;
 mod drawing;
 mod evidence;
@@ -10,6 +11,8 @@ mod flows;
 mod gaps;
 mod json;
 mod lanes;
+mod original;
+mod pftrace;
 mod rows;
 mod selection;
 mod spool;
@@ -17,14 +20,16 @@ mod spool;
 use std::path::{Path, PathBuf};
 
 use chrome::Chrome;
+use comms::Comms;
 use drawing::Drawing;
+use pftrace::Pftrace;
 use selection::Selection;
 pub use selection::{Moment, Ranks};
 use spool::Spool;
 
 use crate::output::{self, Output, OutputError};
 use crate::timeline::sorter::SpillError;
-use crate::timeline::{Item, Metadata, Timeline};
+use crate::timeline::{Item, Metadata, RereadError, Timeline};
 
 /// Past this much JSON, viewers that run in a browser become slow or fail.
 const LARGE_BYTES: u64 = 256_000_000;
@@ -38,20 +43,26 @@ pub enum Format {
     /// Chrome trace, gzipped
     #[value(name = "json.gz")]
     JsonGz,
+    /// Perfetto's own format, which is far smaller
+    Pftrace,
     /// A folder with one Chrome trace a rank, for Holistic Trace Analysis
     PerRank,
+    /// A folder with PyTorch's comms trace for each rank
+    Comms,
+    /// The same, as PARAM replays it
+    Param,
 }
 
 impl Format {
     /// The format that a file's name asks for.
     pub fn from_path(path: &Path) -> Option<Self> {
         let name = path.file_name()?.as_encoded_bytes().to_ascii_lowercase();
-        let endings = [(".json", Self::Json), (".json.gz", Self::JsonGz)];
+        let endings = [(".json", Self::Json), (".json.gz", Self::JsonGz), (".pftrace", Self::Pftrace)];
         endings.into_iter().find(|(ending, _)| name.ends_with(ending.as_bytes())).map(|(_, format)| format)
     }
 
     fn is_folder(self) -> bool {
-        matches!(self, Self::PerRank)
+        matches!(self, Self::PerRank | Self::Comms | Self::Param)
     }
 }
 
@@ -105,13 +116,15 @@ pub enum ExportError {
     Output(#[from] OutputError),
     #[error(transparent)]
     Spill(#[from] SpillError),
+    #[error(transparent)]
+    Reread(#[from] RereadError),
 }
 
 /// The writer of one file.
 trait Writer {
     /// Takes the selected items in order of start.
-    fn push(&mut self, item: Item) -> Result<(), OutputError>;
-    fn finish(self) -> Result<spool::Size, OutputError>;
+    fn push(&mut self, item: Item) -> Result<(), ExportError>;
+    fn finish(self) -> Result<spool::Size, ExportError>;
 }
 
 pub fn write(timeline: &Timeline, path: &Path, options: &Options) -> Result<Written, ExportError> {
@@ -121,11 +134,14 @@ pub fn write(timeline: &Timeline, path: &Path, options: &Options) -> Result<Writ
     let mut written = Written::default();
     let selection = Selection::new(&meta, options, &mut written.warnings)?;
     let mut export = Export { timeline, meta: &meta, gaps: &gaps, selection: &selection, options, written };
-    let chrome = |spool, part: &Selection| Drawing::new(Chrome::new(spool, &meta, part), &meta, part);
+    let chrome = |spool, part: &Selection| Ok(Drawing::new(Chrome::new(spool, &meta, part)?, &meta, part));
     match format {
-        Format::Json => export.file(chrome(Spool::plain(path)?, &selection))?,
-        Format::JsonGz => export.file(chrome(Spool::gzipped(path)?, &selection))?,
+        Format::Json => export.file(chrome(Spool::plain(path)?, &selection)?)?,
+        Format::JsonGz => export.file(chrome(Spool::gzipped(path)?, &selection)?)?,
         Format::PerRank => export.folder(path, |rank| format!("rank{rank}.json"), chrome)?,
+        Format::Pftrace => export.file(Drawing::new(Pftrace::new(Spool::plain(path)?, &meta), &meta, &selection))?,
+        Format::Comms => export.folder(path, |rank| format!("rank{rank}.json"), |spool, _| Ok(Comms::new(spool, &meta, false)))?,
+        Format::Param => export.folder(path, |rank| format!("{rank}.json"), |spool, _| Ok(Comms::new(spool, &meta, true)))?,
     }
     Ok(export.written)
 }
@@ -152,7 +168,7 @@ impl Export<'_> {
         &mut self,
         folder: &Path,
         name: fn(u32) -> String,
-        open: impl Fn(Spool, &Selection) -> W,
+        open: impl Fn(Spool, &Selection) -> Result<W, ExportError>,
     ) -> Result<(), ExportError> {
         let (meta, selection) = (self.meta, self.selection);
         let ranks = selection.ranks();
@@ -163,8 +179,8 @@ impl Export<'_> {
         output::create_dir(folder)?;
         let mut rankless = false;
         for ranks in ranks.chunks(OPEN_FILES) {
-            let open = |&rank| Ok(open(Spool::plain(&folder.join(name(rank)))?, &selection.of_rank(rank)));
-            let mut writers = ranks.iter().map(open).collect::<Result<Vec<_>, OutputError>>()?;
+            let open = |&rank| open(Spool::plain(&folder.join(name(rank)))?, &selection.of_rank(rank));
+            let mut writers = ranks.iter().map(open).collect::<Result<Vec<_>, _>>()?;
             self.replay(|item| {
                 let rank = selection.rank_of(meta[item.track].process);
                 rankless |= rank.is_none();
@@ -179,10 +195,12 @@ impl Export<'_> {
     }
 
     /// Hands over the selected items and gaps in order of start, and counts them.
-    fn replay(&self, mut take: impl FnMut(Item) -> Result<(), OutputError>) -> Result<u64, ExportError> {
+    fn replay(&self, mut take: impl FnMut(Item) -> Result<(), ExportError>) -> Result<u64, ExportError> {
         let mut count = 0;
         let mut offer = |item: Item| {
-            if !self.selection.holds(self.meta[item.track].process, item.start, item.end()) {
+            // An imported trace's names for its rows belong to every window.
+            let (process, is_label) = (self.meta[item.track].process, item.origin.is_some_and(|origin| origin.phase == b'M'));
+            if !(self.selection.holds(process, item.start, item.end()) || is_label && self.selection.has(process)) {
                 return Ok(());
             }
             count += 1;
@@ -206,7 +224,7 @@ impl Export<'_> {
     fn finish(&mut self, writer: impl Writer) -> Result<(), ExportError> {
         let size = writer.finish()?;
         self.written.bytes += size.stored;
-        self.written.warnings.extend((size.expanded > LARGE_BYTES).then(|| {
+        self.written.warnings.extend((size.expanded > LARGE_BYTES && size.path.extension().is_none_or(|it| it != "pftrace")).then(|| {
             format!(
                 "{} holds {} MB, and viewers may fail to open more than 256 MB\n  \
                  Export a window (--from 2s --to 3s), fewer ranks (--ranks 0-3), or the far smaller .pftrace format.",

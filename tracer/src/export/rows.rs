@@ -27,6 +27,7 @@ pub struct Lane {
 pub struct LaneLabel {
     pub name: String,
     pub order: usize,
+    pub is_thread: bool,
 }
 
 /// Hands out ids that viewers can hold (32 bits), each once.
@@ -77,6 +78,11 @@ impl<'a> Rows<'a> {
         &self.processes[&process]
     }
 
+    /// Where an imported event already is.
+    pub fn own_lane(&self, track: TrackId) -> Lane {
+        Lane { number: 0, pid: self.process(self.meta[track].process).pid, tid: self.tracks[&track].0 }
+    }
+
     /// Makes lane `index` of a track. Lane 0 keeps the thread's own id.
     pub fn new_lane(&mut self, track: TrackId, index: usize) -> (Lane, LaneLabel) {
         let (tid, order) = self.tracks[&track];
@@ -93,7 +99,7 @@ impl<'a> Rows<'a> {
         };
         self.lanes += 1;
         let order = order * LANES_IN_ORDER + index.min(LANES_IN_ORDER - 1);
-        (Lane { number: self.lanes - 1, pid, tid }, LaneLabel { name, order })
+        (Lane { number: self.lanes - 1, pid, tid }, LaneLabel { name, order, is_thread: index == 0 && track.kind.thread().is_some() })
     }
 }
 
@@ -115,7 +121,9 @@ fn process_rows(meta: &Metadata, selection: &Selection) -> HashMap<ProcessId, Pr
     });
     let mut pids = Ids::default();
     let row = |(order, (id, process)): (usize, (ProcessId, &Process))| {
-        let pid = pids.claim(0, Some(process.pid));
+        // A profiler inside the job knows its process by the inner id alone.
+        let is_profiled = meta.sources.iter().any(|source| source.process == Some(id));
+        let pid = pids.claim(0, Some(if is_profiled { process.inner_pid } else { process.pid }));
         (id, ProcessRow { pid, name: process_name(meta, process, selection.rank_of(id), pid), order })
     };
     selected.into_iter().enumerate().map(row).collect()

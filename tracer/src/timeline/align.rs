@@ -130,6 +130,10 @@ fn measure(timeline: &Timeline, machine: &[HostId]) -> Result<BTreeMap<(HostId, 
                 }
                 key.filter(|_| it.timing == Timing::HostCompletion)
             }
+            Body::Device(task) => {
+                let own = task.collective.as_ref().filter(|it| it.kind.synchronizes());
+                own.and_then(|it| Some((it.member?, it.kind, it.seq?, None)))
+            }
             Body::Call(call) if call.role == CallRole::Synchronize => {
                 enqueued.remove(&process).filter(|key| call.stream.is_some() && call.stream == key.3)
             }

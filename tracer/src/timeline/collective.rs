@@ -32,6 +32,8 @@ pub struct Collective {
     pub grouped: bool,
     /// Recorded into a graph, so nothing ran at this time.
     pub captured: bool,
+    /// Its buffers are in the host's memory.
+    pub is_on_host: bool,
     /// The range that issued it: its id and its text.
     pub range: Option<(u64, Text)>,
 }
@@ -56,6 +58,7 @@ impl Collective {
             result: None,
             grouped: false,
             captured: false,
+            is_on_host: library == CommLibrary::Gloo,
             range: None,
         }
     }

@@ -195,26 +195,6 @@ pub struct DeviceTask {
     pub external_id: Option<u64>,
     /// The one collective that this task carries out; its timing is then [`super::Timing::Device`].
     pub collective: Option<Box<Collective>>,
-    /// Set by an importer for the passes that join the task to the host's calls; nothing later reads it.
-    pub launch: Option<Launch>,
-}
-
-/// Where and when the host launched a device task.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Launch {
-    pub track: TrackId,
-    pub time: UnixNanos,
-    pub by: Launcher,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Launcher {
-    Nccl,
-    /// With the numbers that diagnostics know the task and its launch by.
-    Ascend {
-        kernel: u64,
-        launch: u64,
-    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -248,6 +228,15 @@ pub enum Value {
     Text(String),
     /// Valid JSON, as an imported file or a plugin gave it.
     Json(String),
+}
+
+impl Value {
+    pub fn from_json(json: &str) -> Self {
+        let text = || json.starts_with('"').then(|| serde_json::from_str(json).ok()).flatten().map(Self::Text);
+        let plain = json.parse().map(Self::Uint).or_else(|_| json.parse().map(Self::Int)).ok().or_else(text);
+        // White space between tokens is not kept, so line ends in the input leave no mark.
+        plain.unwrap_or_else(|| Self::Json(json.replace(['\r', '\n'], "")))
+    }
 }
 
 /// Names of the counters that analysis reads.

@@ -93,6 +93,10 @@ impl Metadata {
         self.links
     }
 
+    pub fn use_links_up_to(&mut self, last: u64) {
+        self.links = self.links.max(last);
+    }
+
     /// No link has an id above this.
     pub fn last_link(&self) -> u64 {
         self.links
@@ -218,6 +222,12 @@ pub enum TrackKind {
     Stream(i64),
     /// Anything else, by name: a network channel, a process's counters.
     Named(String),
+}
+
+impl TrackKind {
+    pub fn thread(&self) -> Option<i64> {
+        if let Self::Thread(tid) = *self { Some(tid) } else { None }
+    }
 }
 
 /// One rank's handle on a communicator.

@@ -3,6 +3,7 @@
 
 use super::{COUNT_64BIT, DESTINATION, FLAGS, MASK, OP, ROOT, SET_SIZE, SET_START, SET_STRIDE, SOURCE, Side, TYPE};
 use crate::libraries::decode::{Event, Output};
+use crate::probe::Key;
 use crate::timeline::CollectiveKind::{self, *};
 use crate::timeline::{Collective, CommLibrary, Timing};
 
@@ -65,8 +66,10 @@ pub fn decode(post: &Event, place: Option<(u32, u32)>, output: &mut Output) -> O
     let is_root = rank.zip(collective.root).map(|(rank, root)| rank == root);
     let sizes = Sizes { post, place, is_wide: flags & COUNT_64BIT != 0, was_wide: stored_flags & COUNT_64BIT != 0 };
     if let Some(dtype) = sizes.fill(&mut collective, is_root, flags & IN_PLACE != 0) {
+        let after = [&SOURCE, &DESTINATION].into_iter().flat_map(|it| [(it.dtype, it.dtype_v), (it.dtype_v, it.memory_v)]);
+        collective.is_on_host = { after }.any(|(own, memory)| own == dtype && post.u32(memory) == Some(0));
         // The low bits mark a type that the user defined.
-        collective.dtype = output.dtype(&DTYPES, dtype.filter(|dtype| dtype % 8 == 0).map(|dtype| dtype / 8));
+        collective.dtype = output.dtype(&DTYPES, post.u64(dtype).filter(|dtype| dtype % 8 == 0).map(|dtype| dtype / 8));
     }
     let can_be_empty = matches!(kind, AllReduce | AllGather | AllToAll | Broadcast | Gather | Reduce | Scatter);
     let is_empty = can_be_empty && collective.elements_in.max(collective.elements_out) == Some(0);
@@ -100,8 +103,8 @@ impl Sizes<'_> {
         Some(counts)
     }
 
-    /// Sets the elements and the splits, and returns the type's code. `None` where the valid side is unknown.
-    fn fill(&self, into: &mut Collective, is_root: Option<bool>, in_place: bool) -> Option<Option<u64>> {
+    /// Sets the elements and the splits, and returns the field that has the type. `None` where the valid side is unknown.
+    fn fill(&self, into: &mut Collective, is_root: Option<bool>, in_place: bool) -> Option<Key> {
         let count = |side: &Side| self.post.u64(side.count);
         let share = |total: Option<u64>| total?.checked_div(self.place?.1.into());
         let total = |counts: &Option<Vec<u64>>| counts.as_ref()?.iter().try_fold(0u64, |sum, &it| sum.checked_add(it));
@@ -138,6 +141,6 @@ impl Sizes<'_> {
             _ => return None,
         };
         (into.elements_in, into.elements_out) = (elements_in, elements_out);
-        Some(self.post.u64(dtype))
+        Some(dtype)
     }
 }

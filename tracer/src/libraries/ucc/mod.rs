@@ -35,13 +35,15 @@ const MAP_FIRST: Key = Key::new("map_first");
 const MAP_SECOND: Key = Key::new("map_second");
 const MAP_HEAD: Key = Key::new("map_head");
 
-/// The source or the destination. Its type lies further on where it has counts in place of a count.
+/// The source or the destination. Where it has counts in place of a count, its type and its kind of memory each lie
+/// one word further on.
 struct Side {
     offset: u32,
     count: Key,
     dtype: Key,
     dtype_v: Key,
     counts: Key,
+    memory_v: Key,
     /// The types of collective that have counts on this side.
     varies_in: u32,
 }
@@ -52,6 +54,7 @@ const SOURCE: Side = Side {
     dtype: Key::new("source_dtype"),
     dtype_v: Key::new("source_dtype_v"),
     counts: Key::new("source_counts"),
+    memory_v: Key::new("source_memory_v"),
     // ALLTOALLV, SCATTERV
     varies_in: 16 | 32768,
 };
@@ -62,6 +65,7 @@ const DESTINATION: Side = Side {
     dtype: Key::new("destination_dtype"),
     dtype_v: Key::new("destination_dtype_v"),
     counts: Key::new("destination_counts"),
+    memory_v: Key::new("destination_memory_v"),
     // ALLGATHERV, ALLTOALLV, GATHERV, REDUCE_SCATTERV
     varies_in: 2 | 16 | 1024 | 8192,
 };
@@ -128,8 +132,9 @@ fn request(layout: &Layout, task: &Place) -> Vec<Field> {
     fields.extend([at(args::MASK).u32(MASK), at(args::TYPE).u32(TYPE), at(args::FLAGS).u32(FLAGS)]);
     fields.extend([at(args::OP).u32(OP), at(args::ROOT).u64(ROOT), at(args::ACTIVE_SET).u64(SET_START)]);
     fields.extend([at(args::ACTIVE_SET + 8).u64(SET_STRIDE), at(args::ACTIVE_SET + 16).u64(SET_SIZE)]);
-    for Side { offset, count, dtype, dtype_v, counts, varies_in } in [SOURCE, DESTINATION] {
+    for Side { offset, count, dtype, dtype_v, counts, memory_v, varies_in } in [SOURCE, DESTINATION] {
         fields.extend([at(offset + 8).u64(count), at(offset + 16).u64(dtype), at(offset + 24).u64(dtype_v)]);
+        fields.push(at(offset + 32).u32(memory_v));
         if let Some((team, own)) = &team {
             let wide = at(args::FLAGS).has_any_bit(COUNT_64BIT);
             let array = at(offset + 8).array(counts, team.at(own.size), Some(wide));

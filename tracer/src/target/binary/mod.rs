@@ -2,18 +2,18 @@
 //!
 //! The file is untrusted. Opening it reads the headers alone; every index is built on first use.
 
-mod mapping;
 mod relocations;
 mod symbols;
 mod unwind;
 
 use std::{fmt, fs::File, io, ops::Range, sync::OnceLock};
 
-use mapping::Mapping;
 use object::{
     LittleEndian as Le, Pod, elf,
     read::elf::{FileHeader, ProgramHeader, SectionHeader},
 };
+
+use crate::mapping::Mapping;
 
 pub use symbols::{Function, demangle};
 pub use unwind::{Frame, FrameBase};

@@ -50,6 +50,12 @@ impl Mapping {
         Ok(Self { map, guard })
     }
 
+    /// Hands back the pages of this range, so that a large file that is read once does not count as our memory.
+    pub fn release(&self, range: std::ops::Range<usize>) {
+        // SAFETY: the mapping is read-only and backed by its file, so the pages come back as they were when next read.
+        let _ = unsafe { self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len()) };
+    }
+
     /// Whether a read has found the file shorter than it was, so that anything read since is void.
     pub fn was_cut(&self) -> bool {
         self.guard.is_some_and(|guard| guard.was_cut.load(SeqCst))

@@ -1,0 +1,146 @@
+//! PyTorch's UCC comms trace for one rank, and the variant of it that PARAM replays.
+
+use std::collections::BTreeSet;
+
+use super::json::Json;
+use super::spool::{Size, Spool};
+use super::{ExportError, Writer};
+use crate::timeline::CollectiveKind::{self, *};
+use crate::timeline::{Body, Collective, CommLibrary, Ending, Item, Metadata, UnixNanos};
+
+pub struct Comms<'a> {
+    spool: Spool,
+    meta: &'a Metadata,
+    for_param: bool,
+    first: Option<UnixNanos>,
+    records: u64,
+    /// The requests that are yet to be waited for, by when they end.
+    pending: BTreeSet<(UnixNanos, u64)>,
+    /// The communicators that PARAM has been told of.
+    groups: Vec<&'a str>,
+}
+
+/// PyTorch's name, and PARAM's where it can replay the kind.
+fn names(kind: CollectiveKind) -> (&'static str, Option<&'static str>) {
+    match kind {
+        AllReduce => ("ALLREDUCE", Some("all_reduce")),
+        Broadcast => ("BROADCAST", Some("broadcast")),
+        Reduce => ("REDUCE", Some("reduce")),
+        AllGather => ("ALLGATHER", Some("all_gather_base")),
+        AllGatherV => ("ALLGATHER", None),
+        Gather => ("GATHER", Some("gather")),
+        GatherV => ("GATHER", None),
+        Scatter => ("SCATTER", Some("scatter")),
+        ScatterV => ("SCATTER", None),
+        ReduceScatter => ("REDUCE_SCATTER", Some("reduce_scatter_base")),
+        ReduceScatterV => ("REDUCE_SCATTER", None),
+        AllToAll | AllToAllV => ("ALLTOALL_BASE", Some("all_to_allv")),
+        Send => ("SEND", Some("send")),
+        Recv => ("RECV", Some("recv")),
+        Barrier => ("BARRIER", Some("barrier")),
+        FanIn | FanOut => ("BARRIER", None),
+        BatchSendRecv => ("COALESCED", None),
+    }
+}
+
+const PARAM_DTYPES: [&str; 10] = ["Float", "Double", "Half", "BFloat16", "Int", "Long", "Short", "Char", "Byte", "Bool"];
+
+impl<'a> Comms<'a> {
+    pub fn new(mut spool: Spool, meta: &'a Metadata, for_param: bool) -> Self {
+        spool.bytes.raw("[");
+        Self { spool, meta, for_param, first: None, records: 0, pending: BTreeSet::new(), groups: Vec::new() }
+    }
+
+    /// Opens a record, with the fields that all have.
+    fn record(&mut self, time: UnixNanos, name: &str, request: u64, size: Option<u32>) -> &mut Vec<u8> {
+        let since = time.since(*self.first.get_or_insert(time));
+        let out = self.spool.bytes.raw(if self.records == 0 { "\n" } else { ",\n" });
+        out.raw("{\"markers\":[],\"startTime_ns\":").int(since).raw(",\"comms\":").text(name).raw(",\"req\":").int(request);
+        self.records += 1;
+        out.raw(",\"seqnum\":").int(self.records - 1).raw(",\"world_size\":").int(size.map_or(-1, i64::from))
+    }
+
+    fn wait_until(&mut self, time: UnixNanos) {
+        while let Some(&(end, request)) = self.pending.first().filter(|pending| pending.0 <= time) {
+            self.pending.pop_first();
+            self.record(end, "wait", request, None).raw("}");
+        }
+    }
+
+    /// The job's rank of each member, in order, for a communicator that is not the whole job.
+    fn subgroup(&self, call: &Collective) -> Option<(&'a str, Vec<u32>)> {
+        let (meta, member) = (self.meta, &self.meta[call.member?]);
+        let name = member.communicator.as_deref().filter(|_| member.size < meta[member.process].world_size)?;
+        let members = meta.members.iter().filter(|it| it.communicator.as_deref() == Some(name));
+        let mut ranks: Vec<_> = members.filter_map(|it| it.rank.zip(meta[it.process].rank)).collect();
+        ranks.sort_unstable();
+        Some((name, ranks.into_iter().map(|(_, rank)| rank).collect()))
+    }
+
+    fn collective(&mut self, item: &Item, call: &Collective, name: &str) {
+        let (meta, for_param, member) = (self.meta, self.for_param, call.member.map(|member| &self.meta[member]));
+        let (size, group) = (member.and_then(|it| it.size), self.subgroup(call).filter(|_| for_param));
+        // Every rank must know a group by one number.
+        let id = group.as_ref().and_then(|(name, _)| meta.members.iter().position(|it| it.communicator.as_deref() == Some(name))).map(|at| at + 1);
+        if let Some((name, ranks)) = group.as_ref().filter(|(name, _)| !self.groups.contains(name)) {
+            self.groups.push(name);
+            self.record(item.start, "init", 0, size).raw(",\"pg_id\":").value(&id).raw(",\"global_ranks\":").value(ranks).raw("}");
+        }
+        let global = |rank: Option<u32>| rank.map(|rank| group.as_ref().and_then(|(_, ranks)| ranks.get(rank as usize).copied()).unwrap_or(rank));
+        let request = self.records + 1;
+        let out = self.record(item.start, name, request, size);
+        // PARAM replays a type that it does not know as so many bytes.
+        let dtype = call.dtype.map(|it| (&meta.texts[it.name], u64::from(it.size)));
+        let (dtype, scale) = match dtype {
+            Some((name, size)) if for_param && !PARAM_DTYPES.contains(&name) => ("Byte", size),
+            known => (known.map_or("Byte", |it| it.0), 1),
+        };
+        let (given, taken) = (call.elements_in, call.elements_out);
+        let (given, taken) = if for_param || call.kind.is_point_to_point() { (given.or(taken), taken.or(given)) } else { (given, taken) };
+        let [given, taken] = [given, taken].map(|elements| elements.unwrap_or(0).saturating_mul(scale));
+        if given > 0 || taken > 0 || for_param && call.kind != Barrier {
+            let device = match call.library {
+                CommLibrary::Hccl => "NPU",
+                _ if call.is_on_host => "CPU",
+                _ => "CUDA",
+            };
+            out.raw(",\"in_msg_size\":").int(given).raw(",\"out_msg_size\":").int(taken).raw(",\"dtype\":").text(dtype).raw(",\"devType\":").text(device);
+        }
+        let mut field = |key: &str, value: Option<serde_json::Value>| value.iter().for_each(|value| _ = out.raw(",").text(key).raw(":").value(value));
+        field("root", global(call.root).filter(|_| for_param || call.kind == Broadcast).map(Into::into));
+        let splits = |own: &Option<Vec<u64>>, total: u64| {
+            let even = size.filter(|&size| for_param && call.kind == AllToAll && size <= 1 << 20).map(|size| vec![total / u64::from(size.max(1)); size as usize]);
+            own.as_ref().map(|own| own.iter().map(|it| it.saturating_mul(scale)).collect()).or(even).map(Into::into)
+        };
+        field("in_split", splits(&call.splits_in, given));
+        field("out_split", splits(&call.splits_out, taken));
+        field("pg_id", id.map(Into::into));
+        if for_param && call.kind.is_point_to_point() {
+            let (own, peer) = (global(member.and_then(|it| it.rank)), global(call.peer));
+            let (from, to) = if call.kind == Send { (own, peer) } else { (peer, own) };
+            field("src_rank", from.map(Into::into));
+            field("dst_rank", to.map(Into::into));
+            field("use_batch", Some(false.into()));
+        }
+        out.raw("}");
+        self.pending.extend((item.ending != Ending::Unfinished).then_some((item.end(), request)));
+    }
+}
+
+impl Writer for Comms<'_> {
+    fn push(&mut self, item: Item) -> Result<(), ExportError> {
+        let Body::Collective(call) = &item.body else { return Ok(()) };
+        let (own, param) = names(call.kind);
+        if let Some(name) = if self.for_param { param.filter(|_| !call.has_failed()) } else { Some(own) }.filter(|_| !call.captured) {
+            self.wait_until(item.start);
+            self.collective(&item, call, name);
+        }
+        Ok(self.spool.drain()?)
+    }
+
+    fn finish(mut self) -> Result<Size, ExportError> {
+        self.wait_until(UnixNanos(i64::MAX));
+        self.spool.bytes.raw("\n]\n");
+        Ok(self.spool.finish()?)
+    }
+}

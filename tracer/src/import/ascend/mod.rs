@@ -1,0 +1,146 @@
+//! msprof's timeline, alone or inside torch_npu's `trace_view.json`.
+//!
+//! Rows are known only by metadata that may come last, and events come in any order. So a first pass sorts the events,
+//! and a second reads them in order of time, which also makes the result independent of their order in the file.
+
+mod clock;
+mod launches;
+mod rows;
+
+use std::hash::BuildHasher;
+use std::path::PathBuf;
+
+use clock::Clock;
+use foldhash::HashSet;
+use foldhash::quality::FixedState;
+use launches::Launches;
+use rows::{Role, Rows};
+use serde_json::json;
+
+use super::event::Event;
+use super::json::repair;
+use super::{Document, ImportError};
+use crate::correlate::{Diagnostics, Tasks};
+use crate::timeline::sorter::Sorter;
+use crate::timeline::{
+    Body, Builder, DeviceTask, DeviceTaskKind, Excerpt, FIRST_OWN_EXTERNAL_ID, Item, Phase, QueueSide, QueueTask,
+    Rereader, UnixNanos, Value,
+};
+
+/// The files of one profiled process.
+pub struct Profile {
+    pub documents: Vec<Document>,
+    /// It has its own marks, so its times need no clock reference.
+    pub has_marks: bool,
+    pub start_info: Option<PathBuf>,
+}
+
+/// Above the ids that a recording's operators get.
+const FIRST_IMPORTED_ID: u64 = 2 * FIRST_OWN_EXTERNAL_ID;
+
+pub fn read(profile: &Profile, builder: &mut Builder, tasks: &mut Tasks, diagnostics: &mut Diagnostics) -> Result<(), ImportError> {
+    let (mut order, mut rows) = (Sorter::<(i64, u64, u32, Excerpt, bool)>::default(), Rows::default());
+    let (mut launchers, mut extent) = (HashSet::default(), (i64::MAX, i64::MIN));
+    for (document, file) in profile.documents.iter().zip(0..) {
+        document.walk(|event, excerpt, strict| {
+            let phase = event.phase();
+            let Some(time) = event.ts.nanos().filter(|_| phase != b'M') else {
+                rows.label(event);
+                return Ok(());
+            };
+            if phase == b's' && event.cat.text() == "HostToDevice" || phase == b'X' && event.name.text().contains('@') {
+                launchers.extend(event.tid.int::<i64>());
+            }
+            extent = (extent.0.min(time), extent.1.max(time));
+            let fields = [event.name, event.pid, event.tid, event.id].map(|field| field.text());
+            // A task comes just before the flow that ends on it.
+            let digest = FixedState::default().hash_one((fields, phase, event.dur.nanos())) >> 1 | u64::from(phase != b'X') << 63;
+            Ok(order.push((time, digest), &(time, digest, file, excerpt, strict))?)
+        })?;
+    }
+    let clock = Clock::new(profile, &builder.meta, &launchers, rows.host_pid(), extent);
+    clock.report(profile, &mut builder.meta, diagnostics);
+    rows.adopt(clock.owner, &profile.documents[0].source.path);
+
+    let (mut reader, mut launches) = (Rereader::new(profile.documents.iter().map(|it| &it.source)), Launches::default());
+    let (order, mut last) = (order.finish()?, None);
+    for entry in order.iter() {
+        let (time, digest, file, excerpt, strict) = entry?;
+        // An export that was run twice, or slices that overlap, repeat events in another file.
+        if last.is_some_and(|(key, first)| key == (time, digest) && first != file) {
+            continue;
+        }
+        last = Some(((time, digest), file));
+        let text = reader.read(file, excerpt)?;
+        let repaired = (!strict).then(|| repair(text));
+        let Ok(event) = serde_json::from_slice::<Event>(repaired.as_deref().unwrap_or(text)) else { continue };
+        let (category, id) = (event.cat.text(), event.id.text());
+        if category == "HostToDevice" {
+            let (phase, thread) = (event.ph.text(), event.tid.int::<i64>());
+            diagnostics.count("raw_host_to_device");
+            diagnostics.record("HOST_TO_DEVICE", || json!({"stage": "raw", "phase": phase, "id": id, "thread": thread, "time_ns": time}));
+            launches.flow(&event, time)?;
+        } else {
+            convert(&event, time, &clock, &mut rows, &mut launches, builder, tasks)?;
+        }
+    }
+    launches.resolve(&clock, &mut rows, builder, tasks, diagnostics)
+}
+
+fn convert(event: &Event, time: i64, clock: &Clock, rows: &mut Rows, launches: &mut Launches, builder: &mut Builder, tasks: &mut Tasks) -> Result<(), ImportError> {
+    let (phase, name, category, args) = (event.phase(), event.name.text(), event.cat.text(), event.args());
+    // The other flows are made again from what they join.
+    if !matches!(phase, b'X' | b'C' | b'i' | b'I') {
+        return Ok(());
+    }
+    let (meta, start) = (&mut builder.meta, clock.shown(time));
+    let (track, role) = rows.track(event, meta);
+    let end: UnixNanos = start.plus(event.dur.nanos().unwrap_or(0).max(0) as u64);
+    if phase == b'C' {
+        for (key, value) in args.0.iter().filter_map(|(key, _)| Some((key, args.scalar(key).int::<f64>()?))) {
+            let name = builder.meta.texts.intern(&if args.0.len() == 1 { name.to_string() } else { format!("{name} {key}") });
+            builder.push(&Item::new(track, start, start, name, Body::Counter(value)))?;
+        }
+        return Ok(());
+    }
+    let queue = |side| Body::Queue(QueueTask { side, number: args.scalar("correlation_id").int(), external_id: None });
+    let mut own_id = || args.scalar("External id").int().or_else(|| Some(FIRST_IMPORTED_ID + tasks.new_operator()));
+    let body = match (phase, &*category) {
+        (b'X', "cpu_op") if Phase::of_range(&name).is_some() => Body::Range { external_id: own_id(), phase: Phase::of_range(&name) },
+        (b'X', "cpu_op") => Body::Operator { external_id: own_id() },
+        (b'X', "enqueue") => queue(QueueSide::Enqueue),
+        (b'X', "dequeue") => queue(QueueSide::Dequeue),
+        (b'X', _) if role == Role::Device || role == Role::Communication && name.starts_with("hcom_") => {
+            let stream = ["Physic Stream Id", "Stream Id"].iter().find_map(|key| args.scalar(key).int()).or(event.tid.int());
+            let kind = kind_of(role, &name, &args.scalar("Task Type").text());
+            Body::Device(DeviceTask { kind, stream, external_id: None, collective: None })
+        }
+        (b'X', "") => Body::Span { category: meta.texts.intern(if role == Role::Api { "privateuse1_runtime" } else { "ascend" }) },
+        (b'X', _) => Body::Span { category: meta.texts.intern(&category) },
+        _ => Body::Instant { category: meta.texts.intern(&category) },
+    };
+    let mut item = Item::new(track, start, end, meta.texts.intern(&name), body);
+    let kept = args.0.iter().filter(|(key, _)| !matches!(&**key, "External id" | "correlation_id"));
+    item.args = kept.map(|(key, value)| (meta.texts.intern(key), Value::from_json(value.get()))).collect();
+    item.args.sort_by(|a, b| meta.texts[a.0].cmp(&meta.texts[b.0]));
+    item.args.dedup_by_key(|(key, _)| *key);
+    let connection = args.scalar("connection_id").int();
+    if matches!(item.body, Body::Device(_)) {
+        return launches.task(event, time, item, connection);
+    } else if role == Role::Api {
+        launches.call(event, time, connection)?;
+    }
+    tasks.has_marks |= matches!(item.body, Body::Queue(_));
+    Ok(builder.push(&item)?)
+}
+
+fn kind_of(role: Role, name: &str, task_type: &str) -> DeviceTaskKind {
+    let says = |word| [name, task_type].iter().any(|text| text.to_ascii_uppercase().contains(word));
+    match role {
+        Role::Communication => DeviceTaskKind::Communication,
+        _ if task_type.contains("AI") => DeviceTaskKind::Kernel,
+        _ if says("MEMSET") => DeviceTaskKind::Memset,
+        _ if says("MEMCPY") || task_type.contains("DMA") => DeviceTaskKind::Memcpy,
+        _ => DeviceTaskKind::Kernel,
+    }
+}

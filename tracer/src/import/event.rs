@@ -1,0 +1,88 @@
+//! One event of a Chrome trace. Tools write any value as a number or as text, and times too fine for a float.
+
+use std::borrow::Cow;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::json::Fields;
+
+#[derive(Deserialize, Default)]
+#[serde(default)]
+pub struct Event<'a> {
+    #[serde(borrow)]
+    pub ph: Scalar<'a>,
+    pub name: Scalar<'a>,
+    pub cat: Scalar<'a>,
+    pub pid: Scalar<'a>,
+    pub tid: Scalar<'a>,
+    pub ts: Scalar<'a>,
+    pub dur: Scalar<'a>,
+    pub id: Scalar<'a>,
+    args: Scalar<'a>,
+}
+
+impl<'a> Event<'a> {
+    pub fn phase(&self) -> u8 {
+        self.ph.text().bytes().next().unwrap_or(0)
+    }
+
+    pub fn args(&self) -> Fields<'a> {
+        self.args.0.map(|args| Fields::parse(args.get().as_bytes())).unwrap_or_default()
+    }
+}
+
+#[derive(Clone, Copy, Deserialize, Default)]
+#[serde(transparent)]
+pub struct Scalar<'a>(#[serde(borrow)] pub Option<&'a RawValue>);
+
+impl<'a> Fields<'a> {
+    pub(super) fn scalar(&self, key: &str) -> Scalar<'a> {
+        Scalar(self.get(key))
+    }
+}
+
+impl<'a> Scalar<'a> {
+    /// Empty if it is absent.
+    #[inline]
+    pub fn text(self) -> Cow<'a, str> {
+        let raw = self.0.map_or("", RawValue::get);
+        match raw.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+            Some(inner) if inner.contains('\\') => serde_json::from_str::<String>(raw).map_or(inner.into(), Cow::Owned),
+            inner => inner.unwrap_or(raw).into(),
+        }
+    }
+
+    #[inline]
+    pub fn int<T: std::str::FromStr>(self) -> Option<T> {
+        self.text().parse().ok()
+    }
+
+    /// Microseconds as nanoseconds, exactly, and rounded past three decimals.
+    #[inline]
+    pub fn nanos(self) -> Option<i64> {
+        let text = self.text();
+        let (mantissa, exponent) = text.split_once(['e', 'E']).map_or((&*text, Some(0)), |(mantissa, it)| (mantissa, it.parse::<i8>().ok()));
+        let (sign, digits) = mantissa.strip_prefix('-').map_or((1, mantissa), |digits| (-1, digits));
+        let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
+        let kept = whole.len() as isize + 3 + isize::from(exponent.filter(|_| !digits.is_empty())?);
+        let mut digits = whole.bytes().chain(fraction.bytes()).chain(std::iter::repeat(b'0')).map(|digit| (digit as char).to_digit(10));
+        let nanos = digits.by_ref().take(kept.max(0) as usize).try_fold(0i64, |sum, digit| sum.checked_mul(10)?.checked_add(digit?.into()))?;
+        Some(sign * nanos.checked_add((kept >= 0 && digits.next()?? >= 5).into())?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_exact_in_every_spelling() {
+        let nanos = |text| serde_json::from_str::<Scalar>(text).unwrap().nanos();
+        for text in ["\"1736405443876953.511\"", "1736405443876953.511", "1.736405443876953511e15", "1736405443876953.5106"] {
+            assert_eq!(nanos(text), Some(1_736_405_443_876_953_511), "{text}");
+        }
+        assert_eq!([nanos("7"), nanos("-0.5"), nanos("2e-05"), nanos("996.9599375")], [7000, -500, 0, 996_960].map(Some));
+        assert_eq!([nanos("null"), nanos("\"soon\""), nanos("1e30"), nanos("\"\"")], [None; 4]);
+    }
+}

@@ -1,0 +1,220 @@
+//! Walks the events of a trace one at a time. Profilers write names as they come, so an event that is not strict JSON
+//! is repaired rather than refused.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde_json::value::RawValue;
+
+use super::event::Event;
+use super::{Document, ImportError};
+use crate::timeline::Excerpt;
+
+/// A hundred times the largest event that a profiler writes, and far deeper than any nests.
+const MAX_VALUE_BYTES: usize = 64 << 20;
+const MAX_DEPTH: usize = 128;
+const RELEASE_BYTES: usize = 4 << 20;
+
+/// Where the text starts, past a byte-order mark and white space.
+pub fn start(text: &[u8]) -> usize {
+    text.len() - text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text).trim_ascii_start().len()
+}
+
+struct Cursor<'a> {
+    document: &'a Document,
+    at: usize,
+}
+
+impl Document {
+    /// Hands over each event with its place and whether it is strict JSON. Returns the other top-level keys.
+    pub(super) fn walk(
+        &self,
+        mut take: impl FnMut(&Event, Excerpt, bool) -> Result<(), ImportError>,
+    ) -> Result<Vec<(String, Excerpt)>, ImportError> {
+        let (mut cursor, mut keys, mut has_events) = (Cursor { document: self, at: start(&self.text) }, Vec::new(), false);
+        if cursor.peek()? == b'[' {
+            return cursor.events(&mut take).map(|()| keys);
+        }
+        cursor.expect(b'{')?;
+        while cursor.has_more(b'}')? {
+            let key = cursor.value()?;
+            let key: String = serde_json::from_slice(&repair(cursor.slice(key))).map_err(|error| cursor.damaged(error))?;
+            cursor.expect(b':')?;
+            if key == "traceEvents" {
+                has_events = true;
+                cursor.events(&mut take)?;
+            } else {
+                keys.push((key, cursor.value()?));
+            }
+        }
+        if has_events { Ok(keys) } else { Err(ImportError::Foreign { path: self.source.path.clone(), why: "it has no traceEvents" }) }
+    }
+}
+
+impl<'a> Cursor<'a> {
+    fn damaged(&self, why: impl fmt::Display) -> ImportError {
+        ImportError::Damaged { path: self.document.source.path.clone(), at: self.at, why: why.to_string() }
+    }
+
+    fn cut(&self) -> ImportError {
+        ImportError::Cut { path: self.document.source.path.clone(), at: self.document.text.len() }
+    }
+
+    fn rest(&self) -> &'a [u8] {
+        &self.document.text[self.at..]
+    }
+
+    fn slice(&self, excerpt: Excerpt) -> &'a [u8] {
+        &self.document.text[excerpt.offset as usize..][..excerpt.len as usize]
+    }
+
+    fn peek(&mut self) -> Result<u8, ImportError> {
+        self.at += self.rest().iter().take_while(|byte| byte.is_ascii_whitespace()).count();
+        self.rest().first().copied().ok_or_else(|| self.cut())
+    }
+
+    fn expect(&mut self, wanted: u8) -> Result<(), ImportError> {
+        if self.peek()? != wanted {
+            return Err(self.damaged(format_args!("`{}` was expected", wanted as char)));
+        }
+        self.at += 1;
+        Ok(())
+    }
+
+    /// Moves to the next element, or past the end. Some writers leave a comma before that.
+    fn has_more(&mut self, end: u8) -> Result<bool, ImportError> {
+        self.at += usize::from(self.peek()? == b',');
+        let is_end = self.peek()? == end;
+        self.at += usize::from(is_end);
+        Ok(!is_end)
+    }
+
+    /// Moves past one value, by its brackets and quotes alone.
+    fn value(&mut self) -> Result<Excerpt, ImportError> {
+        self.peek()?;
+        let (mut depth, mut in_text, mut is_escaped) = (0, false, false);
+        for (length, &byte) in self.rest().iter().enumerate() {
+            match byte {
+                _ if length > MAX_VALUE_BYTES => return Err(self.damaged("one value is larger than 64 MiB")),
+                _ if depth > MAX_DEPTH => return Err(self.damaged("it nests more than 128 deep")),
+                _ if in_text => (in_text, is_escaped) = (is_escaped || byte != b'"', !is_escaped && byte == b'\\'),
+                b',' | b':' | b'}' | b']' if depth == 0 && length == 0 => return Err(self.damaged("a value was expected")),
+                b',' | b':' | b'}' | b']' if depth == 0 => {
+                    self.at += length;
+                    return Ok(Excerpt { offset: (self.at - length) as u64, len: length as u32 });
+                }
+                b'"' => in_text = true,
+                b'{' | b'[' => depth += 1,
+                b'}' | b']' => depth -= 1,
+                _ => {}
+            }
+        }
+        Err(self.cut())
+    }
+
+    fn events(&mut self, take: &mut impl FnMut(&Event, Excerpt, bool) -> Result<(), ImportError>) -> Result<(), ImportError> {
+        self.expect(b'[')?;
+        let mut released = self.at;
+        while self.has_more(b']')? {
+            let (offset, rest) = (self.at, self.rest());
+            let mut stream = serde_json::Deserializer::from_slice(&rest[..rest.len().min(MAX_VALUE_BYTES)]).into_iter::<Event>();
+            let event = stream.next().and_then(Result::ok).filter(|_| rest[0] == b'{');
+            // What the parser skips, it does not check.
+            match event.filter(|_| str::from_utf8(&rest[..stream.byte_offset()]).is_ok()) {
+                Some(event) => {
+                    self.at += stream.byte_offset();
+                    take(&event, Excerpt { offset: offset as u64, len: (self.at - offset) as u32 }, true)?;
+                }
+                None if rest[0] != b'{' => return Err(self.damaged("an event is not an object")),
+                None => {
+                    let excerpt = self.value()?;
+                    let repaired = repair(self.slice(excerpt));
+                    take(&serde_json::from_slice(&repaired).map_err(|error| self.damaged(error))?, excerpt, false)?;
+                }
+            }
+            if self.at - released > RELEASE_BYTES {
+                self.document.text.release(std::mem::replace(&mut released, self.at)..self.at);
+            }
+        }
+        if self.document.text.was_cut() { Err(self.cut()) } else { Ok(()) }
+    }
+}
+
+/// Makes strict JSON of text with invalid UTF-8, control bytes or stray backslashes in its strings, and of `NaN`.
+pub fn repair(text: &[u8]) -> Vec<u8> {
+    let (text, mut fixed, mut in_text) = (String::from_utf8_lossy(text), String::new(), false);
+    let mut rest = &*text;
+    while let Some(letter) = rest.chars().next() {
+        let is_scalar = |digits: &str| u16::from_str_radix(digits, 16).is_ok_and(|unit| !(0xd800..0xe000).contains(&unit));
+        let bare = ["-Infinity", "Infinity", "NaN", "-inf", "inf", "-nan", "nan"].into_iter().find(|word| !in_text && rest.starts_with(word));
+        let (taken, put): (usize, Cow<str>) = match (letter, bare) {
+            (_, Some(word)) => (word.len(), "null".into()),
+            ('\\', _) if rest[1..].starts_with(['"', '\\', '/', 'b', 'f', 'n', 'r', 't']) => (2, rest[..2].into()),
+            ('\\', _) if rest[1..].starts_with('u') && rest.get(2..6).is_some_and(is_scalar) => (6, rest[..6].into()),
+            ('\\', _) => (1, "\\\\".into()),
+            (..' ', _) if in_text => (1, format!("\\u{:04x}", letter as u32).into()),
+            _ => (letter.len_utf8(), rest[..letter.len_utf8()].into()),
+        };
+        in_text ^= letter == '"';
+        fixed += &put;
+        rest = &rest[taken..];
+    }
+    fixed.into()
+}
+
+/// An object's keys and values, in order, with the values as they were written.
+#[derive(Default)]
+pub struct Fields<'a>(pub Vec<(Cow<'a, str>, &'a RawValue)>);
+
+impl<'a> Fields<'a> {
+    pub fn parse(text: &'a [u8]) -> Self {
+        serde_json::from_slice(text).unwrap_or_default()
+    }
+
+    pub fn get(&self, key: &str) -> Option<&'a RawValue> {
+        self.0.iter().find(|(own, _)| own == key).map(|(_, value)| *value)
+    }
+}
+
+impl<'de> Deserialize<'de> for Fields<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(serde::Deserialize)]
+        struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
+
+        impl<'de> Visitor<'de> for Fields<'de> {
+            type Value = Self;
+
+            fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+                out.write_str("an object")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+                while let Some((Key(key), value)) = map.next_entry()? {
+                    self.0.push((key, value));
+                }
+                Ok(self)
+            }
+        }
+        deserializer.deserialize_map(Fields(Vec::with_capacity(16)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(500))]
+
+        #[test]
+        fn any_name_without_a_quote_is_repaired_into_text(name in proptest::collection::vec(prop_oneof![Just(b'\\'), Just(b'u'), any::<u8>()], 0..12)) {
+            prop_assume!(!name.contains(&b'"'));
+            let text = [&b"{\"value\": NaN, \"name\": \""[..], &name, b" \"}"].concat();
+            let parsed: serde_json::Value = serde_json::from_slice(&repair(&text)).unwrap();
+            prop_assert!(parsed["name"].is_string() && parsed["value"].is_null());
+        }
+    }
+}
