@@ -1,10 +1,17 @@
 //! End-to-end tests, one module a topic. They share one binary because linking is slow. Most need root.
 
+mod ascend;
 mod binaries;
 mod capture;
 mod commands;
 mod containers;
+mod cuda;
+mod formats;
+mod imports;
 mod nccl;
+mod plugins;
+mod pytorch;
 mod safety;
 mod ucc;
+mod verdicts;
 mod workloads;

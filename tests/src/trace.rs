@@ -88,6 +88,15 @@ impl Trace {
         self.spans(|span| span.name == name)
     }
 
+    pub fn of_category(&self, category: &str) -> Vec<&Event> {
+        self.spans(|span| span.cat == category)
+    }
+
+    /// The span with this `External id`, of the operators and ranges.
+    pub fn owner(&self, id: &Value) -> Option<&Event> {
+        self.events.iter().find(|it| matches!(&*it.cat, "cpu_op" | "user_annotation") && !id.is_null() && it.arg("External id") == id)
+    }
+
     pub fn collectives(&self, pid: u32) -> Vec<&Event> {
         self.spans(|span| span.cat == "collective_comm" && span.pid == pid)
     }

@@ -9,6 +9,9 @@
 //       [comm=world] [count=1024] [dtype=Float] [op=sum] [root=0] [peer=0] [stream=main] [config] [fails]
 //   group_start, group_end
 //   sync, capture_begin, capture_end, replay, graph_destroy [stream=main]
+//   jam [frees]                             make the next kernel, or freeing memory, never end
+//   pump bytes=N                            finish the steps of network connections
+//   profile [path=FILE]                     start or end a Kineto trace of the launches
 //
 // A call that fails ends the process, unless it has the word `fails`.
 #include <dlfcn.h>
@@ -255,6 +258,12 @@ int main() {
     });
     script.on("replay", [](const Words& words) { cudaGraphLaunch(lane_of(words).graph, lane_of(words).stream); });
     script.on("graph_destroy", [](const Words& words) { cudaGraphDestroy(lane_of(words).graph); });
+    script.on("jam", [](const Words& words) {
+        // No other rank ever comes to this meeting.
+        words.has("frees") ? doubleJamFrees() : doubleExpect({0, uint64_t(world_rank) + 1, 0, 3});
+    });
+    script.on("pump", [](const Words& words) { doublePump(words.number("bytes")); });
+    script.on("profile", [](const Words& words) { doubleProfile(words.text("path").c_str()); });
     script.run(world_rank);
     // NCCL's threads are still running, and would trip over static destructors.
     _exit(0);

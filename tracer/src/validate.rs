@@ -26,6 +26,7 @@ pub struct Options {
     pub output: PathBuf,
     pub msprof: Option<PathBuf>,
     pub duration: Duration,
+    pub operators: Vec<String>,
     /// How long an export that covers a capture may take to appear.
     pub patience: Duration,
 }
@@ -47,7 +48,7 @@ pub fn run(options: &Options, mut tell: impl FnMut(News)) -> anyhow::Result<(Ver
     for number in 0..2 {
         let trace = folder.join(format!("trace_{number}.json"));
         let destination = Destination::new(&trace)?;
-        let wanted = Wanted { sets: DEFAULT_SETS.into_iter().chain(["aten"]).collect(), ..Wanted::default() };
+        let wanted = Wanted { sets: DEFAULT_SETS.into_iter().chain(["aten"]).collect(), operators: options.operators.clone(), ..Wanted::default() };
         // A pause would leave links broken for no fault of the chain's.
         let plan = Plan { wanted, duration: Some(options.duration), max_overhead: Some(1.0), ring_bytes: 64 << 20, ..Plan::default() };
         let recorded = recorder::record(Subject::Running(Selector::Pids(vec![options.pid])), plan, &destination, &mut tell)?;

@@ -30,6 +30,12 @@ void doubleExpect(Meeting meeting);
 void doubleForget();
 // Lets this communicator's kernels end without their peers, as NCCL's abort flag does.
 void doubleAbort(uint64_t communicator);
+// From now on, freeing memory never returns, as when the device is stuck.
+void doubleJamFrees();
+// From now on, every network connection always has a step of this size to send.
+void doublePump(size_t bytes);
+// Ends the running Kineto trace, and starts one at this path unless it is empty.
+void doubleProfile(const char* path);
 
 int cudaSetDevice(int device);
 int cudaMalloc(void** pointer, size_t size);

@@ -15,3 +15,6 @@ Ticket device_launch(const Kernel& kernel);
 bool device_has_finished(Ticket ticket);
 void device_wait(Ticket ticket);
 Ticket device_last_ticket();
+
+void note_launch();
+void note_host_allocation(void* pointer, size_t size);

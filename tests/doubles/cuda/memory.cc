@@ -4,11 +4,12 @@
 
 #include <cstring>
 
-#include "cuda.h"
+#include "device.h"
 
 namespace {
 
 const size_t kPage = getpagesize();
+volatile bool are_frees_jammed;
 thread_local int current_device;
 
 // NCCL clears half a gigabyte for each communicator, and the pages of a large fill are best left untouched.
@@ -43,13 +44,20 @@ int cudaMalloc(void** pointer, size_t size) {
     return 0;
 }
 
+void doubleJamFrees() { are_frees_jammed = true; }
+
 int cudaFree(void* pointer) {
+    while (are_frees_jammed) pause();
     if (!pointer) return 0;
     void* base = static_cast<char*>(pointer) - kPage;
     return munmap(base, *static_cast<size_t*>(base));
 }
 
-int cudaHostAlloc(void** pointer, size_t size, unsigned) { return cudaMalloc(pointer, size); }
+int cudaHostAlloc(void** pointer, size_t size, unsigned) {
+    int result = cudaMalloc(pointer, size);
+    note_host_allocation(*pointer, size);
+    return result;
+}
 int cudaMallocHost(void** pointer, size_t size) { return cudaMalloc(pointer, size); }
 int cudaMallocAsync(void** pointer, size_t size, Stream*) { return cudaMalloc(pointer, size); }
 int cudaMallocFromPoolAsync(void** pointer, size_t size, void*, Stream*) { return cudaMalloc(pointer, size); }

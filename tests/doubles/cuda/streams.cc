@@ -55,6 +55,7 @@ int submit(Stream* stream, std::function<void(Stream*)> work) {
 }
 
 int launch(Stream* stream) {
+    note_launch();
     return submit(stream, [kernel = take_expected()](Stream* on) { resolve(on).ticket = device_launch(kernel); });
 }
 

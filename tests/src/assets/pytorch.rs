@@ -6,6 +6,9 @@ use anyhow::Result;
 
 use super::conda;
 
+/// The release of torch_npu that goes with [`pytorch`].
+pub const TORCH_NPU: &str = "2.10.0";
+
 /// The prefix of conda-forge's PyTorch 2.10, with `bin/python` and `lib/libtorch_cpu.so`.
 ///
 /// The OpenBLAS build is a download of 180 MB, far less than the MKL one or PyPI's wheel. torch_npu's wheel of the same

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::Job;
-use crate::assets::{self, Arch, Compile, UCC_NEWEST};
+use crate::assets::{self, Arch, Compile, TORCH_NPU, UCC_NEWEST};
 use crate::repository;
 
 /// A job that is yet to start.
@@ -61,6 +61,24 @@ impl Launch {
             .envs(UCC_ENV)
             .envs("OMPI_MCA_coll_ucc_enable=1 OMPI_MCA_coll_ucc_priority=100 OMPI_MCA_mpi_yield_when_idle=1")
             .envs("OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMPI_MCA_osc=^ucx"))
+    }
+
+    /// `workloads/ddp.py` on real PyTorch.
+    pub fn ddp(ranks: usize) -> Result<Self> {
+        Ok(Self::python("ddp.py", ranks)?.first_line("repeat(step, 3)").envs("GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1"))
+    }
+
+    /// `workloads/npu.py` on real PyTorch, the real torch_npu and the CANN double.
+    pub fn npu() -> Result<Self> {
+        let wheel = assets::wheel("torch-npu", TORCH_NPU, Arch::HOST)?;
+        let home = super::cann::home(&wheel.join("torch_npu/lib/libtorch_npu.so"))?;
+        let launch = Self::python("npu.py", 1)?.first_line("prepare(0)").env("PYTHONPATH", wheel).env("LD_LIBRARY_PATH", home.join("lib64"));
+        Ok(launch.env("ASCEND_OPP_PATH", home.join("opp")).env("ASCEND_HOME_PATH", home))
+    }
+
+    fn python(script: &str, ranks: usize) -> Result<Self> {
+        let launch = Self::new(repository().join("tests/workloads").join(script), ranks);
+        Ok(launch.under([assets::pytorch()?.join("bin/python")]).env("PYTHONPYCACHEPREFIX", assets::cache_dir()?.join("pycache")))
     }
 
     /// `workloads/functions.cc`, which needs no library.
@@ -141,7 +159,7 @@ pub fn plugged() -> Compile {
 
 /// `libcuda.so.1`, which holds the stand-ins for both the driver and the runtime.
 pub fn cuda_double() -> Result<PathBuf> {
-    ["device", "memory", "properties", "redirect", "streams"]
+    ["device", "memory", "network", "profile", "properties", "redirect", "streams"]
         .iter()
         .fold(Compile::new("libcuda.so.1"), |double, file| double.source(format!("doubles/cuda/{file}.cc")))
         .shared()

@@ -14,6 +14,7 @@
 //! ```
 
 mod answer_key;
+mod cann;
 mod launch;
 
 use std::fs;

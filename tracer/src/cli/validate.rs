@@ -26,10 +26,13 @@ pub struct Args {
     /// How long to wait, after each, for an export that covers it
     #[arg(long, default_value = "5s", value_parser = units::duration)]
     wait: Duration,
+    /// Trace only these ATen operators, such as mm,conv*
+    #[arg(long, value_name = "GLOB", value_delimiter = ',')]
+    operators: Vec<String>,
 }
 
-pub fn run(Args { pid, output_dir, msprof_dir, duration, wait }: Args) -> anyhow::Result<ExitCode> {
-    let (options, mut console) = (Options { pid, output: output_dir, msprof: msprof_dir, duration, patience: wait }, Console::new(false));
+pub fn run(Args { pid, output_dir, msprof_dir, duration, wait, operators }: Args) -> anyhow::Result<ExitCode> {
+    let (options, mut console) = (Options { pid, output: output_dir, msprof: msprof_dir, duration, operators, patience: wait }, Console::new(false));
     let (verdict, folder) = validate::run(&options, |news| console.show(news))?;
     let line = match &verdict {
         Verdict::Pass => "PASS: both captures link operators to device tasks".into(),

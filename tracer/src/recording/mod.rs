@@ -7,6 +7,8 @@ mod writer;
 
 pub use codec::{Decoder, Entry};
 pub use frame::{Frame, Frames, MAGIC, ReadError};
+#[cfg(feature = "lab")]
+pub use frame::{file_header, seal};
 pub use record::*;
 pub use writer::{Store, Stream, Writer};
 

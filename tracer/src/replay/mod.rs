@@ -5,6 +5,8 @@ mod capture;
 mod drift;
 mod plugin;
 mod ranks;
+#[cfg(any(test, feature = "lab"))]
+pub mod synthetic;
 mod twins;
 
 use std::collections::BTreeMap;

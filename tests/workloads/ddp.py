@@ -1,0 +1,66 @@
+"""Real DistributedDataParallel over gloo."""
+
+import os
+import time
+
+import script
+import torch
+import torch.distributed as dist
+from torch.profiler import ProfilerActivity, profile, record_function
+
+torch.set_num_threads(1)
+dist.init_process_group("gloo", init_method=f"file://{script.DIR}/store?rank={script.RANK}&world_size={os.environ['WORLD_SIZE']}")
+WIDTH = int(os.environ.get("WIDTH", 16))
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.ReLU()))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+batch = torch.ones(WIDTH, WIDTH)
+
+
+class Samples(torch.utils.data.Dataset):
+    def __init__(self, fifo):
+        self.fifo = fifo
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        if self.fifo and index == 3:
+            open(self.fifo).close()  # blocks here
+        return batch[0]
+
+
+def step(data=batch, name="my_step", delay=0):
+    with record_function(name):
+        time.sleep(delay)
+        optimizer.zero_grad()
+        model(data).sum().backward()
+        optimizer.step()
+
+
+def epoch(fifo=None):
+    for data in torch.utils.data.DataLoader(Samples(fifo), num_workers=1):
+        step(data)
+
+
+def collectives():
+    size = dist.get_world_size()
+    dist.broadcast(torch.ones(5, dtype=torch.int64), 1)
+    dist.all_gather_into_tensor(torch.ones(3 * size), torch.ones(3))
+    dist.barrier()
+    (dist.recv if script.RANK else dist.send)(torch.ones(7), 1 - script.RANK)
+
+
+def profiled(path, body):
+    with profile(activities=[ProfilerActivity.CPU]) as profiler:
+        body()
+    profiler.export_chrome_trace(f"{script.DIR}/{path}{script.RANK}.json")
+
+
+def failing():
+    try:
+        torch.mm(batch, torch.ones(3, 3))
+    except RuntimeError:
+        torch.relu(batch)
+
+
+script.run(globals())

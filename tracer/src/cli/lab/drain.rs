@@ -1,0 +1,63 @@
+//! `tracer lab drain`: a ring is filled by a real target while nothing reads it, and then emptied against the clock.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::capture::{self, Loaded};
+use crate::libraries::Wanted;
+use crate::probe::Hit;
+use crate::recording::{Record, Sink, Stream, Writer};
+use crate::session::catalog::Catalog;
+use crate::session::{Session, Settings, describe};
+use crate::target::family::Family;
+use crate::target::process::Process;
+use crate::timeline::MonotonicNanos;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A process that calls NCCL flat out
+    pid: u32,
+    output: PathBuf,
+}
+
+struct Valve(Writer, Arc<AtomicBool>);
+
+impl Sink for Valve {
+    fn record(&mut self, record: &Record) {
+        self.0.record(record);
+    }
+
+    fn hit(&mut self, hit: &Hit) {
+        self.0.hit(hit);
+    }
+
+    fn tick(&mut self, now: MonotonicNanos) {
+        self.0.tick(now);
+    }
+
+    fn has_room(&self) -> bool {
+        self.1.load(SeqCst)
+    }
+}
+
+/// Prints the events, and the seconds of CPU time that all threads together took for them.
+pub fn run(Args { pid, output }: Args) -> anyhow::Result<()> {
+    let loaded = Loaded::new(capture::Options { ring_bytes: 256 << 20, idle_wait: Duration::from_millis(10), empty_programs: false })?;
+    let (is_open, catalog) = (Arc::new(AtomicBool::new(false)), Catalog::new(Wanted { sets: ["nccl"].into(), ..Wanted::default() }));
+    let valve = Valve(Writer::new(Stream(File::create(output)?))?, is_open.clone());
+    let mut session = Session::start(loaded, valve, describe::host(), catalog, Family::default(), Settings::default())?;
+    session.add(Process::open(pid)?)?;
+    session.go_live();
+    std::thread::sleep(Duration::from_secs(4));
+    let start = clock_gettime(ClockId::ProcessCPUTime);
+    is_open.store(true, SeqCst);
+    session.stop();
+    session.with_screen(|screen| screen.sink.0.flush()).recv()?;
+    let taken = clock_gettime(ClockId::ProcessCPUTime) - start;
+    crate::cli::print(format_args!("{} {}", session.totals().events, taken.tv_sec as f64 + taken.tv_nsec as f64 / 1e9))
+}

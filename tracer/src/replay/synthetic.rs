@@ -1,0 +1,114 @@
+//! The recording of a made-up NCCL job, for tests and benchmarks. Its last rank is 2 ms late to every allreduce.
+
+use std::sync::Arc;
+
+use crate::probe::{Description, Edge, Hit, SiteDescription, Value};
+use crate::recording::{HostRecord, ProcessRecord, Record, Sink};
+use crate::timeline::{ClockReading, MonotonicNanos, RawNanos, UnixNanos};
+
+const STEP_NANOS: u64 = 10_000_000;
+
+pub struct Job {
+    pub ranks: u32,
+    pub collectives: u64,
+}
+
+impl Job {
+    /// Eight ranks to a host, at the agent's two hits a collective.
+    pub fn record(&self, host: u32, sink: &mut impl Sink) {
+        let clock = ClockReading { monotonic: MonotonicNanos(0), raw: RawNanos(0), wall: UnixNanos(1_800_000_000_000_000_000) };
+        let [name, boot_id, kernel, arch, tracer] = [&format!("n{host}"), "boot", "", "", ""].map(String::from);
+        sink.record(&Record::Host(HostRecord { name, boot_id, kernel, arch, tracer, clock, rolling: false }));
+        let site = |name: &str, role: &str, fields: &[&str]| {
+            let fields = fields.iter().map(|&field| field.into()).collect();
+            SiteDescription { name: name.into(), role: role.into(), edge: Edge::Point, function: 0, fields }
+        };
+        let fields = ["count", "dtype", "stream", "op", "hash", "rank", "size", "comm", "seq"];
+        let sites = vec![site("ncclAllReduce", "allreduce", &fields), site("ncclLaunchKernel", "launch", &["comm"])];
+        let facts = [("unique_hashes".into(), 1)].into();
+        let description = Description { library: "nccl".into(), set: "nccl".into(), sites, facts, ..Description::default() };
+        sink.record(&Record::Probes { id: 0, description: Arc::new(description) });
+        let ranks = host * 8..self.ranks.min(host * 8 + 8);
+        for id in ranks.clone() {
+            let environment = [("RANK", id), ("WORLD_SIZE", self.ranks)].map(|(key, value)| (key.into(), value.to_string())).into();
+            sink.record(&Record::Process(ProcessRecord { id, pid: 100 + id, inner_pid: 100 + id, environment, ..ProcessRecord::default() }));
+            sink.record(&Record::Attach { id, process: id, probes: 0 });
+            sink.record(&Record::On { attachment: id, time: MonotonicNanos(0) });
+        }
+        for seq in 0..self.collectives {
+            for rank in ranks.clone() {
+                let jitter = (seq * 1024 + u64::from(rank)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48;
+                let time = seq * STEP_NANOS + jitter + if rank + 1 == self.ranks { 2_000_000 } else { 0 };
+                let values = [1024 + seq % 7, 7, 0x5000, 0, 0xfeed, rank.into(), self.ranks.into(), 0x9000, seq].map(Value::Int);
+                let hit = Hit { attachment: rank, site: 0, tid: 100 + rank, time: MonotonicNanos(time), frame: 0x7000, values: &values };
+                sink.hit(&hit);
+                sink.hit(&Hit { site: 1, time: MonotonicNanos(time + 3000 + jitter % 512), frame: 0x6000, values: &values[7..8], ..hit });
+            }
+            sink.tick(MonotonicNanos(seq * STEP_NANOS));
+        }
+        sink.record(&Record::End { time: MonotonicNanos(self.collectives * STEP_NANOS), overhead: None });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::LazyLock;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::recording::{Stream, Writer};
+    use crate::timeline::Body;
+
+    /// Each collective's start, rank, count and number, and whether there was a warning.
+    type Outcome = (Vec<(UnixNanos, Option<u32>, Option<u64>, Option<u64>)>, bool);
+
+    fn replay(bytes: &[u8]) -> Option<Outcome> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        let timeline = crate::replay::load(&[file.path().into()], |_| false).ok()?.0.finish().unwrap();
+        let calls = timeline.items().map(Result::unwrap).filter_map(|item| {
+            let Body::Collective(call) = item.body else { return None };
+            Some((item.start, timeline.meta[call.member?].rank, call.elements_in, call.seq))
+        });
+        Some((calls.collect(), !timeline.meta.warnings.is_empty()))
+    }
+
+    /// Six frames.
+    static WHOLE: LazyLock<(Vec<u8>, Outcome)> = LazyLock::new(|| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut writer = Writer::new(Stream(file.reopen().unwrap())).unwrap();
+        Job { ranks: 2, collectives: 300 }.record(0, &mut writer);
+        writer.finish().unwrap();
+        let bytes = std::fs::read(file).unwrap();
+        let outcome = replay(&bytes).unwrap();
+        assert!(outcome.0.len() == 600 && !outcome.1 && outcome.0.iter().all(|call| call.2 == Some(1024 + call.3.unwrap() % 7)));
+        (bytes, outcome)
+    });
+
+    /// A number may go missing at the edge of a gap, and is never another.
+    fn are_true(calls: &Outcome) -> bool {
+        calls.0.iter().all(|call| WHOLE.1.0.iter().any(|real| (real.0, real.1, real.2) == (call.0, call.1, call.2) && call.3.is_none_or(|_| call.3 == real.3)))
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(150))]
+
+        #[test]
+        fn a_cut_recording_gives_its_whole_frames_and_a_warning(at in any::<prop::sample::Index>()) {
+            let length = at.index(WHOLE.0.len());
+            let outcome = replay(&WHOLE.0[..length]);
+            prop_assert!(outcome.is_some() || length < WHOLE.0.len() / 3);
+            prop_assert!(outcome.is_none_or(|it| it.1 && are_true(&it) && it.0.len() + 220 >= 600 * length / WHOLE.0.len()));
+        }
+
+        #[test]
+        fn a_changed_byte_costs_one_frame_and_yields_no_wrong_event(at in any::<prop::sample::Index>(), change in 1..=255u8) {
+            let (mut bytes, at) = (WHOLE.0.clone(), at.index(WHOLE.0.len()));
+            bytes[at] ^= change;
+            // Bytes 4 to 7 are the format's version.
+            let Some(outcome) = replay(&bytes) else { return Ok(assert!((4..8).contains(&at))) };
+            prop_assert!(outcome.1 && are_true(&outcome) && outcome.0.len() >= 600 - 102, "{} calls", outcome.0.len());
+        }
+    }
+}
