@@ -75,8 +75,17 @@ static int query(Query *parameters) {
     return 0;
 }
 
-static int start(Plain *parameters) { return is_running = true, pthread_create(&sampler, NULL, sample, parameters); }
-static int stop(Plain *parameters) { return (void)parameters, is_running = false, pthread_join(sampler, NULL); }
+static int start(Plain *parameters) {
+    is_running = true;
+    return pthread_create(&sampler, NULL, sample, parameters);
+}
+
+static int stop(Plain *parameters) {
+    (void)parameters;
+    is_running = false;
+    return pthread_join(sampler, NULL);
+}
+
 static int destroy(Plain *parameters) { return free(parameters->profiler), 0; }
 
 static int process(Process *parameters) {

@@ -128,7 +128,9 @@ fn a_profiler_in_the_job_gives_its_own_ids_and_hccl_has_its_arguments() -> Resul
     let (trace, profile, log) = (capture.stop()?, Trace::read(profile)?, take_log(&job)?);
     assert_tasks_equal_log(&trace, &log);
     for (task, operator) in OPERATORS {
-        assert_eq!(profile.owner(trace.named(&format!("Dequeue@{task}"))[0].arg("External id")).unwrap().name, operator);
+        // torch_npu opens a range of the task's name inside the operator.
+        let owner = profile.owner(trace.named(&format!("Dequeue@{task}"))[0].arg("External id")).unwrap();
+        assert!(owner.name == task && profile.named(operator)[0].contains(owner), "{owner:?}");
     }
     let (calls, logged): (_, Vec<_>) = (trace.of_category("collective_comm"), log.iter().filter(|it| it["call"] != "launch").collect());
     assert_eq!(calls.iter().map(|it| (&*it.name, it.arg("Stream handle"))).collect::<Vec<_>>(), logged.iter().map(|it| (it["call"].as_str().unwrap(), &it["stream"])).collect::<Vec<_>>());
@@ -159,8 +161,9 @@ fn a_full_queue_shows_its_depth_and_oldest_task_and_pairs_after_it_wraps() -> Re
     let mut job = Launch::npu()?.start()?;
     job.send(0, "cann.doubleStall(1); __import__('threading').Thread(target=lambda: (repeat(step, 2000), drain(), open(script.DIR + '/done', 'w'))).start()")?;
     let snapshot = || json(&mut tracer(["snapshot", "--pid", &job.pids()[0].to_string()]));
-    let report = tracer_tests::process::wait_for("a full queue", || Ok(Some(snapshot()?).filter(|it| it["processes"][0]["queues"][0]["depth"] == 4095)))?;
-    let summary = report["findings"][0]["summary"].as_str().unwrap();
+    tracer_tests::process::wait_for("a full queue", || Ok((snapshot()?["processes"][0]["queues"][0]["depth"] == 4095).then_some(())))?;
+    let report = snapshot()?;
+    let summary = report["findings"][0]["summary"].as_str().unwrap_or_else(|| panic!("{report}"));
     assert!(report["findings"][0]["kind"] == "queue_stall" && summary.contains("4095") && summary.contains("aclnnMm"), "{summary}");
     let mut capture = Capture::start(&mut attach(&job.pids()))?;
     job.run("cann.doubleStall(0)")?;

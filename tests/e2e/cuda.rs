@@ -10,6 +10,7 @@ use tracer_tests::tracer::{Capture, attach, export, json, tracer};
 /// With no driver each call fails, and prints its name and result.
 const PROGRAM: &str = r#"
 #include <cstdio>
+#include <unistd.h>
 struct Dim { unsigned x, y, z; };
 extern "C" int cudaLaunchKernel(void (*)(float*), Dim, Dim, void**, size_t, long), cudaStreamSynchronize(long),
     cudaMemcpyAsync(void*, void*, size_t, int, long), cudaDeviceSynchronize(), cudaGraphLaunch(void*, long),
@@ -24,7 +25,7 @@ int main() {
     CALL(cudaGraphLaunch, nullptr, 2);
     CALL(cudaEventSynchronize, nullptr);
     CALL(cudaDeviceSynchronize);
-    for (volatile long i = 0; i < 300000000; i = i + 1) {}
+    sleep(1);
 }"#;
 
 #[test]
@@ -49,7 +50,8 @@ fn proxy_steps_have_a_lane_for_each_channel_and_direction() -> Result<()> {
     let trace = capture.stop()?;
     let count = |pid: u32, name, channel| trace.named(name).iter().filter(|it| it.pid == pid && it.arg("channel") == channel).count();
     for (rank, pid) in job.pids().into_iter().enumerate() {
-        assert!((0..2).all(|channel| count(pid, "Send", channel) > 0 && count(pid, "Send", channel) == count(job.pids()[1 - rank], "Recv", channel)));
+        let lanes = [0, 1].map(|channel| (count(pid, "Send", channel), count(job.pids()[1 - rank], "Recv", channel)));
+        assert!(lanes.iter().all(|&(sent, received)| sent > 0 && sent == received), "{lanes:?} of {:?}", trace.of_category("nccl_net"));
         for step in trace.spans(|span| span.cat == "nccl_net" && span.pid == pid) {
             let phases = ["GPU wait (us)", "network (us)", if step.name == "Send" { "peer wait (us)" } else { "flush (us)" }];
             let total: f64 = phases.iter().map(|phase| step.arg(phase).as_f64().unwrap()).sum();

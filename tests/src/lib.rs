@@ -24,3 +24,9 @@ pub fn shared_data(name: &str) -> Option<PathBuf> {
     }
     path.exists().then_some(path)
 }
+
+/// A folder that goes when it is dropped, unless `$TRACER_TEST_KEEP` is set.
+pub fn scratch(purpose: &str) -> std::io::Result<tempfile::TempDir> {
+    let keep = std::env::var_os("TRACER_TEST_KEEP").is_some();
+    tempfile::Builder::new().prefix(&format!("tracer-{purpose}-")).disable_cleanup(keep).tempdir()
+}

@@ -103,7 +103,7 @@ pub struct Capture {
 impl Capture {
     /// Starts the command and waits until its probes are live. Without `-o` it writes `trace.json` and `trace.trec`.
     pub fn start(command: &mut Command) -> Result<Self> {
-        let dir = TempDir::with_prefix("tracer-capture-")?;
+        let dir = crate::scratch("capture")?;
         let mut process = Process::spawn(command.current_dir(&dir))?;
         process.wait_for_line("Tracing")?;
         Ok(Self { process, dir })

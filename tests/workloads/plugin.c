@@ -1,5 +1,4 @@
 /* A test plugin. -DOLD, -DNO_ENTRY, -DCRASH, -DHANG and -DREFUSE each spoil it in one way. */
-#include <signal.h>
 #include <stdio.h>
 #include <time.h>
 #include <unistd.h>
@@ -22,7 +21,7 @@ static int start(Plain *parameters) {
 
 static int process(Process *parameters) {
 #ifdef CRASH
-    raise(SIGSEGV);
+    *(volatile int *)parameters->builder->handle = *(volatile int *)NULL;
 #endif
 #ifdef HANG
     pause();

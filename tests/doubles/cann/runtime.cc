@@ -43,6 +43,8 @@ int collective(const char* name, uint64_t count, int type, int op, int root, voi
 API void doubleStall(int stalled) { is_stalled = stalled; }
 
 API const char* aclrtGetSocName() { return "Ascend910B1"; }
+API size_t aclGetCompileoptSize(int) { return sizeof "disable"; }
+API int aclGetCompileopt(int, char* value, size_t) { return strcpy(value, "disable"), 0; }
 API int aclrtGetDeviceCount(uint32_t* count) { return *count = 2, 0; }
 API int aclrtSetDevice(int device) { return current_device = device, 0; }
 API int aclrtGetDevice(int* device) { return current_device < 0 ? kNoContext : (*device = current_device, 0); }
@@ -86,6 +88,7 @@ API int aclrtLaunchKernel(void* function, uint32_t blocks, void* arguments, size
         return aclrtLaunchKernel(nullptr, 8, nullptr, 0, stream); \
     }
 OPERATOR(aclnnAdd)
+OPERATOR(aclnnAdds)
 OPERATOR(aclnnMul)
 OPERATOR(aclnnMm)
 OPERATOR(aclnnMatmul)

@@ -26,10 +26,10 @@ std::vector<Connection*> connections;
 }  // namespace
 
 void note_host_allocation(void* pointer, size_t size) {
-    // A connection's two pages come before its buffers. NCCL's other large allocations are powers of two.
+    // A connection's two pages come after its buffers. NCCL's other large allocations are powers of two.
     if (size < (1 << 20) || (size & (size - 1)) == 0) return;
     std::lock_guard lock(mutex);
-    connections.push_back(static_cast<Connection*>(pointer));
+    connections.push_back(reinterpret_cast<Connection*>(static_cast<char*>(pointer) + size) - 1);
 }
 
 void doublePump(size_t bytes) {

@@ -59,7 +59,7 @@ pub struct Job {
 
 impl Job {
     fn spawn(launch: &Launch) -> Result<Self> {
-        let dir = TempDir::with_prefix("tracer-job-")?;
+        let dir = crate::scratch("job")?;
         let listener = UnixListener::bind(dir.path().join("control"))?;
         listener.set_nonblocking(true)?;
         let network = Network::new()?;

@@ -72,6 +72,9 @@ pub fn find(meta: &Metadata, facts: &Facts, situation: &Situation, caveats: &mut
     if stalled < BUSY_STALL_NANOS {
         caveats.push(format!("the stall was watched for {time}; a step that takes longer than that looks the same"));
     }
+    if splits.is_empty() && waiting.iter().any(|&id| situation.of(id).whole_since.is_none()) {
+        caveats.push("with no probes, graph replays, sends and receives are not seen, and a job that makes only those looks stalled".into());
+    }
     let split = splits.iter().max_by_key(|split| (!split.behind.is_disjoint(&roots), split.ahead.len(), std::cmp::Reverse(split.seq)));
     let mut finding = case.explain(split, &roots, &waiting, !splits.is_empty() && unblocked.is_empty(), &time);
     (finding.waiting_ranks, finding.stalled_seconds) = (ranks(meta, waiting), Some((stalled / 100_000_000) as f64 / 10.0));

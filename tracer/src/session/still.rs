@@ -7,14 +7,14 @@ use super::describe;
 use super::destination::Destination;
 use super::looks::Looks;
 use super::recorder::{self, Plan, RecordError, Subject};
-use crate::capture::{self, Backend, Closing, Loaded, clock};
+use crate::capture::{self, Closing, Loaded, clock};
 use crate::libraries::Wanted;
 use crate::output::OutputError;
 use crate::recording::{Record, Sink};
 use crate::target::family::Family;
 use crate::target::selection::Selector;
 
-/// A rank that spins in a wait looks the same whether or not the waits end. So where probes come and go quickly, the
+/// A rank that spins in a wait looks the same whether or not the waits end. So where probes can be placed, the
 /// calls between the looks are recorded too.
 pub fn take(
     selector: Selector,
@@ -25,7 +25,7 @@ pub fn take(
 ) -> Result<Option<Closing>, RecordError> {
     const RING_BYTES: u32 = 8 << 20;
     let trial = capture::Options { ring_bytes: 1 << 16, idle_wait: interval, empty_programs: false };
-    if may_probe && Loaded::new(trial).is_ok_and(|loaded| loaded.backend() == Backend::Multi) {
+    if may_probe && Loaded::new(trial).is_ok() {
         let wanted = Wanted { sets: ["nccl", "ucc", "acl", "torch", "sync"].into(), lean: true, ..Wanted::default() };
         let (duration, ring_bytes) = (Some(interval), RING_BYTES);
         let plan = Plan { wanted, duration, start_at, ring_bytes, looks: true, may_be_empty: true, ..Plan::default() };

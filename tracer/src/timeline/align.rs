@@ -65,15 +65,17 @@ impl Correction {
             values.sort_unstable();
             values[values.len() / 2]
         }
-        let smoothed = |index: usize| {
-            let start = index.saturating_sub(WINDOW / 2).min(samples.len().saturating_sub(WINDOW));
-            middle(samples[start..].iter().take(WINDOW).map(|sample| sample.ahead))
-        };
+        let around = |index: usize| samples[index.saturating_sub(WINDOW / 2).min(samples.len().saturating_sub(WINDOW))..].iter().take(WINDOW);
+        let smoothed = |index| middle(around(index).map(|sample| sample.ahead));
         let mut points: Vec<_> = (samples.iter().enumerate())
             .map(|(index, sample)| (sample.at, self.apply(UnixNanos(sample.at.0.saturating_add(smoothed(index)))).0.saturating_sub(sample.at.0)))
             .collect();
         points.sort_unstable();
-        let errors = samples.iter().enumerate().map(|(index, sample)| sample.slack.saturating_add(sample.ahead.abs_diff(smoothed(index))));
+        let errors = (0..samples.len()).map(|index| {
+            // Each neighbour bounds the error, so the tightest of them does.
+            let centre = smoothed(index);
+            around(index).map(|it| it.slack.saturating_add(it.ahead.abs_diff(centre))).min().unwrap_or(0)
+        });
         Self { points, uncertainty: self.uncertainty.saturating_add(middle(errors)) }
     }
 }
@@ -115,7 +117,7 @@ pub fn align(mut timeline: Timeline) -> Result<Timeline, SpillError> {
 fn measure(timeline: &Timeline, machine: &[HostId]) -> Result<BTreeMap<(HostId, HostId), Samples>, SpillError> {
     let meta = &timeline.meta;
     let mut edges: BTreeMap<_, Samples> = BTreeMap::new();
-    let mut open: HashMap<(&str, CollectiveKind, u64), Completion> = HashMap::default();
+    let mut open: HashMap<(&str, CollectiveKind, u64), (Completion, Option<Completion>)> = HashMap::default();
     // By process, its last enqueued collective: the next wait on that stream ends when that does.
     let mut enqueued: HashMap<_, (MemberId, CollectiveKind, u64, Option<u64>)> = HashMap::default();
     for item in timeline.items() {
@@ -146,8 +148,17 @@ fn measure(timeline: &Timeline, machine: &[HostId]) -> Result<BTreeMap<(HostId, 
             open.clear();
         }
         let own = (machine[meta[process].host.0 as usize], item.end(), item.duration);
-        let first = *open.entry((name, kind, seq)).or_insert(own);
-        for (from, to) in [(first, own), (own, first)].into_iter().filter(|_| first.0 != own.0) {
+        // The member that waited least gives the tightest sample.
+        let (first, other) = open.entry((name, kind, seq)).or_insert((own, None));
+        let partner = if first.0 != own.0 {
+            *other = Some(own);
+            Some(*first)
+        } else {
+            let is_tighter = own.2 < first.2;
+            *first = if is_tighter { own } else { *first };
+            other.filter(|_| is_tighter)
+        };
+        for (from, to) in partner.into_iter().flat_map(|partner| [(partner, own), (own, partner)]) {
             let sample = Sample { at: to.1, ahead: from.1.0.saturating_sub(to.1.0), slack: from.2.min(to.2) };
             edges.entry((from.0, to.0)).or_default().add(sample);
         }

@@ -53,8 +53,10 @@ pub fn read(profile: &Profile, builder: &mut Builder, tasks: &mut Tasks, diagnos
             }
             extent = (extent.0.min(time), extent.1.max(time));
             let fields = [event.name, event.pid, event.tid, event.id].map(|field| field.text());
+            // Samples of one counter at one time differ only in their values.
+            let values = (phase == b'C').then(|| event.args()).map(|args| args.0.iter().map(|(key, _)| args.scalar(key).text()).collect::<Vec<_>>());
             // A task comes just before the flow that ends on it.
-            let digest = FixedState::default().hash_one((fields, phase, event.dur.nanos())) >> 1 | u64::from(phase != b'X') << 63;
+            let digest = FixedState::default().hash_one((fields, values, phase, event.dur.nanos())) >> 1 | u64::from(phase != b'X') << 63;
             Ok(order.push((time, digest), &(time, digest, file, excerpt, strict))?)
         })?;
     }

@@ -88,10 +88,10 @@ fn callees<'a>(binary: &'a Binary, function: &Function) -> impl Iterator<Item = 
     callees.filter(|callee| callee.name.is_empty() && callee.size <= MAX_MAKER_BYTES)
 }
 
-/// These fire only while a profiler runs, and matter only to the task queue.
-pub fn profiler_ids(binary: &Binary) -> Group {
-    let mut group = Group::new(LIBRARY.name, "queue");
-    group.only_beside = Some("ascend");
+/// These fire only while a profiler runs, and matter only to the operators and the task queue.
+pub fn profiler_ids(binary: &Binary, set: &'static str) -> Group {
+    let mut group = Group::new(LIBRARY.name, set);
+    group.only_beside = (set == "queue").then_some("ascend");
     let mut add = |prefix, name, spec| add_starting(binary, &mut group, prefix, name, spec);
     let push = Spec::point("push").with([arg(1).u64(ID)]);
     add("_ZN9libkineto21ActivityProfilerProxy17pushCorrelationIdE", "pushCorrelationId", push);

@@ -36,7 +36,8 @@ fn find(binary: &Binary, wanted: &Wanted) -> Vec<Group> {
         groups.push(group);
     }
     groups.extend((is_core && wanted.has("aten")).then(|| aten::find(binary, wanted)));
-    groups.extend((is_core && wanted.has("queue")).then(|| aten::profiler_ids(binary)));
+    let user = ["aten", "queue"].into_iter().find(|set| is_core && wanted.has(set));
+    groups.extend(user.map(|set| aten::profiler_ids(binary, set)));
     groups
 }
 

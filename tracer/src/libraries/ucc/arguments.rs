@@ -75,12 +75,16 @@ pub fn decode(post: &Event, place: Option<(u32, u32)>, output: &mut Output) -> O
     let is_empty = can_be_empty && collective.elements_in.max(collective.elements_out) == Some(0);
 
     let has_active_set = mask & HAS_ACTIVE_SET != 0;
+    // A transport may rewrite the root as an index into the active set.
+    let root = collective.root.take_if(|_| has_active_set);
     if has_active_set && kind == Broadcast && post.u64(SET_SIZE) == Some(2) {
         let first = post.u64(SET_START)?;
         let pair = [first, first.wrapping_add(post.u64(SET_STRIDE)?)];
         let other = rank.and_then(|rank| pair.into_iter().find(|&member| member != u64::from(rank)));
-        if let Some(sends) = is_root {
-            (collective.root, collective.peer) = (None, other.and_then(|other| other.try_into().ok()));
+        // Read either way, a root of 0 or of the first member's rank is the first member, as PyTorch has it.
+        let sender = root.map(|root| pair[usize::from(root != 0 && u64::from(root) != first)]);
+        if let Some(sends) = rank.zip(sender).map(|(rank, sender)| u64::from(rank) == sender) {
+            collective.peer = other.and_then(|other| other.try_into().ok());
             (collective.kind, name) = if sends { (Send, "ucc_send") } else { (Recv, "ucc_recv") };
             *if sends { &mut collective.elements_out } else { &mut collective.elements_in } = None;
         }
