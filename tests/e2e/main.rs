@@ -1,11 +1,13 @@
 //! End-to-end tests, one module a topic. They share one binary because linking is slow. Most need root.
 
+mod agent;
 mod ascend;
 mod binaries;
 mod capture;
 mod commands;
 mod containers;
 mod cuda;
+mod fleet;
 mod formats;
 mod imports;
 mod nccl;

@@ -23,7 +23,7 @@ fn all_sixteen_types_are_traced_in_every_form() -> Result<()> {
         }
         job.run("allreduce inplace; allgather inplace; allgatherv inplace; reduce_scatter inplace; reduce_scatterv inplace")?;
         job.run("gather inplace; gatherv inplace; reduce inplace root=3; scatterv inplace")?;
-        job.run(if version == UCC_NEWEST { "scatter team=self" } else { "" })?;
+        job.run("scatter team=self")?;
         job.run("repeat times=3; post req=early; wait req=early")?;
         job.run("allreduce triggered; allreduce req=a; bcast req=b; barrier req=c; wait req=c; wait req=a; wait req=b")?;
         job.run("allreduce count=0; barrier")?;

@@ -1,6 +1,8 @@
 //! What the tests, the benchmarks and the demo share: their dependencies, workloads and ways to drive `tracer`.
 
+pub mod agent;
 pub mod assets;
+pub mod clickhouse;
 pub mod command;
 pub mod job;
 pub mod network;

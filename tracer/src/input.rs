@@ -10,6 +10,7 @@ use crate::correlate::{self, Diagnostics, Tasks};
 use crate::import::ascend::{self, Profile};
 use crate::import::{Dialect, Document, ImportError, kineto};
 use crate::recording::MAGIC;
+use crate::replay::cohort::Choice;
 use crate::replay::{self, ReplayError};
 use crate::target::process::path_of;
 use crate::timeline::sorter::SpillError;
@@ -21,6 +22,7 @@ const MAX_DEPTH: usize = 16;
 pub struct Options {
     /// The folder for a record of each step of the Ascend correlation.
     pub diagnostics: Option<PathBuf>,
+    pub choice: Choice,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -56,7 +58,7 @@ pub fn load(paths: &[PathBuf], options: &Options) -> Result<Timeline, InputError
             return Err(InputError::EmptyFolder(path.clone()));
         }
     }
-    let (mut builder, drift) = replay::load(&found.recordings, |path| !paths.iter().any(|named| named == path))?;
+    let (mut builder, drift) = replay::load(&found.recordings, &options.choice, |path| !paths.iter().any(|named| named == path))?;
     let (mut diagnostics, mut tasks, mut imported) = (Diagnostics::new(options.diagnostics.as_deref()), Tasks::default(), kineto::Imported::default());
     for (shown, path) in &found.kineto {
         kineto::read(&open(shown, path)?, &mut builder, &mut imported)?;

@@ -1,10 +1,12 @@
 //! Attach to a running training job, trace it, and name the rank at fault.
 
+mod agent;
 mod analysis;
 mod capture;
 mod cli;
 mod correlate;
 mod export;
+mod fleet;
 mod import;
 mod input;
 mod libraries;

@@ -57,7 +57,7 @@ pub fn run(options: &Options, mut tell: impl FnMut(News)) -> anyhow::Result<(Ver
         let exported = options.msprof.as_ref().map(|msprof| await_export(&inputs[0], msprof, options.patience));
         inputs.extend(options.msprof.clone().filter(|_| matches!(exported, Some(Ok(true)))));
         let diagnostics = folder.join("diagnostics");
-        let timeline = input::load(&inputs, &input::Options { diagnostics: Some(diagnostics.clone()) })?;
+        let timeline = input::load(&inputs, &input::Options { diagnostics: Some(diagnostics.clone()), ..Default::default() })?;
         export::write(&timeline, &trace, &export::Options::default())?;
         let outcome = match (check_host(&timeline), exported) {
             (Err(why), _) | (_, Some(Err(why))) => Verdict::Fail(why),

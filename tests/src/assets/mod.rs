@@ -16,7 +16,7 @@ use sha2::{Digest, Sha256};
 
 pub use compile::Compile;
 pub use libraries::{NCCL_ALL, NCCL_NEWEST, UCC_ALL, UCC_NEWEST, nccl, nccl_versions, ucc, ucc_versions};
-pub use packages::{Arch, conda, system, venv, wheel};
+pub use packages::{Arch, conda, debian, system, venv, wheel};
 pub use pytorch::{TORCH_NPU, pytorch};
 
 pub fn cache_dir() -> Result<PathBuf> {

@@ -111,6 +111,25 @@ pub fn system(packages: &[&str]) -> Result<()> {
     Ok(())
 }
 
+/// A Debian package and what it needs that is not installed, unpacked, since installing it would start its service.
+pub fn debian(package: &str) -> Result<PathBuf> {
+    cached(&format!("debian-{package}"), |dir| {
+        announce(format_args!("Downloading Debian's {package} into {}", dir.display()));
+        let (_lock, archives) = (lock("apt")?, tempfile::tempdir_in(dir)?);
+        fs::create_dir(archives.path().join("partial"))?;
+        let download = || {
+            let mut apt = Command::new("apt-get");
+            apt.args(["install", "--yes", "--download-only", "--reinstall", "--no-install-recommends", "-oDebug::NoLocking=1"]);
+            apt.arg(format!("-oDir::Cache::archives={}", archives.path().display())).arg(package).read()
+        };
+        download().or_else(|_| as_root(&[], "apt-get").arg("update").read().and_then(|_| download()))?;
+        let files = fs::read_dir(&archives)?.flatten().map(|entry| entry.path());
+        files.filter(|path| path.extension().is_some_and(|it| it == "deb")).try_for_each(|path| {
+            Command::new("dpkg-deb").arg("--extract").arg(path).arg(dir).read().map(drop)
+        })
+    })
+}
+
 fn is_installed(package: &str) -> bool {
     let status = Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status}\n", package]).read();
     status.is_ok_and(|status| status.lines().any(|line| line == "installed"))

@@ -3,6 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::{Deserialize, Serialize};
+
 use crate::timeline::{Collective, CollectiveKind, MemberId, Metadata, ProcessId, Text, UnixNanos};
 
 /// An arrival counts as late from this far behind the middle one.
@@ -176,7 +178,9 @@ pub struct Step {
     pub throttled: Option<u64>,
 }
 
-#[derive(Clone, Debug, Default)]
+/// Agents store this as JSON.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Queue {
     pub tasks: u64,
     /// From the first task to the last, without the long silences and the waits for the device.
@@ -189,4 +193,20 @@ pub struct Queue {
     pub stall: Option<(String, u64, u64)>,
     /// How long an enqueue that never ended had been blocked.
     pub blocked_enqueue: Option<u64>,
+}
+
+impl Queue {
+    /// Adds another stretch of time.
+    pub fn add(&mut self, other: Self) {
+        self.tasks = self.tasks.saturating_add(other.tasks);
+        self.active_nanos = self.active_nanos.saturating_add(other.active_nanos);
+        self.empty_nanos = self.empty_nanos.saturating_add(other.empty_nanos);
+        for (cause, nanos) in other.causes {
+            let total = self.causes.entry(cause).or_default();
+            *total = total.saturating_add(nanos);
+        }
+        self.longest_gap = std::mem::take(&mut self.longest_gap).max(other.longest_gap);
+        self.stall = self.stall.take().into_iter().chain(other.stall).max_by_key(|stall| stall.1);
+        self.blocked_enqueue = self.blocked_enqueue.max(other.blocked_enqueue);
+    }
 }

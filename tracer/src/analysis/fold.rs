@@ -1,182 +1,20 @@
 //! One pass over a timeline, into its [`Facts`].
 
-use foldhash::HashMap;
-
-use super::facts::{Facts, MAX_TRANSFERS, OpenCall, Signature, Standing};
+use super::facts::Facts;
 use super::meetings::Meetings;
 use super::numbering::Numbering;
-use super::queue::Queues;
-use super::steps::Steps;
+use super::tally::{Arrival, Tally};
+use crate::timeline::Timeline;
 use crate::timeline::sorter::SpillError;
-use crate::timeline::{
-    Api, Body, Call, CallRole, Collective, CollectiveKind, DeviceTask, Ending, Item, MemberId, Metadata, ProcessId, Timeline,
-    Timing, UnixNanos,
-};
-
-/// Bounds on the search for a collective that recurs once a step.
-const MAX_RHYTHMS: usize = 256;
-const MAX_BEATS: usize = 1 << 16;
-
-struct Fold<'a> {
-    meta: &'a Metadata,
-    facts: Facts,
-    numbering: Numbering,
-    meetings: Meetings<'a>,
-    /// By member: its standing in each of its series.
-    standings: Vec<Vec<(Option<CollectiveKind>, Standing)>>,
-    /// The first process to make a collective, and when it made each sort.
-    rhythms: (Option<ProcessId>, HashMap<(Option<MemberId>, Signature), Vec<UnixNanos>>),
-}
 
 pub fn facts(timeline: &Timeline) -> Result<Facts, SpillError> {
     let meta = &timeline.meta;
-    let mut fold = Fold {
-        meta,
-        facts: Facts::new(meta),
-        numbering: Numbering::new(timeline)?,
-        meetings: Meetings::new(meta),
-        standings: vec![Vec::new(); meta.members.len()],
-        rhythms: Default::default(),
-    };
-    let (mut steps, mut queues) = (Steps::new(meta), Queues::new(meta));
+    let (mut tally, mut numbering, mut meetings) = (Tally::default(), Numbering::new(timeline)?, Meetings::new(meta));
     for item in timeline.items() {
         let item = item?;
-        fold.see(&item);
-        steps.see(&item, &mut fold.facts);
-        queues.see(&item);
-    }
-    let Fold { mut facts, numbering, standings, rhythms, .. } = fold;
-    for (member, own) in (0..).map(MemberId).zip(standings) {
-        facts.standings.extend(own.into_iter().map(|(series, standing)| ((member, series), standing)));
-    }
-    facts.beats = super::slowdown::rarest(rhythms.1.into_values());
-    (facts.unaligned, facts.queues) = (numbering.unaligned, queues.finish());
-    steps.finish(&mut facts);
-    Ok(facts)
-}
-
-impl Fold<'_> {
-    #[inline]
-    fn see(&mut self, item: &Item) {
-        let process = self.meta[item.track].process;
-        match &item.body {
-            Body::Collective(collective) => self.collective(process, item, collective),
-            Body::Call(call) => self.call(process, item, call),
-            Body::Device(DeviceTask { collective: Some(collective), .. }) => {
-                self.on_device(item, collective);
-                // With no recording of the host's calls, the kernels stand for them.
-                if let Some(member) = collective.member.map(|member| &self.meta[member]).filter(|member| !member.has_calls) {
-                    self.collective(member.process, item, collective);
-                }
-            }
-            Body::Range { phase: Some(_), .. } => self.progress(process, item),
-            _ => {}
+        if let Some(Arrival { member, series, seq, signature }) = tally.see(meta, &item, &mut numbering) {
+            meetings.arrive(member, (series, seq), item.start, signature, &mut tally.facts);
         }
     }
-
-    #[inline]
-    fn progress(&mut self, process: ProcessId, item: &Item) {
-        let activity = &mut self.facts.activity[process.0 as usize];
-        let end = if item.ending == Ending::Seen { item.end() } else { item.start };
-        let pause = activity.last.map_or(0, |last| item.start.since(last)).max(end.since(item.start));
-        activity.first.get_or_insert(item.start);
-        (activity.last, activity.longest_pause) = (activity.last.max(Some(end)), activity.longest_pause.max(pause));
-    }
-
-    fn fail(&mut self, process: ProcessId, item: &Item, result: i32) {
-        let failure = self.facts.failures.entry((self.meta.texts[item.name].into(), result)).or_default();
-        failure.count += 1;
-        failure.processes.insert(process);
-    }
-
-    fn leave_open(&mut self, process: ProcessId, item: &Item, is_teardown: bool, collective: Option<&Collective>) {
-        const MAX_OPEN: usize = 64;
-        let open = &mut self.facts.activity[process.0 as usize].open;
-        if item.ending == Ending::Unfinished && open.len() < MAX_OPEN {
-            let collective = collective.and_then(|it| Some((it.member?, it.kind, it.seq)));
-            open.push(OpenCall { name: self.meta.texts[item.name].into(), start: item.start, is_teardown, collective });
-        }
-    }
-
-    fn call(&mut self, process: ProcessId, item: &Item, call: &Call) {
-        if let Some(result) = call.result.filter(|_| call.has_failed()) {
-            return self.fail(process, item, result);
-        }
-        if matches!(call.role, CallRole::Synchronize | CallRole::GraphLaunch | CallRole::Create | CallRole::Teardown) {
-            self.progress(process, item);
-        }
-        if matches!(call.role, CallRole::Synchronize | CallRole::GroupEnd | CallRole::Create | CallRole::Teardown) {
-            self.leave_open(process, item, call.role == CallRole::Teardown, None);
-        }
-        let activity = &mut self.facts.activity[process.0 as usize];
-        activity.uses_graphs |= call.role == CallRole::GraphLaunch;
-        // The runtime's call wraps the driver's.
-        if call.role == CallRole::Synchronize && call.api != Api::CudaDriver && item.ending == Ending::Seen && item.origin.is_none() {
-            activity.blocked += item.duration;
-            activity.last_transfer = None;
-        }
-    }
-
-    #[inline]
-    fn collective(&mut self, process: ProcessId, item: &Item, collective: &Collective) {
-        let activity = &mut self.facts.activity[process.0 as usize];
-        activity.uses_graphs |= collective.captured;
-        if collective.captured {
-            return;
-        }
-        let is_waited_for = collective.timing != Timing::HostEnqueue;
-        activity.collectives += 1;
-        activity.has_enqueue_timing |= !is_waited_for;
-        activity.blocked += if is_waited_for && item.ending == Ending::Seen { item.duration } else { 0 };
-        activity.last_transfer = collective.member.zip(collective.peer).filter(|_| !is_waited_for || item.ending != Ending::Seen);
-        self.progress(process, item);
-        self.leave_open(process, item, false, Some(collective));
-        let totals = self.facts.totals.entry(collective.kind).or_default();
-        totals.calls += 1;
-        totals.bytes = totals.bytes.saturating_add(collective.bytes().unwrap_or(0));
-        totals.host_nanos += if item.ending == Ending::Seen && collective.timing != Timing::Device { item.duration } else { 0 };
-        if let Some(result) = collective.result.filter(|_| collective.has_failed()) {
-            self.fail(process, item, result);
-        }
-        let signature = Signature::of(collective);
-        if *self.rhythms.0.get_or_insert(process) == process && self.rhythms.1.len() < MAX_RHYTHMS {
-            let beats = self.rhythms.1.entry((collective.member, signature.clone())).or_default();
-            beats.extend((beats.len() < MAX_BEATS).then_some(item.start));
-        }
-        let Some(member) = collective.member else { return };
-        if let Some(peer) = collective.peer {
-            return self.transfer(member, peer, signature);
-        }
-        let Some(seq) = collective.seq.or_else(|| self.numbering.next(member, collective)) else { return };
-        let series = collective.series().filter(|_| collective.seq.is_some());
-        let (standings, standing) = (&mut self.standings[member.0 as usize], Standing { seq, kind: collective.kind, start: item.start });
-        let before = standings.iter().map(|(_, it)| it).max_by_key(|it| it.start).filter(|_| series.is_some() && !collective.grouped);
-        let signature = Signature { after: before.map(|it| (it.kind, it.seq)), ..signature };
-        match standings.iter_mut().find(|(own, _)| *own == series) {
-            Some((_, known)) if known.seq < seq => *known = standing,
-            Some(_) => {}
-            None => standings.push((series, standing)),
-        }
-        self.meetings.arrive(member, (series, seq), item.start, signature, &mut self.facts);
-    }
-
-    fn transfer(&mut self, member: MemberId, peer: u32, Signature { kind, count, dtype, .. }: Signature) {
-        let Some((communicator, rank)) = self.meta[member].communicator.clone().zip(self.meta[member].rank) else { return };
-        let side = match kind {
-            CollectiveKind::Send => &mut self.facts.channels.entry((communicator, rank, peer)).or_default().sends,
-            _ => &mut self.facts.channels.entry((communicator, peer, rank)).or_default().receives,
-        };
-        (side.member, side.count) = (Some(member), side.count + 1);
-        side.first.extend((side.first.len() < MAX_TRANSFERS).then_some((count, dtype)));
-    }
-
-    fn on_device(&mut self, item: &Item, collective: &Collective) {
-        let totals = self.facts.totals.entry(collective.kind).or_default();
-        totals.device_calls += 1;
-        totals.device_bytes = totals.device_bytes.saturating_add(collective.bytes().unwrap_or(0));
-        totals.device_nanos += item.duration;
-        if let Some((algorithm, bus)) = collective.traffic(self.meta).and_then(|it| Some((it.algorithm, it.bus?))) {
-            totals.traffic = (totals.traffic.0 + algorithm, totals.traffic.1 + bus, totals.traffic.2 + item.duration);
-        }
-    }
+    Ok(Facts { unaligned: numbering.unaligned, ..tally.take(meta) })
 }

@@ -5,23 +5,24 @@
 mod caveats;
 mod error;
 pub mod facts;
-mod fold;
+pub mod fold;
 mod hang;
 mod host_bound;
 pub mod html;
-mod meetings;
+pub mod meetings;
 mod mismatch;
-mod numbering;
+pub mod numbering;
 mod queue;
 mod queue_stall;
 mod report;
 #[cfg(test)]
 mod simulation;
-mod slowdown;
+pub mod slowdown;
 mod stacks;
 mod steps;
 mod straggler;
 mod tables;
+pub mod tally;
 pub mod text;
 
 use facts::Facts;

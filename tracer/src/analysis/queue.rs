@@ -25,19 +25,15 @@ struct Own {
     operators: Vec<(u64, Text, UnixNanos)>,
 }
 
-pub struct Queues<'a> {
-    meta: &'a Metadata,
+#[derive(Default)]
+pub struct Queues {
     processes: BTreeMap<ProcessId, Own>,
 }
 
-impl<'a> Queues<'a> {
-    pub fn new(meta: &'a Metadata) -> Self {
-        Self { meta, processes: BTreeMap::new() }
-    }
-
+impl Queues {
     #[inline]
-    pub fn see(&mut self, item: &Item) {
-        let (meta, process) = (self.meta, self.meta[item.track].process);
+    pub fn see(&mut self, meta: &Metadata, item: &Item) {
+        let process = meta[item.track].process;
         match (&item.body, self.processes.get_mut(&process)) {
             (Body::Queue(task), _) => {
                 let own = self.processes.entry(process).or_default();
@@ -55,8 +51,8 @@ impl<'a> Queues<'a> {
         }
     }
 
-    pub fn finish(self) -> BTreeMap<ProcessId, Queue> {
-        self.processes.into_iter().map(|(process, own)| (process, own.queue)).collect()
+    pub fn take(&mut self) -> BTreeMap<ProcessId, Queue> {
+        self.processes.iter_mut().map(|(&process, own)| (process, std::mem::take(&mut own.queue))).collect()
     }
 }
 

@@ -16,18 +16,14 @@ struct Own {
     readings: [Vec<(UnixNanos, f64)>; 2],
 }
 
-pub struct Steps<'a> {
-    meta: &'a Metadata,
+#[derive(Default)]
+pub struct Steps {
     processes: HashMap<ProcessId, Own>,
 }
 
-impl<'a> Steps<'a> {
-    pub fn new(meta: &'a Metadata) -> Self {
-        Self { meta, processes: HashMap::default() }
-    }
-
+impl Steps {
     #[inline]
-    pub fn see(&mut self, item: &Item, facts: &mut Facts) {
+    pub fn see(&mut self, meta: &Metadata, item: &Item, facts: &mut Facts) {
         let is_wait = match &item.body {
             Body::Call(call) => call.role == CallRole::Synchronize && call.api != Api::CudaDriver,
             Body::Collective(collective) => collective.timing == Timing::HostCompletion,
@@ -36,24 +32,26 @@ impl<'a> Steps<'a> {
         if !is_wait && !matches!(item.body, Body::Range { phase: Some(_), .. } | Body::Counter(_)) || item.ending != Ending::Seen {
             return;
         }
-        let process = self.meta[item.track].process;
+        let process = meta[item.track].process;
         let own = self.processes.entry(process).or_default();
         match item.body {
             Body::Counter(milliseconds) => {
                 let names = [counters::RUN_QUEUE_DELAY, counters::CPU_THROTTLED];
-                let readings = names.iter().position(|&name| name == &self.meta.texts[item.name]).map(|at| &mut own.readings[at]);
+                let readings = names.iter().position(|&name| name == &meta.texts[item.name]).map(|at| &mut own.readings[at]);
                 readings.into_iter().for_each(|readings| readings.push((item.start, milliseconds * 1e6)));
             }
             Body::Range { phase: Some(Phase::DataWait), .. } => own.step.data_wait += item.duration,
             Body::Range { phase: Some(Phase::Forward), .. } => own.step.forward += item.duration,
             Body::Range { phase: Some(Phase::Backward), .. } => own.step.backward += item.duration,
-            Body::Range { .. } => own.end_step(item, self.meta, process, facts.steps.entry(process).or_default()),
+            Body::Range { .. } => own.end_step(item, meta, process, facts.steps.entry(process).or_default()),
             _ => own.step.synchronization += item.duration,
         }
     }
 
-    pub fn finish(self, facts: &mut Facts) {
-        for (process, Own { readings, .. }) in self.processes {
+    pub fn finish(&mut self, facts: &mut Facts) {
+        /// Enough for a step that is under way.
+        const MAX_CARRIED: usize = 64;
+        for (&process, Own { readings, .. }) in &mut self.processes {
             let total = readings[0].first().zip(readings[0].last()).filter(|_| readings[0].len() > 1);
             // The first reading comes a little after the start, so the rate is spread over all that was seen.
             let watched = facts.of(process).first.zip(facts.of(process).last).map(|(first, last)| last.since(first));
@@ -64,6 +62,7 @@ impl<'a> Steps<'a> {
                 let growth = |readings| Some((at(readings, step.end)? - at(readings, start)?).max(0.0) as u64);
                 (step.run_queue, step.throttled) = (growth(&readings[0]), growth(&readings[1]));
             }
+            readings.iter_mut().for_each(|readings| _ = readings.drain(..readings.len().saturating_sub(MAX_CARRIED)));
         }
         facts.steps.retain(|_, steps| !steps.is_empty());
     }

@@ -32,3 +32,13 @@ pub fn reading() -> ClockReading {
     });
     tries.min_by_key(|(width, _)| *width).expect("there are four").1
 }
+
+/// How far the wall clock may be off, in nanoseconds, if NTP keeps it.
+pub fn wall_error() -> Option<u64> {
+    // SAFETY: `timex` is plain numbers, so zeros are valid, and with no mode set the call only fills it in.
+    let (state, answer) = unsafe {
+        let mut answer: libc::timex = std::mem::zeroed();
+        (libc::adjtimex(&raw mut answer), answer)
+    };
+    (0..libc::TIME_ERROR).contains(&state).then_some(answer.maxerror.unsigned_abs() * 1000)
+}

@@ -3,16 +3,28 @@
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use super::{note, print, print_json};
 use crate::output::{self, Output, OutputError};
-use crate::{analysis, input};
+use crate::fleet::{self, Client, Server};
+use crate::replay::cohort::Choice;
+use crate::{analysis, input, units};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Recordings, Kineto traces, trace_view.json files, msprof folders, or folders of these
-    #[arg(required = true, value_name = "INPUT")]
+    #[arg(required_unless_present = "clickhouse", value_name = "INPUT")]
     inputs: Vec<PathBuf>,
+    /// Ask the ClickHouse that the agents ship to, such as http://db:8123
+    #[arg(long, value_name = "URL", requires = "job", conflicts_with = "inputs")]
+    clickhouse: Option<String>,
+    /// The job, of the several in ClickHouse or in an agent's folder [default for a folder: the latest]
+    #[arg(long, value_name = "ID")]
+    job: Option<String>,
+    /// With --clickhouse: how far to look back from the job's last call
+    #[arg(long, default_value = "5m", value_parser = units::duration, requires = "clickhouse")]
+    last: Duration,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -32,9 +44,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         output::refuse_inputs(page, &[&args.inputs[..], &args.baseline].concat())?;
         Output::check(page)?;
     }
-    let load = |paths: &[PathBuf]| input::load(paths, &input::Options::default());
-    let baseline = (!args.baseline.is_empty()).then(|| load(&args.baseline)).transpose()?;
-    let report = analysis::analyze(&load(&args.inputs)?, baseline.as_ref())?;
+    let load = |paths: &[PathBuf], choice| input::load(paths, &input::Options { choice, ..Default::default() });
+    let baseline = (!args.baseline.is_empty()).then(|| load(&args.baseline, Choice::Latest)).transpose()?;
+    let report = match args.clickhouse.as_ref().zip(args.job.as_ref()) {
+        Some((url, job)) => fleet::analyze(&Client::new(&Server::at(url))?, job, args.last, baseline.as_ref())?,
+        None => analysis::analyze(&load(&args.inputs, args.job.map_or(Choice::Latest, Choice::Job))?, baseline.as_ref())?,
+    };
     if args.json { print_json(&report)? } else { print(analysis::text::full(&report))? };
     if let Some(path) = &args.html {
         let mut page = Output::create(path)?;

@@ -44,7 +44,7 @@ pub struct Summary {
 /// The inner failure is one that came after the capture had started.
 pub fn trace(subject: Subject, capture: Capture) -> anyhow::Result<(anyhow::Result<Summary>, Recorded)> {
     let destination = Destination::new(&capture.output)?;
-    let inputs = input::Options { diagnostics: capture.diagnostics.clone() };
+    let inputs = input::Options { diagnostics: capture.diagnostics.clone(), ..Default::default() };
     let mut outputs = Outputs { destination: &destination, by_window: capture.follow_profiler, written: Vec::new() };
     let is_running = matches!(subject, Subject::Running(_));
     let mut console = Console::new(is_running);

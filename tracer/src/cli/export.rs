@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use super::{note, warn};
 use crate::export::{self, Format, Moment, Ranks};
 use crate::input;
+use crate::replay::cohort::Choice;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,16 +28,19 @@ pub struct Args {
     /// Keep only these ranks, such as 0,2-5
     #[arg(long, value_name = "LIST")]
     ranks: Option<Ranks>,
+    /// Keep only this job, of the several in an agent's folder
+    #[arg(long, value_name = "ID")]
+    job: Option<String>,
     /// Write a record of each step of the Ascend correlation to this folder
     #[arg(long, value_name = "DIR")]
     diagnostics: Option<PathBuf>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let Args { inputs, output, format, from, to, ranks, diagnostics } = args;
+    let Args { inputs, output, format, from, to, ranks, job, diagnostics } = args;
     let options = export::Options { format, from, to, ranks, inputs };
     options.check(&output)?;
-    let timeline = input::load(&options.inputs, &input::Options { diagnostics })?;
+    let timeline = input::load(&options.inputs, &input::Options { diagnostics, choice: job.map_or(Choice::All, Choice::Job) })?;
     timeline.meta.warnings.iter().for_each(warn);
     let written = export::write(&timeline, &output, &options)?;
     written.warnings.iter().for_each(warn);

@@ -9,12 +9,14 @@ use clap::{Parser, Subcommand};
 use crate::analysis::Report;
 use crate::units::printable;
 
+mod agent;
 mod analyze;
 mod attach;
 mod doctor;
 mod export;
 #[cfg(feature = "lab")]
 mod lab;
+mod manual;
 mod options;
 mod probes;
 mod run;
@@ -45,8 +47,13 @@ enum Command {
     Probes(probes::Args),
     /// Prove the Ascend chain from operator to device task, on a live job
     Validate(validate::Args),
+    /// Watch the jobs of this host for good: history, metrics, and shipping to ClickHouse
+    Agent(agent::Args),
     /// Check whether this host can trace, and if not, say the fix
     Doctor(doctor::Args),
+    /// Write the man pages and the shell completions into a folder
+    #[command(hide = true)]
+    Manual(manual::Args),
     #[command(hide = true, name = crate::session::launch::HOLD)]
     Hold(run::Hold),
     #[command(hide = true, name = crate::plugins::SERVE)]
@@ -68,6 +75,8 @@ pub fn main() -> ExitCode {
         Command::Analyze(args) => analyze::run(args),
         Command::Probes(args) => probes::run(args),
         Command::Validate(args) => validate::run(args),
+        Command::Agent(args) => agent::run(args),
+        Command::Manual(args) => manual::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::ServePlugin(args) => run::serve_plugin(args),
         Command::Hold(args) => Ok(run::hold(args)),

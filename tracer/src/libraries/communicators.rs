@@ -5,13 +5,14 @@ use std::hash::BuildHasher;
 
 use foldhash::HashMap;
 use foldhash::quality::FixedState;
+use serde::{Deserialize, Serialize};
 
 use crate::timeline::{
     Collective, CollectiveKind, CommLibrary, Ending, Item, Member, MemberId, Metadata, ProcessId, Timing, UnixNanos,
 };
 
 /// What a live object says of itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Identity {
     pub library: CommLibrary,
     pub address: u64,
@@ -21,16 +22,19 @@ pub struct Identity {
     pub size: u32,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sample {
     pub kind: CollectiveKind,
     pub start: UnixNanos,
     pub end: UnixNanos,
 }
 
-#[derive(Clone, Debug, Default)]
+/// Agents store this as JSON.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Evidence {
     pub id: Option<u64>,
+    pub address: u64,
     /// No other communicator has this id.
     pub is_unique: bool,
     /// Equal on all members where it is known, such as a digest of who they are.
@@ -57,9 +61,9 @@ pub fn digest(value: impl std::hash::Hash) -> u64 {
 impl Communicators {
     pub fn member(&mut self, meta: &mut Metadata, process: ProcessId, identity: Identity) -> MemberId {
         *self.live.entry((process, identity)).or_insert_with(|| {
-            let Identity { library, id, rank, size, .. } = identity;
+            let Identity { library, id, rank, size, address } = identity;
             let member = meta.add_member(Member::new(process, library, Some(rank), Some(size)));
-            self.evidence.insert(member, Evidence { id, ..Evidence::default() });
+            self.evidence.insert(member, Evidence { id, address, ..Evidence::default() });
             member
         })
     }

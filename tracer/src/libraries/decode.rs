@@ -1,6 +1,6 @@
 //! What a decoder is given: calls, already paired, and the state that the libraries of one process share.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
@@ -13,7 +13,7 @@ use crate::timeline::{
 };
 
 /// Turns the calls of one group in one process into items. It holds only what is still open.
-pub trait Decoder {
+pub trait Decoder: Send {
     fn enter(&mut self, _entry: &Event, _context: &mut Context) {}
     /// Every call that entered leaves, whether or not its end was seen.
     fn leave(&mut self, call: Call, context: &mut Context);
@@ -41,7 +41,7 @@ impl Site {
 
 /// A hit that can be kept.
 pub struct Event {
-    pub site: Rc<Site>,
+    pub site: Arc<Site>,
     pub time: UnixNanos,
     /// Bit `i` is set if field `i` is an integer.
     is_int: u64,
@@ -51,7 +51,7 @@ pub struct Event {
 
 impl Event {
     #[inline]
-    pub fn new(site: Rc<Site>, time: UnixNanos, values: &[Value]) -> Self {
+    pub fn new(site: Arc<Site>, time: UnixNanos, values: &[Value]) -> Self {
         let mut event = Self { site, time, is_int: 0, ints: SmallVec::from_elem(0, values.len()), bytes: Vec::new() };
         for (index, value) in values.iter().enumerate() {
             match *value {

@@ -84,6 +84,10 @@ pub enum Record {
         process: u32,
         time: MonotonicNanos,
     },
+    /// It was only looked at, and no more will be said of it.
+    Forget {
+        process: u32,
+    },
     /// The capture ended in good order.
     End {
         time: MonotonicNanos,

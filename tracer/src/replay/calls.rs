@@ -1,6 +1,6 @@
 //! Pairs entries with exits on each thread, by the frame that both report.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 
@@ -14,7 +14,7 @@ const STACK_BYTES: u64 = 8 << 20;
 const MAX_DEPTH: usize = 4096;
 
 pub struct Attached {
-    pub sites: Rc<[Rc<Site>]>,
+    pub sites: Arc<[Arc<Site>]>,
     pub decoder: Box<dyn Decoder>,
 }
 

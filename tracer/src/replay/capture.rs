@@ -1,7 +1,6 @@
 //! The records and hits of one capture, in order.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -43,12 +42,28 @@ pub struct CaptureReplay {
     /// Frames are missing from here until the next moment on record.
     damaged_since: Option<UnixNanos>,
     processes: HashMap<u32, Calls>,
-    probes: HashMap<u32, (Arc<Description>, Rc<[Rc<Site>]>)>,
+    probes: HashMap<u32, (Arc<Description>, Arc<[Arc<Site>]>)>,
     attachments: BTreeMap<u32, Attachment>,
     plugins: plugin::Plugins,
+    left_out: Vec<u32>,
 }
 
 impl CaptureReplay {
+    /// Passes over these processes, which are in order.
+    pub fn without(left_out: Vec<u32>) -> Self {
+        Self { left_out, ..Self::default() }
+    }
+
+    /// The gaps so far have been handed on, so no later loss widens one.
+    pub fn close_gaps(&mut self) {
+        self.attachments.values_mut().for_each(|attachment| attachment.last_loss = None);
+    }
+
+    /// Each probe set that is on, and since when.
+    pub fn live_sets(&self) -> impl Iterator<Item = (&str, UnixNanos)> {
+        self.attachments.values().filter_map(|it| Some((&*it.set, it.on_since?)))
+    }
+
     pub fn frame(&mut self, frame: &Frame, world: &mut World) {
         match self.next_frame {
             // The same file was given twice.
@@ -127,7 +142,7 @@ impl CaptureReplay {
                 world.output.builder.meta[self.host?].clock.add(host.clock);
                 self.latest = self.latest.max(world.output.builder.meta[self.host?].clock.unix(host.clock.monotonic));
             }
-            Record::Process(process) => {
+            Record::Process(process) if self.left_out.binary_search(&process.id).is_err() => {
                 let id = world.process(self.host?, process);
                 self.processes.entry(process.id).or_insert_with(|| Calls::new(id));
             }
@@ -142,7 +157,7 @@ impl CaptureReplay {
             }
             Record::Probes { id, description } if !self.probes.contains_key(id) => {
                 let texts = &mut world.output.builder.meta.texts;
-                let sites = description.sites.iter().map(|site| Rc::new(Site::new(site, texts))).collect();
+                let sites = description.sites.iter().map(|site| Arc::new(Site::new(site, texts))).collect();
                 self.probes.insert(*id, (description.clone(), sites));
             }
             Record::Attach { id, process, probes } if !self.attachments.contains_key(id) => {
@@ -183,7 +198,7 @@ impl CaptureReplay {
                 self.lose(attachment, (from, to), count, world);
             }
             Record::Gap { process, set, from, to, cause } => {
-                let (from, to, process) = (self.unix(*from, world)?, self.unix(*to, world)?, self.process(*process));
+                let (from, to, process) = (self.unix(*from, world)?, self.unix(*to, world)?, Some(self.process(*process)?));
                 world.output.builder.meta.gaps.push(Gap { process, set: set.clone(), from, to, cause: *cause, lost: 0 });
             }
             &Record::Scheduling { process, time, run_queue_nanos, throttled_nanos } => {
@@ -204,6 +219,7 @@ impl CaptureReplay {
                 let (time, process) = (self.unix(time, world)?, self.processes.remove(&process)?.process);
                 world.output.builder.meta[process].exited = Some(time);
             }
+            Record::Forget { process } => _ = self.processes.remove(process),
             &Record::End { time, overhead } => {
                 let meta = &mut world.output.builder.meta;
                 meta.overhead = overhead.into_iter().chain(meta.overhead).reduce(f64::max);
@@ -266,7 +282,7 @@ impl CaptureReplay {
     }
 }
 
-fn look_at(process: ProcessId, time: UnixNanos, mut look: Look, world: &mut World) {
+pub fn look_at(process: ProcessId, time: UnixNanos, mut look: Look, world: &mut World) {
     let (meta, communicators) = (&mut world.output.builder.meta, &mut world.output.communicators);
     for comm in &mut look.nccl {
         let (address, id, rank, size) = (comm.address, Some(comm.id), comm.rank, comm.size);

@@ -2,6 +2,7 @@
 
 mod calls;
 mod capture;
+pub mod cohort;
 mod drift;
 mod plugin;
 mod ranks;
@@ -13,7 +14,8 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-pub use capture::CaptureReplay;
+pub use capture::{CaptureReplay, look_at};
+use cohort::{Census, Choice, NoSuchJob};
 pub use drift::Drift;
 use foldhash::HashMap;
 
@@ -29,6 +31,8 @@ pub enum ReplayError {
     #[error("{} is a recording with no whole frame, so it holds nothing\n  Record again, or copy the file again.", .0.display())]
     Empty(PathBuf),
     #[error(transparent)]
+    Job(#[from] NoSuchJob),
+    #[error(transparent)]
     Spill(#[from] SpillError),
 }
 
@@ -42,13 +46,13 @@ pub struct World {
 }
 
 impl World {
-    fn host(&mut self, record: &HostRecord) -> HostId {
+    pub fn host(&mut self, record: &HostRecord) -> HostId {
         let host = Host { name: record.name.clone(), boot_id: Some(record.boot_id.clone()), ..Host::default() };
         let key = (record.name.clone(), record.boot_id.clone());
         *self.hosts.entry(key).or_insert_with(|| self.output.builder.meta.add_host(host))
     }
 
-    fn process(&mut self, host: HostId, record: &ProcessRecord) -> ProcessId {
+    pub fn process(&mut self, host: HostId, record: &ProcessRecord) -> ProcessId {
         let meta = &mut self.output.builder.meta;
         let new = || meta.add_process(Process::new(host, record.pid.into(), ""));
         let id = *self.processes.entry((host, record.pid, record.started)).or_insert_with(new);
@@ -56,6 +60,12 @@ impl World {
         meta[id].labels.clone_from(&record.labels);
         self.records.insert(id, record.clone());
         id
+    }
+
+    /// Its rank, by all the evidence so far.
+    pub fn rank_of(&mut self, process: ProcessId) -> Option<u32> {
+        ranks::assign(&mut self.output.builder.meta, &self.records);
+        self.output.builder.meta[process].rank
     }
 
     /// Works out ranks and communicators from all the evidence so far.
@@ -68,7 +78,7 @@ impl World {
 }
 
 /// The timeline so far, and what must still be done to its items.
-pub fn load(paths: &[PathBuf], tolerate_empty: impl Fn(&Path) -> bool) -> Result<(Builder, Drift), ReplayError> {
+pub fn load(paths: &[PathBuf], choice: &Choice, tolerate_empty: impl Fn(&Path) -> bool) -> Result<(Builder, Drift), ReplayError> {
     let failed = |path: &Path| {
         let path = path.to_owned();
         move |cause: ReadError| ReplayError::Read { path, cause }
@@ -85,11 +95,19 @@ pub fn load(paths: &[PathBuf], tolerate_empty: impl Fn(&Path) -> bool) -> Result
         }
     }
     ordered.sort();
+    let mut census = Census::default();
+    for (_, _, path) in ordered.iter().filter(|_| *choice != Choice::All) {
+        let mut frames = open(path)?;
+        while frames.next_frame().map_err(ReadError::from).map_err(failed(path))?.is_some_and(|frame| census.see(&frame, choice)) {}
+    }
+    let (left_out, note) = census.left_out(choice)?;
+    note.into_iter().for_each(|note| world.output.builder.meta.warn(note));
     let mut captures: BTreeMap<u64, (CaptureReplay, &Path)> = BTreeMap::new();
     for (_, _, path) in ordered {
         let mut frames = open(path)?;
         while let Some(frame) = frames.next_frame().map_err(ReadError::from).map_err(failed(path))? {
-            captures.entry(frame.capture).or_insert_with(|| (CaptureReplay::default(), path)).0.frame(&frame, &mut world);
+            let left_out = left_out.range((frame.capture, 0)..=(frame.capture, u32::MAX)).map(|&(_, process)| process);
+            captures.entry(frame.capture).or_insert_with(|| (CaptureReplay::without(left_out.collect()), path)).0.frame(&frame, &mut world);
             world.output.failure.take().map_or(Ok(()), Err)?;
         }
         if frames.skipped > 0 {

@@ -11,7 +11,7 @@ use crate::timeline::{HostId, Metadata, ProcessId};
 /// What a process's environment says: which variable, the rank, and the job's size.
 type Claim = (usize, u32, Option<u32>);
 
-fn claim(record: &ProcessRecord) -> Option<Claim> {
+pub fn claim(record: &ProcessRecord) -> Option<Claim> {
     let number = |variable| record.environment.get(variable)?.parse().ok();
     RANKS.iter().enumerate().find_map(|(index, &(rank, size))| Some((index, number(rank)?, number(size))))
 }

@@ -31,7 +31,8 @@ impl Job {
         let ranks = host * 8..self.ranks.min(host * 8 + 8);
         for id in ranks.clone() {
             let environment = [("RANK", id), ("WORLD_SIZE", self.ranks)].map(|(key, value)| (key.into(), value.to_string())).into();
-            sink.record(&Record::Process(ProcessRecord { id, pid: 100 + id, inner_pid: 100 + id, environment, ..ProcessRecord::default() }));
+            let labels = [("job".into(), format!("made-up-{}", self.ranks))].into();
+            sink.record(&Record::Process(ProcessRecord { id, pid: 100 + id, inner_pid: 100 + id, environment, labels, ..ProcessRecord::default() }));
             sink.record(&Record::Attach { id, process: id, probes: 0 });
             sink.record(&Record::On { attachment: id, time: MonotonicNanos(0) });
         }
@@ -66,7 +67,7 @@ mod tests {
     fn replay(bytes: &[u8]) -> Option<Outcome> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
-        let timeline = crate::replay::load(&[file.path().into()], |_| false).ok()?.0.finish().unwrap();
+        let timeline = crate::replay::load(&[file.path().into()], &Default::default(), |_| false).ok()?.0.finish().unwrap();
         let calls = timeline.items().map(Result::unwrap).filter_map(|item| {
             let Body::Collective(call) = item.body else { return None };
             Some((item.start, timeline.meta[call.member?].rank, call.elements_in, call.seq))

@@ -9,8 +9,9 @@ use crate::recording::{HostRecord, ProcessRecord, Record};
 use crate::target::labels;
 use crate::target::process::{Namespace, Process};
 
+/// In a pod, the kernel's name is the pod's and not the node's, so `TRACER_HOST` can give another.
 pub fn host_name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into()
+    std::env::var("TRACER_HOST").unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into())
 }
 
 pub fn host() -> HostRecord {

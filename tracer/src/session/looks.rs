@@ -53,6 +53,15 @@ impl Looks {
         self.collect(|observer| observer.finish(since))
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.observers.iter().all(|(_, observer)| observer.is_idle())
+    }
+
+    /// In place of each look that is still owed, one that says so.
+    pub fn give_up(&mut self) -> Vec<Record> {
+        self.collect(|observer| observer.give_up().into_iter().collect())
+    }
+
     fn collect(&mut self, take: impl Fn(&mut Observer) -> Vec<crate::timeline::snapshot::Look>) -> Vec<Record> {
         let looks = self.observers.iter_mut().flat_map(|(id, observer)| {
             take(observer).into_iter().map(|look| Record::Look { process: *id, look: Box::new(look) })

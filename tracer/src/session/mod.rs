@@ -14,6 +14,7 @@ mod traced;
 
 use std::fs::File;
 use std::path::Path;
+use std::time::Duration;
 
 use catalog::Catalog;
 use looks::Looks;
@@ -47,10 +48,17 @@ pub struct Settings {
     pub follow: Vec<Selector>,
     /// Record only the processes that have probes.
     pub is_picky: bool,
-    /// Sets that are off for now.
-    pub resting: Vec<&'static str>,
+    pub sampling: Option<Sampling>,
     /// The probes have been turned on.
     pub is_live: bool,
+}
+
+/// Sets that run only now and then, on what the others leave of the budget.
+#[derive(Clone, Debug)]
+pub struct Sampling {
+    pub sets: Vec<&'static str>,
+    pub period: Duration,
+    pub is_resting: bool,
 }
 
 impl Settings {
@@ -58,8 +66,12 @@ impl Settings {
         Some(self.max_overhead.unwrap_or(HOT_SHARE)).filter(|&share| share < 1.0)
     }
 
+    /// Whether it is among the first to give way.
     fn budgets(&self, attachment: &Attachment) -> bool {
-        self.max_overhead.is_some() || traced::is_hot(attachment)
+        match &self.sampling {
+            Some(sampling) => sampling.sets.contains(&&*attachment.group.description.set),
+            None => self.max_overhead.is_some() || traced::is_hot(attachment),
+        }
     }
 }
 
@@ -130,8 +142,8 @@ impl<S: Sink + 'static> Session<S> {
         self.switch();
     }
 
-    pub fn rest(&mut self, sets: Vec<&'static str>) {
-        self.placer.settings.resting = sets;
+    pub fn rest(&mut self, is_resting: bool) {
+        self.placer.settings.sampling.iter_mut().for_each(|sampling| sampling.is_resting = is_resting);
         self.switch();
     }
 
@@ -156,8 +168,10 @@ impl<S: Sink + 'static> Session<S> {
         self.placer.capture.with_sink(act)
     }
 
-    /// Starts a look at the recorded processes that are wanted.
-    pub fn look(&mut self, looks: &mut Looks, is_wanted: impl Fn(&Traced) -> bool) {
+    /// Starts a look at the recorded processes that are wanted. Returns the numbers of the descendants that this
+    /// puts on record.
+    pub fn look(&mut self, looks: &mut Looks, is_wanted: impl Fn(&Traced) -> bool) -> Vec<u32> {
+        let first = self.ids + 1;
         let wanted = self.processes.iter().filter(|traced| traced.is_announced && is_wanted(traced));
         let known: Vec<_> = wanted.map(|traced| (traced.id, traced.process.clone())).collect();
         let new_id = || {
@@ -165,6 +179,7 @@ impl<S: Sink + 'static> Session<S> {
             self.ids
         };
         looks.ask(&known, new_id).into_iter().for_each(|record| self.record(record));
+        (first..=self.ids).collect()
     }
 
     /// Keeps to the budget, and follows the processes as they load libraries, start others and exit.
@@ -190,7 +205,7 @@ impl<S: Sink + 'static> Session<S> {
         let mut most = 0;
         for traced in &mut self.processes {
             let spent = traced.count(&mut self.placer.capture, &self.placer.settings);
-            traced.budget.iter_mut().for_each(|budget| budget.spend(spent.budgeted, now));
+            traced.spend(&spent, now);
             most = most.max(spent.other);
         }
         self.second.1 += most;
@@ -203,7 +218,7 @@ impl<S: Sink + 'static> Session<S> {
     }
 
     fn judge(&mut self, share: f64) {
-        if share > NOTABLE_SHARE {
+        if share > NOTABLE_SHARE && self.placer.settings.max_overhead.is_none() {
             self.warn("the default probes take more than 2% of a thread's time; --max-overhead holds them to a share".into());
         }
     }
@@ -215,11 +230,12 @@ impl<S: Sink + 'static> Session<S> {
         for traced in self.processes.iter_mut().filter(|_| settings.is_live) {
             let mut attachments = std::mem::take(&mut traced.attachments);
             let (wanted, mut unwanted): (Vec<_>, Vec<_>) = attachments.iter_mut().partition(|it| traced.may_run(it, settings));
-            if traced.budget.as_ref().is_some_and(|budget| budget.is_paused) && unwanted.iter().any(|it| it.is_on) {
+            if unwanted.iter().any(|it| it.is_on && traced.is_over_budget(it, settings)) {
                 let share = settings.share().unwrap_or(1.0) * 100.0;
+                let option = if settings.sampling.is_some() { "max_overhead" } else { "--max-overhead" };
                 warnings.push(format!(
                     "probes were paused at times, to keep their overhead to {share}% of a thread's time, and each pause \
-                     is a gap; --max-overhead sets that budget"
+                     is a gap; {option} sets that budget"
                 ));
             }
             capture.turn_off(unwanted.iter_mut().map(|it| &mut **it), true);

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 
@@ -14,6 +15,9 @@ use crate::target::files::Version;
 use crate::target::maps::Inode;
 use crate::target::process::Process;
 use crate::timeline::MonotonicNanos;
+
+/// Over this long a budget's share holds. Shorter would mean more gaps, and more time spent placing probes.
+const PERIOD: Duration = Duration::from_secs(1);
 
 pub struct Traced {
     pub id: u32,
@@ -28,7 +32,9 @@ pub struct Traced {
     /// An upper bound on what the probes have cost its busiest thread.
     pub cost_nanos: u64,
     pub is_announced: bool,
-    pub(super) budget: Option<Budget>,
+    budget: Option<Budget>,
+    /// Under sampling, the budget of the sets that are otherwise always on.
+    reserve: Option<Budget>,
     /// The kilobytes of code that it had mapped when it was last looked at, and when that was.
     pub(super) code: (Option<(u64, u64)>, MonotonicNanos),
     pub(super) scanned_at: MonotonicNanos,
@@ -49,6 +55,7 @@ impl Traced {
     pub fn new(id: u32, process: Process, settings: &Settings) -> Option<Self> {
         let (record, now) = (describe::process(id, &process)?, clock::now());
         let (attachments, seen, probed, companions, threads) = Default::default();
+        let budget = |period| settings.share().map(|share| Budget::new(share, period, now));
         Some(Self {
             id,
             process: Arc::new(process),
@@ -60,7 +67,8 @@ impl Traced {
             events: 0,
             cost_nanos: 0,
             is_announced: false,
-            budget: settings.share().map(|share| Budget::new(share, now)),
+            budget: budget(settings.sampling.as_ref().map_or(PERIOD, |sampling| sampling.period)),
+            reserve: settings.sampling.as_ref().and_then(|sampling| budget(sampling.period)),
             code: (None, now),
             scanned_at: now,
             threads,
@@ -84,8 +92,19 @@ impl Traced {
     }
 
     pub fn may_run(&self, attachment: &Attachment, settings: &Settings) -> bool {
-        let is_over_budget = settings.budgets(attachment) && self.budget.as_ref().is_some_and(|budget| budget.is_paused);
-        !is_over_budget && !settings.resting.contains(&&*attachment.group.description.set)
+        let is_resting = settings.sampling.as_ref().is_some_and(|it| it.is_resting) && settings.budgets(attachment);
+        !is_resting && !self.is_over_budget(attachment, settings)
+    }
+
+    pub fn is_over_budget(&self, attachment: &Attachment, settings: &Settings) -> bool {
+        let budget = if settings.budgets(attachment) { &self.budget } else { &self.reserve };
+        budget.as_ref().is_some_and(|budget| budget.is_paused)
+    }
+
+    pub fn spend(&mut self, spent: &Spent, now: MonotonicNanos) {
+        let reserved = self.reserve.as_ref().map_or(0, |_| spent.other);
+        self.reserve.iter_mut().for_each(|reserve| reserve.spend(reserved, now));
+        self.budget.iter_mut().for_each(|budget| budget.spend(spent.budgeted + reserved, now));
     }
 
     /// Counts the hits since the last call, and records the threads that are new among them.

@@ -59,11 +59,19 @@ impl Observer {
     /// Every look that is owed, or in place of the rest, one that says why not.
     pub fn finish(&mut self, since: Instant) -> Vec<Look> {
         let mut looks = self.take(since + PATIENCE);
-        if std::mem::take(&mut self.owed) > 0 {
-            let notes = vec!["its memory could not be read in time, as when a driver is stuck".into()];
-            looks.push(Look { at: clock::now(), state: state(&self.process, "stat"), notes, ..Look::default() });
-        }
+        looks.extend(self.give_up());
         looks
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.owed == 0
+    }
+
+    pub fn give_up(&mut self) -> Option<Look> {
+        (std::mem::take(&mut self.owed) > 0).then(|| {
+            let notes = vec!["its memory could not be read in time, as when a driver is stuck".into()];
+            Look { at: clock::now(), state: state(&self.process, "stat"), notes, ..Look::default() }
+        })
     }
 }
 

@@ -197,7 +197,7 @@ impl Process {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Observed {
     pub set: String,
     pub from: UnixNanos,

@@ -44,6 +44,11 @@ impl Builder {
         self.items.push((item.start.0, u64::MAX - item.duration), item)
     }
 
+    /// The items that were pushed since the last call.
+    pub fn take_items(&mut self) -> Result<Sorted<Item>, SpillError> {
+        std::mem::take(&mut self.items).finish()
+    }
+
     pub fn finish(self) -> Result<Timeline, SpillError> {
         Ok(Timeline { meta: self.meta, items: self.items.finish()? })
     }

@@ -17,6 +17,14 @@ pub struct Texts {
 }
 
 impl Texts {
+    pub fn shared(&self, text: Text) -> Arc<str> {
+        self.by_number[text.0 as usize].clone()
+    }
+
+    pub fn count(&self) -> usize {
+        self.by_number.len()
+    }
+
     pub fn intern(&mut self, text: &str) -> Text {
         if let Some(&known) = self.by_text.get(text) {
             return known;

@@ -2,6 +2,7 @@
 
 mod drain;
 mod fuzz;
+mod ship;
 mod skew;
 mod synthesize;
 
@@ -19,6 +20,8 @@ pub enum Command {
     Skew(skew::Args),
     /// Write the recording of a made-up NCCL job
     Synthesize(synthesize::Args),
+    /// Ship a made-up job, or recordings, to ClickHouse as agents would
+    Ship(ship::Args),
     /// Time the path from a full ring to the disk
     Drain(drain::Args),
     /// Time the import of inputs
@@ -32,6 +35,7 @@ pub fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Dump { recording } => dump(File::open(recording)?),
         Command::Skew(args) => skew::run(args),
         Command::Synthesize(args) => synthesize::run(args),
+        Command::Ship(args) => ship::run(args),
         Command::Drain(args) => drain::run(args),
         Command::Load { inputs } => crate::input::load(&inputs, &Default::default()).map(drop).map_err(Into::into),
         Command::Fuzz(args) => fuzz::run(args),

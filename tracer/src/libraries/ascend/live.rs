@@ -67,7 +67,11 @@ impl Finder {
         let Some((table, layout)) = self.known else {
             return look.notes.push("the task queue's layout could not be derived".into());
         };
-        let queues = self.queues.get_or_insert_with(|| scan::words(process, |_, word| word == table).0);
+        let queues = self.queues.get_or_insert_with(|| {
+            let (found, is_whole) = scan::word(process, table);
+            look.notes.extend((found.is_empty() && !is_whole).then(|| "not all memory was searched for task queues".into()));
+            found
+        });
         look.queues.extend(queues.iter().filter_map(|&queue| read(process, queue, layout)));
     }
 }

@@ -45,7 +45,7 @@ impl Finder {
             return Vec::new();
         };
         let found = self.scanned.get_or_insert_with(|| {
-            let (mut found, is_whole) = scan::words(process, |_, word| word == magic);
+            let (mut found, is_whole) = scan::word(process, magic);
             look.notes.extend((!is_whole).then(|| "not all memory was searched for NCCL communicators".into()));
             found.truncate(MAX_COMMUNICATORS);
             found

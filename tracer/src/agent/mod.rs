@@ -1,0 +1,192 @@
+//! The daemon of one host: it finds jobs, keeps their history, serves metrics, and ships rows to ClickHouse.
+
+mod config;
+mod harvest;
+mod history;
+mod live;
+mod metrics;
+mod server;
+mod spool;
+mod stalls;
+mod watch;
+
+use std::fs::File;
+use std::io;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use config::Config;
+use config::ConfigError;
+use harvest::Harvest;
+#[cfg(feature = "lab")]
+pub use live::Live;
+use metrics::Metrics;
+use server::Server;
+use spool::Spool;
+use tokio::signal::unix::{SignalKind, signal};
+use watch::Watch;
+
+use crate::capture::CaptureError;
+use crate::fleet::{Batch, Client, ClientError, Note};
+use crate::output::{self, OutputError};
+
+const HARVEST_EVERY: Duration = Duration::from_secs(1);
+const MAX_BATCH_BYTES: usize = 8 << 20;
+/// As it stops, it waits this long for the spool to empty. The rest goes after its next start.
+const LAST_SHIPMENT: Duration = Duration::from_secs(2);
+
+#[derive(Debug, thiserror::Error)]
+pub enum AgentError {
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error(transparent)]
+    Capture(#[from] CaptureError),
+    #[error(transparent)]
+    Client(#[from] ClientError),
+    #[error(transparent)]
+    Output(#[from] OutputError),
+    #[error("cannot use {}: {cause}\n  Set `data_dir` to a folder that the agent may write to.", path.display())]
+    Folder { path: PathBuf, cause: io::Error },
+    #[error("another agent is using {}\n  Stop it, or give this one a `data_dir` of its own.", .0.display())]
+    Busy(PathBuf),
+    #[error("cannot listen on {address}: {cause}\n  Set `listen` to a free address.")]
+    Listen { address: SocketAddr, cause: io::Error },
+    #[error("`data_dir` cannot change while the agent runs\n  Restart it.")]
+    Moved,
+    #[error("cannot wait for signals: {0}")]
+    Signals(#[from] io::Error),
+}
+
+impl AgentError {
+    fn at(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Folder { path: path.into(), cause }
+    }
+}
+
+struct Agent<T> {
+    config: Config,
+    tell: T,
+    metrics: Metrics,
+    server: Server,
+    /// `None` while the kill switch is there.
+    watch: Option<Watch>,
+    spool: Option<Spool>,
+    batch: Batch,
+    harvested: Instant,
+    shipped: Instant,
+    is_dropping: bool,
+}
+
+/// Runs until SIGINT or SIGTERM. `tell` takes the lines of its log.
+pub fn run(config: Config, path: &Path, tell: impl Fn(String)) -> Result<(), AgentError> {
+    output::create_dir(&config.data_dir)?;
+    let lock = File::open(&config.data_dir).map_err(AgentError::at(&config.data_dir))?;
+    lock.try_lock().map_err(|_| AgentError::Busy(config.data_dir.clone()))?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut hangup = signal(SignalKind::hangup())?;
+        let mut agent = Agent::start(config, tell).await?;
+        loop {
+            let wait = agent.tick()?;
+            tokio::select! {
+                _ = interrupt.recv() => break,
+                _ = terminate.recv() => break,
+                _ = hangup.recv() => if let Err(error) = agent.reload(path).await {
+                    agent.metrics.reload_failures.inc();
+                    (agent.tell)(format!("warning: the old settings stay: {error}"));
+                },
+                () = tokio::time::sleep(wait) => {}
+            }
+        }
+        agent.detach();
+        let stopping = Instant::now();
+        while agent.spool.as_ref().is_some_and(|spool| !spool.is_empty()) && stopping.elapsed() < LAST_SHIPMENT {
+            tokio::time::sleep(LAST_SHIPMENT / 100).await;
+        }
+        Ok(())
+    })
+}
+
+async fn listen(address: SocketAddr, metrics: &Metrics) -> Result<Server, AgentError> {
+    Server::start(address, metrics.registry.clone()).await.map_err(|cause| AgentError::Listen { address, cause })
+}
+
+impl<T: Fn(String)> Agent<T> {
+    async fn start(config: Config, tell: T) -> Result<Self, AgentError> {
+        let (metrics, now, client) = (Metrics::new(), Instant::now(), config.clickhouse.as_ref().map(Client::new).transpose()?);
+        let (server, batch) = (listen(config.listen, &metrics).await?, Batch::default());
+        let mut agent = Self { config, tell, metrics, server, watch: None, spool: None, batch, harvested: now, shipped: now, is_dropping: false };
+        agent.open_spool(client)?;
+        agent.tick()?;
+        (agent.tell)(format!("Listening on http://{}, with the history in {}", agent.server.address, agent.config.data_dir.display()));
+        Ok(agent)
+    }
+
+    fn open_spool(&mut self, client: Option<Client>) -> Result<(), AgentError> {
+        let Config { data_dir, spool_size, .. } = &self.config;
+        let spool = client.map(|client| Spool::open(data_dir, *spool_size, client, self.metrics.shipping.clone()));
+        self.spool = spool.transpose().map_err(AgentError::at(data_dir))?;
+        Ok(())
+    }
+
+    /// The password is read again too. The probes stay unless the settings have changed.
+    async fn reload(&mut self, path: &Path) -> Result<(), AgentError> {
+        let config = Some(Config::read(path)?).filter(|it| it.data_dir == self.config.data_dir).ok_or(AgentError::Moved)?;
+        let client = config.clickhouse.as_ref().map(Client::new).transpose()?;
+        if config.listen != self.config.listen {
+            self.server = listen(config.listen, &self.metrics).await?;
+        }
+        if config != self.config {
+            self.detach();
+        }
+        self.config = config;
+        self.open_spool(client)?;
+        (self.tell)(format!("Reloaded {}", path.display()));
+        Ok(())
+    }
+
+    fn detach(&mut self) {
+        let harvests = self.watch.take().map(Watch::stop).unwrap_or_default();
+        self.store(&harvests, true);
+        [&self.metrics.processes, &self.metrics.overhead].iter().for_each(|gauge| gauge.set(0.0));
+    }
+
+    /// Returns how long it can be left alone.
+    fn tick(&mut self) -> Result<Duration, AgentError> {
+        let switch = self.config.kill_switch();
+        match (switch.symlink_metadata().is_ok(), &self.watch) {
+            (true, Some(_)) => {
+                self.detach();
+                (self.tell)(format!("Every probe is out, and stays out while {} is there", switch.display()));
+            }
+            (false, None) => self.watch = Some(Watch::start(&self.config)?),
+            _ => {}
+        }
+        self.metrics.enabled.set(self.watch.is_some().into());
+        let wait = self.watch.as_mut().map_or(HARVEST_EVERY / 4, |watch| watch.tick(&self.tell));
+        if self.harvested.elapsed() >= HARVEST_EVERY.min(self.config.ship_every) {
+            self.harvested = Instant::now();
+            let harvests = self.watch.as_mut().map(|watch| watch.harvest(&self.metrics)).unwrap_or_default();
+            self.store(&harvests, self.shipped.elapsed() >= self.config.ship_every);
+            self.metrics.refresh();
+        }
+        Ok(wait)
+    }
+
+    fn store(&mut self, harvests: &[Harvest], is_due: bool) {
+        harvests.iter().for_each(|harvest| self.metrics.count(harvest));
+        let Some(spool) = &self.spool else { return };
+        spool.news.try_iter().for_each(|warning| (self.tell)(format!("warning: {warning}")));
+        let has_snapshot = harvests.iter().flat_map(|it| &it.notes).any(|(_, note)| matches!(note, Note::Snapshot { .. }));
+        let is_due = is_due || has_snapshot || self.batch.bytes() > MAX_BATCH_BYTES;
+        harvests.iter().for_each(|harvest| harvest.write(is_due, &mut self.batch));
+        if is_due {
+            let has_dropped = self.batch.take().filter(|rows| spool.add(rows)).count() > 0;
+            if has_dropped && !self.is_dropping {
+                (self.tell)("warning: the spool or its disk is full, so the oldest rows are dropped".into());
+            }
+            (self.shipped, self.is_dropping) = (Instant::now(), has_dropped);
+        }
+    }
+}

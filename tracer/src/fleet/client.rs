@@ -1,0 +1,189 @@
+//! ClickHouse's HTTP interface. Credentials travel in headers, and in no message.
+
+use std::io::Read;
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fs, io};
+
+use serde::Deserialize;
+use ureq::http::Uri;
+use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
+
+use super::rows::TABLES;
+
+const MAX_ANSWER_BYTES: u64 = 2 << 30;
+const SYSTEM_ROOTS: [&str; 2] = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"];
+
+/// What is left out comes from `TRACER_CLICKHOUSE_` and the key in capitals.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Server {
+    pub url: String,
+    pub database: Option<String>,
+    pub user: Option<String>,
+    pub password_file: Option<PathBuf>,
+    pub ca_file: Option<PathBuf>,
+}
+
+impl Server {
+    pub fn at(url: &str) -> Self {
+        Self { url: url.into(), ..Self::default() }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("the ClickHouse URL is not one\n  Give it as http://HOST:8123 or https://HOST:8443.")]
+    Url,
+    #[error("the ClickHouse URL holds credentials, which would show in process lists and logs\n  Use TRACER_CLICKHOUSE_USER, and TRACER_CLICKHOUSE_PASSWORD or a password file.")]
+    CredentialsInUrl,
+    #[error("cannot read {}: {cause}", path.display())]
+    File { path: PathBuf, cause: io::Error },
+    #[error("cannot reach ClickHouse at {host}: {cause}\n  Check the URL, and that it is the HTTP port.")]
+    Unreachable { host: String, cause: String },
+    #[error("ClickHouse answered {status}: {text}\n  Check the credentials, and that the tables of deploy/clickhouse are there.")]
+    Refused { status: u16, text: String },
+    #[error("ClickHouse's answer is not in the form that was asked for\n  Check that the URL is ClickHouse's own.")]
+    Garbled,
+}
+
+pub struct Client {
+    agent: ureq::Agent,
+    url: Uri,
+    pub database: String,
+    user: Option<String>,
+    password: Option<String>,
+}
+
+impl Client {
+    pub fn new(server: &Server) -> Result<Self, ClientError> {
+        let variable = |key: &str| env::var(format!("TRACER_CLICKHOUSE_{key}")).ok().filter(|value| !value.is_empty());
+        let read = |path: PathBuf| fs::read_to_string(&path).map_err(|cause| ClientError::File { path, cause });
+        if server.url.contains('@') || server.url.to_lowercase().contains("password=") {
+            return Err(ClientError::CredentialsInUrl);
+        }
+        let url = server.url.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https"))).ok_or(ClientError::Url)?;
+        let stored = server.password_file.clone().or(variable("PASSWORD_FILE").map(PathBuf::from)).map(read).transpose()?;
+        let password = stored.map(|text| text.trim_end_matches(['\r', '\n']).into()).or(variable("PASSWORD"));
+        let system = || SYSTEM_ROOTS.iter().map(PathBuf::from).find(|path| path.exists());
+        let roots = server.ca_file.clone().or(variable("CA_FILE").map(PathBuf::from)).or_else(system).map(read).transpose()?;
+        let roots = roots.map_or(RootCerts::WebPki, |pem| {
+            let items = parse_pem(pem.as_bytes()).flatten();
+            RootCerts::from(items.filter_map(|item| if let PemItem::Certificate(it) = item { Some(it) } else { None }))
+        });
+        let config = ureq::Agent::config_builder()
+            .tls_config(TlsConfig::builder().root_certs(roots).build())
+            .http_status_as_error(false)
+            // Either would take the credentials to a host that nobody named.
+            .max_redirects(0)
+            .proxy(None)
+            .timeout_connect(Some(Duration::from_secs(5)));
+        let database = server.database.clone().or(variable("DATABASE")).unwrap_or_else(|| "tracer".into());
+        Ok(Self { agent: config.build().into(), url, database, user: server.user.clone().or(variable("USER")), password })
+    }
+
+    /// Returns once every shard has stored its rows.
+    pub fn insert(&self, table: &str, gzipped: &[u8]) -> Result<(), ClientError> {
+        let columns = TABLES.iter().find(|it| it.name == table).map_or("", |it| it.columns);
+        let query = format!("INSERT INTO {table} ({columns}) FORMAT RowBinary");
+        let parameters = [("query", &*query), ("insert_distributed_sync", "1")];
+        self.post(&parameters, Some("gzip"), gzipped, Duration::from_secs(30)).map(drop)
+    }
+
+    /// Every column must be a 64-bit number or a string.
+    pub fn select(&self, sql: &str) -> Result<Answer, ClientError> {
+        /// A user who may only read cannot change a setting, so this is done only where it must be.
+        const USUAL_LIMIT: usize = 250_000;
+        let (sql, limit) = (format!("{sql} FORMAT RowBinary"), (sql.len() * 4).to_string());
+        let parameters = [("wait_end_of_query", "1"), ("max_query_size", &*limit)];
+        let parameters = &parameters[..1 + usize::from(sql.len() > USUAL_LIMIT)];
+        Ok(Answer { bytes: self.post(parameters, None, sql.as_bytes(), Duration::from_secs(300))?, at: 0 })
+    }
+
+    fn post(&self, parameters: &[(&str, &str)], encoding: Option<&str>, body: &[u8], patience: Duration) -> Result<Vec<u8>, ClientError> {
+        let mut request = self.agent.post(&self.url).query("database", &self.database).query_pairs(parameters.iter().copied());
+        let user = self.user.as_deref().or(self.password.as_ref().map(|_| "default"));
+        for (name, value) in [("X-ClickHouse-User", user), ("X-ClickHouse-Key", self.password.as_deref()), ("Content-Encoding", encoding)] {
+            request = value.into_iter().fold(request, |request, value| request.header(name, value));
+        }
+        let hide = |text: String| self.password.iter().filter(|it| !it.is_empty()).fold(text, |text, secret| text.replace(secret, "…"));
+        let unreachable = |cause: String| ClientError::Unreachable { host: self.url.authority().map(ToString::to_string).unwrap_or_default(), cause: hide(cause) };
+        let mut response = request.config().timeout_global(Some(patience)).build().send(body).map_err(|error| unreachable(error.to_string()))?;
+        let mut bytes = Vec::new();
+        response.body_mut().as_reader().take(MAX_ANSWER_BYTES).read_to_end(&mut bytes).map_err(|error| unreachable(error.to_string()))?;
+        if response.status() == 200 {
+            return Ok(bytes);
+        }
+        let text = hide(String::from_utf8_lossy(&bytes).into()).lines().next().unwrap_or_default().chars().take(400).collect();
+        Err(ClientError::Refused { status: response.status().as_u16(), text })
+    }
+}
+
+/// A string as a literal. Old servers take no parameters, so all but letters and digits are escaped.
+pub fn literal(text: &str) -> String {
+    let escape = |byte: u8| if byte.is_ascii_alphanumeric() { char::from(byte).into() } else { format!("\\x{byte:02x}") };
+    format!("'{}'", text.bytes().map(escape).collect::<String>())
+}
+
+/// Rows in RowBinary, which reads alike from every release of ClickHouse.
+pub struct Answer {
+    bytes: Vec<u8>,
+    at: usize,
+}
+
+impl Answer {
+    /// `read` takes the cells of one row.
+    pub fn each(mut self, mut read: impl FnMut(&mut Self) -> Option<()>) -> Result<(), ClientError> {
+        while self.at < self.bytes.len() {
+            read(&mut self).ok_or(ClientError::Garbled)?;
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, length: usize) -> Option<&[u8]> {
+        let bytes = self.bytes.get(self.at..)?.get(..length)?;
+        self.at += length;
+        Some(bytes)
+    }
+
+    fn length(&mut self) -> Option<usize> {
+        let (length, rest) = postcard::take_from_bytes(self.bytes.get(self.at..)?).ok()?;
+        self.at = self.bytes.len() - rest.len();
+        Some(length)
+    }
+
+    pub fn number(&mut self) -> Option<u64> {
+        self.take(8)?.try_into().ok().map(u64::from_le_bytes)
+    }
+
+    pub fn numbers<const N: usize>(&mut self) -> Option<[u64; N]> {
+        self.take(8 * N).map(|bytes| std::array::from_fn(|at| bytemuck::pod_read_unaligned(&bytes[8 * at..][..8])))
+    }
+
+    pub fn text(&mut self) -> Option<String> {
+        let length = self.length()?;
+        self.take(length).map(|bytes| String::from_utf8_lossy(bytes).into())
+    }
+
+    pub fn array<T>(&mut self, mut read: impl FnMut(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+        (0..self.length()?).map(|_| read(self)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_literal_has_no_quote_or_backslash_of_its_own() {
+        assert_eq!(literal("a'\\é"), r"'a\x27\x5c\xc3\xa9'");
+    }
+
+    #[test]
+    fn credentials_in_a_url_are_refused_and_not_repeated() {
+        for url in ["http://me:hunter2@127.0.0.1:8123", "http://127.0.0.1:8123/?Password=hunter2"] {
+            let error = Client::new(&Server::at(url)).err().unwrap().to_string();
+            assert!(error.contains("holds credentials") && !error.contains("hunter2"));
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! What agents store as JSON, which every later release must read: add fields with defaults, and never rename one.
+
+use serde::{Deserialize, Serialize};
+
+use crate::analysis::facts::Queue;
+use crate::libraries::communicators::{Evidence, Identity};
+use crate::recording::{HostRecord, ProcessRecord};
+use crate::timeline::snapshot::Look;
+use crate::timeline::{CollectiveKind, GapCause, Observed, UnixNanos};
+
+/// Where one process stands. Each replaces the one before.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct State {
+    /// With the clocks as they were when this was written.
+    pub host: HostRecord,
+    /// How far the kernel says that its wall clock may be off, where NTP keeps it.
+    pub clock_error_nanos: Option<u64>,
+    pub process: ProcessRecord,
+    pub first_seen: UnixNanos,
+    pub last_call: Option<UnixNanos>,
+    pub exited: Option<UnixNanos>,
+    /// For each probe set, its last unbroken stretch.
+    pub observed: Vec<Observed>,
+    pub members: Vec<MemberState>,
+    /// The member and the peer of a send or a receive that may not be over.
+    pub last_transfer: Option<(u64, u32)>,
+    pub uses_graphs: bool,
+    pub has_enqueue_timing: bool,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MemberState {
+    /// As in the `member` column.
+    pub key: u64,
+    pub identity: Identity,
+    pub evidence: Evidence,
+    /// Its last collective in each series: the kind, the `Seq` and the time.
+    pub standings: Vec<(CollectiveKind, u64, UnixNanos)>,
+}
+
+/// What is too rare to need a table of its own.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Note {
+    Snapshot {
+        look: Box<Look>,
+    },
+    /// It ends at the note's time.
+    Gap {
+        set: Option<String>,
+        from: UnixNanos,
+        cause: GapCause,
+        lost: u64,
+    },
+    Failure {
+        function: String,
+        result: i32,
+        count: u64,
+    },
+    Queue(Queue),
+    #[serde(other)]
+    Unknown,
+}
+
+impl Note {
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Snapshot { .. } => "snapshot",
+            Self::Gap { .. } => "gap",
+            Self::Failure { .. } => "failure",
+            Self::Queue(_) => "queue",
+            Self::Unknown => "",
+        }
+    }
+}
