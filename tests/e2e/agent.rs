@@ -32,14 +32,25 @@ fn alone_it_counts_each_collective_and_keeps_the_history_of_a_hang() -> Result<(
     job.run("repeat times=40; allreduce count=100; sync")?;
     agent.wait_for_metric("tracer_collectives_total", |count| count == 130.0)?;
     assert_eq!(agent.metric("tracer_collective_bytes_total")?, 120.0 * 400.0);
-    assert!(agent.get("/healthz")? == "ok\n" && agent.get("/metrics")?.contains(r#"rank="2",slurm_job="",training_job="a \"job\"\\\n"} 40"#));
+    assert!(
+        agent.get("/healthz")? == "ok\n"
+            && agent.get("/metrics")?.contains(r#"rank="2",slurm_job="",training_job="a \"job\"\\\n"} 40"#)
+    );
 
     (0..2).try_for_each(|rank| job.send(rank, "allreduce count=100; sync"))?;
-    let report = wait_for("a verdict from the folder", || Ok(Some(json(tracer(["analyze"]).arg(agent.data_dir()))?).filter(|it| it["findings"][0]["culprits"][0]["where"].is_string())))?;
+    let report = wait_for("a verdict from the folder", || {
+        Ok(Some(json(tracer(["analyze"]).arg(agent.data_dir()))?)
+            .filter(|it| it["findings"][0]["culprits"][0]["where"].is_string()))
+    })?;
     assert_only(&report, "hang", &[2]);
-    assert!(report["findings"][0]["seq"] == 40 && report["caveats"].to_string().contains("--job chooses among the others: earlier"));
+    assert!(
+        report["findings"][0]["seq"] == 40
+            && report["caveats"].to_string().contains("--job chooses among the others: earlier")
+    );
     assert_eq!(json(tracer(["analyze", "--job=earlier"]).arg(agent.data_dir()))?["collectives"][0]["calls"], 10);
-    assert!(expect_failure(tracer(["analyze", "--job=other"]).arg(agent.data_dir()), 1)?.contains("These jobs are there"));
+    assert!(
+        expect_failure(tracer(["analyze", "--job=other"]).arg(agent.data_dir()), 1)?.contains("These jobs are there")
+    );
     agent.process.wait_for_line("Job `a ")?;
     agent.stop()?;
     assert_only(&json(tracer(["analyze"]).arg(files(agent.data_dir().join("stalls")).pop().unwrap()))?, "hang", &[2]);
@@ -52,27 +63,41 @@ fn the_history_is_bounded_and_each_segment_stands_alone() -> Result<()> {
     let mut job = Launch::ucc(UCC_NEWEST, 1)?.start()?;
     let mut agent = Agent::start(&job.pids(), "history_size = \"64KiB\"\nmax_overhead = \"100%\"")?;
     agent.wait_for_processes(1)?;
-    let (history, first) = (|| files(agent.data_dir().join("history")), files(agent.data_dir().join("history"))[0].clone());
+    let (history, first) =
+        (|| files(agent.data_dir().join("history")), files(agent.data_dir().join("history"))[0].clone());
     job.send(0, "log on=0; repeat; allreduce count=1; sleep ms=1")?;
     wait_for("the first segment to go", || Ok((!first.exists()).then_some(())))?;
     let (segments, output) = (history(), job.dir().join("segment.json"));
     agent.stop()?;
-    assert!(files(agent.data_dir().join("history")).iter().map(|it| fs::metadata(it).unwrap().len()).sum::<u64>() < 96 << 10);
+    assert!(
+        files(agent.data_dir().join("history")).iter().map(|it| fs::metadata(it).unwrap().len()).sum::<u64>()
+            < 96 << 10
+    );
     let trace = export(&[&segments[segments.len() - 2]], &output)?;
     let numbers: Vec<_> = trace.named("ucc_allreduce").iter().map(|call| call.arg("Seq").as_u64().unwrap()).collect();
-    assert!(numbers.len() > 50 && numbers.windows(2).all(|pair| pair[1] == pair[0] + 1) && trace.tracer.warnings.is_empty(), "{numbers:?}");
+    assert!(
+        numbers.len() > 50 && numbers.windows(2).all(|pair| pair[1] == pair[0] + 1) && trace.tracer.warnings.is_empty(),
+        "{numbers:?}"
+    );
     Ok(())
 }
 
 #[test]
 fn hot_probes_run_in_windows_on_the_wall_clock_and_collectives_all_the_time() -> Result<()> {
     let mut job = Launch::nccl(NCCL_NEWEST, 1)?.start()?;
-    let mut agent = Agent::start(&job.pids(), "max_overhead = \"50%\"\nsampling = { probes = [\"sync\"], period = \"1s\", window = \"300ms\" }")?;
+    let mut agent = Agent::start(
+        &job.pids(),
+        "max_overhead = \"50%\"\nsampling = { probes = [\"sync\"], period = \"1s\", window = \"300ms\" }",
+    )?;
     agent.wait_for_processes(1)?;
     job.run("repeat times=300; allreduce; sync; sleep ms=10")?;
     agent.stop()?;
     let trace = export(&[&agent.data_dir()], &job.dir().join("trace.json"))?;
-    let phases: Vec<_> = trace.named("cudaStreamSynchronize").iter().map(|call| trace.unix_nanos(call).0 % 1_000_000_000 / 1_000_000).collect();
+    let phases: Vec<_> = trace
+        .named("cudaStreamSynchronize")
+        .iter()
+        .map(|call| trace.unix_nanos(call).0 % 1_000_000_000 / 1_000_000)
+        .collect();
     let inside = phases.iter().filter(|&&millis| millis < 350).count();
     assert!(trace.named("ncclAllReduce").len() == 300 && inside > 20 && inside * 10 > phases.len() * 8, "{phases:?}");
     Ok(())
@@ -91,7 +116,12 @@ fn a_reload_changes_what_is_watched_and_the_kill_switch_detaches_all() -> Result
     agent.wait_for_processes(3)?;
 
     let pid = agent.process.pid();
-    let has_probes = || files(format!("/proc/{pid}/fd").into()).iter().flat_map(fs::read_link).any(|it| it.to_string_lossy().contains("bpf"));
+    let has_probes = || {
+        files(format!("/proc/{pid}/fd").into())
+            .iter()
+            .flat_map(fs::read_link)
+            .any(|it| it.to_string_lossy().contains("bpf"))
+    };
     assert!(has_probes());
     fs::write(agent.data_dir().join("disable"), "")?;
     wait_for("the probes to go", || Ok((!has_probes()).then_some(())))?;
@@ -111,17 +141,27 @@ fn prometheus_scrapes_it_and_passes_its_metrics_and_rules() -> Result<()> {
     agent.wait_for_processes(2)?;
     job.run("repeat(step, 4)")?;
     agent.wait_for_metric("tracer_step_duration_seconds{pod=\"\",rank=\"1\"", |seconds| seconds > 0.0)?;
-    let (metrics, config, rules) = (job.dir().join("metrics"), job.dir().join("prometheus.yml"), repository().join("deploy/prometheus"));
+    let (metrics, config, rules) =
+        (job.dir().join("metrics"), job.dir().join("prometheus.yml"), repository().join("deploy/prometheus"));
     fs::write(&metrics, agent.get("/metrics")?)?;
     Command::new(programs.join("promtool")).args(["check", "metrics"]).stdin(fs::File::open(metrics)?).run()?;
     Command::new(programs.join("promtool")).args(["test", "rules", "alerts_test.yml"]).current_dir(&rules).read()?;
-    let scrape = format!("{{job_name: tracer, scrape_interval: 1s, static_configs: [{{targets: ['{}']}}]}}", agent.address);
+    let scrape =
+        format!("{{job_name: tracer, scrape_interval: 1s, static_configs: [{{targets: ['{}']}}]}}", agent.address);
     fs::write(&config, format!("scrape_configs: [{scrape}]\nrule_files: [{:?}]", rules.join("alerts.yml")))?;
     let mut prometheus = Command::new(programs.join("prometheus"));
-    prometheus.arg(format!("--web.listen-address=127.0.0.1:{port}")).arg("--config.file").arg(config).arg("--storage.tsdb.path").arg(job.dir().join("tsdb"));
+    prometheus
+        .arg(format!("--web.listen-address=127.0.0.1:{port}"))
+        .arg("--config.file")
+        .arg(config)
+        .arg("--storage.tsdb.path")
+        .arg(job.dir().join("tsdb"));
     let _prometheus = Process::spawn(&mut prometheus)?;
     let query = format!("http://127.0.0.1:{port}/api/v1/query?query=sum(tracer_collectives_total)");
-    wait_for("one allreduce a step and a rank", || Ok(http(&query, None).ok().filter(|answer| answer.contains("\"8\"]")))).map(drop)
+    wait_for("one allreduce a step and a rank", || {
+        Ok(http(&query, None).ok().filter(|answer| answer.contains("\"8\"]")))
+    })
+    .map(drop)
 }
 
 #[test]
@@ -129,10 +169,19 @@ fn the_unit_and_the_example_settings_are_sound() -> Result<()> {
     system(&["systemd"])?;
     let (deploy, folder) = (repository().join("deploy"), tempfile::tempdir()?);
     let (unit, daemonset) = (folder.path().join("tracer-agent.service"), folder.path().join("agent.toml"));
-    fs::write(&unit, fs::read_to_string(deploy.join("tracer-agent.service"))?.replace("/usr/bin/tracer", &binary().to_string_lossy()))?;
+    fs::write(
+        &unit,
+        fs::read_to_string(deploy.join("tracer-agent.service"))?
+            .replace("/usr/bin/tracer", &binary().to_string_lossy()),
+    )?;
     let verified = Command::new("systemd-analyze").args(["verify", "--man=no"]).arg(unit).output()?;
-    assert!(verified.status.success() && !String::from_utf8_lossy(&verified.stderr).contains("tracer-agent"), "{verified:?}");
+    assert!(
+        verified.status.success() && !String::from_utf8_lossy(&verified.stderr).contains("tracer-agent"),
+        "{verified:?}"
+    );
     let manifest = fs::read_to_string(deploy.join("daemonset.yaml"))?;
     fs::write(&daemonset, manifest.split(['|']).nth(1).unwrap().split("---").next().unwrap())?;
-    [deploy.join("agent.toml"), daemonset].iter().try_for_each(|config| tracer(["agent", "--check", "--config"]).arg(config).read().map(drop))
+    [deploy.join("agent.toml"), daemonset]
+        .iter()
+        .try_for_each(|config| tracer(["agent", "--check", "--config"]).arg(config).read().map(drop))
 }

@@ -47,7 +47,10 @@ fn assert_tasks_equal_log(trace: &Trace, log: &[Value]) {
         assert!(task.contains(launch), "{launch:?} in {task:?}");
         (launch.tid.as_u64(), task.name[8..].to_owned(), launch.arg("Stream handle").as_u64())
     });
-    let logged = log.iter().filter(|call| call["call"] == "launch").map(|it| (it["tid"].as_u64(), it["operator"].as_str().unwrap().to_owned(), it["stream"].as_u64()));
+    let logged = log
+        .iter()
+        .filter(|call| call["call"] == "launch")
+        .map(|it| (it["tid"].as_u64(), it["operator"].as_str().unwrap().to_owned(), it["stream"].as_u64()));
     let (mut traced, mut logged): (Vec<_>, Vec<_>) = (traced.collect(), logged.collect());
     [&mut traced, &mut logged].into_iter().for_each(|launches| launches.sort_by_key(|launch| launch.0));
     assert!(!logged.is_empty() && traced == logged, "{traced:?}\n{logged:?}");
@@ -59,7 +62,11 @@ fn assert_linked(trace: &Trace, count: usize) {
     assert_eq!(kernels.len(), count);
     for kernel in kernels {
         let expected = OPERATORS.iter().find(|(task, _)| kernel.name == format!("{task}_kernel")).unwrap().1;
-        assert_eq!(trace.owner(kernel.arg("External id")).map(|operator| &*operator.name), Some(expected), "{kernel:?}");
+        assert_eq!(
+            trace.owner(kernel.arg("External id")).map(|operator| &*operator.name),
+            Some(expected),
+            "{kernel:?}"
+        );
     }
 }
 
@@ -73,19 +80,26 @@ fn the_chain_holds_from_operator_to_device_task_on_two_devices() -> Result<()> {
     let trace = capture.stop()?;
     assert_tasks_equal_log(&trace, &take_log(&job)?);
     assert!(trace.named("Enqueue@aclnnThresholdBackward")[0].tid != job.pids()[0]);
-    let depths: Vec<_> = trace.events.iter().filter(|it| it.name == "Queue depth").map(|it| it.arg("value").as_f64().unwrap()).collect();
+    let depths: Vec<_> =
+        trace.events.iter().filter(|it| it.name == "Queue depth").map(|it| it.arg("value").as_f64().unwrap()).collect();
     assert!(depths.iter().any(|&depth| depth > 0.0) && depths.last() == Some(&0.0));
 
     let (recording, output) = (capture.path("trace.trec"), capture.path("merged.json"));
     assert_linked(&export(&[&recording, &profile], &output)?, 600);
     assert_diagnostics_change_nothing(&recording, &profile, &output)?;
     let report = json(tracer(["analyze"]).arg(&recording))?;
-    assert!(report["findings"][0]["kind"] == "host_bound" && report["findings"][0]["summary"].as_str().unwrap().contains("before aten::"));
+    assert!(
+        report["findings"][0]["kind"] == "host_bound"
+            && report["findings"][0]["summary"].as_str().unwrap().contains("before aten::")
+    );
 
     fs::remove_file(profile.join("host/start_info"))?;
     let unlinked = export(&[&recording, &profile], &output)?;
     assert!(unlinked.of_category("kernel").iter().all(|kernel| kernel.arg("External id").is_null()));
-    assert!(unlinked.of_category("kernel").len() == 600 && unlinked.tracer.warnings.iter().any(|it| it.contains("no start_info")));
+    assert!(
+        unlinked.of_category("kernel").len() == 600
+            && unlinked.tracer.warnings.iter().any(|it| it.contains("no start_info"))
+    );
     Ok(())
 }
 
@@ -97,23 +111,48 @@ fn assert_diagnostics_change_nothing(recording: &Path, profile: &Path, output: &
         Ok(String::from_utf8(done.stderr)?)
     };
     const DEBUG: &str = "TORCH_NPU_ACLPROF_CORRELATION_DEBUG";
-    assert!(!run(&|it| it.env(DEBUG, "true").env("TORCH_NPU_ACLPROF_DIAGNOSTICS_DIR", &folder))?.contains("ACLPROF") && !folder.exists());
+    assert!(
+        !run(&|it| it.env(DEBUG, "true").env("TORCH_NPU_ACLPROF_DIAGNOSTICS_DIR", &folder))?.contains("ACLPROF")
+            && !folder.exists()
+    );
     assert!(run(&|it| it.env(DEBUG, "1"))?.contains("ACLPROF_CORRELATION_SUMMARY"));
     assert!(run(&|it| it.arg("--diagnostics=/proc/nowhere"))?.contains("ACLPROF_DIAGNOSTIC_WARNING"));
     run(&|it| it.arg("--diagnostics").arg(&folder))?;
     run(&|it| it.env(DEBUG, "1").env("TORCH_NPU_ACLPROF_DIAGNOSTICS_DIR", &folder))?;
 
-    let records: Vec<Value> = fs::read_to_string(folder.join("diagnostics.jsonl"))?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
+    let records: Vec<Value> = fs::read_to_string(folder.join("diagnostics.jsonl"))?
+        .lines()
+        .map(serde_json::from_str)
+        .collect::<Result<_, _>>()?;
     let summaries: Vec<_> = records.iter().filter(|it| it["record"] == "ACLPROF_CORRELATION_SUMMARY").collect();
     assert_eq!(summaries.iter().map(|it| it["session"].as_u64().unwrap()).collect::<Vec<_>>(), [1, 2]);
-    for (name, count) in summaries[0]["counters"].as_object().unwrap().iter().filter(|(name, _)| name.contains('_') && name.starts_with(char::is_uppercase) && *name != "NOT_FOUND") {
-        let written = records.iter().filter(|it| it["session"] == 1 && it["record"] == format!("ACLPROF_{name}")).count();
+    for (name, count) in summaries[0]["counters"]
+        .as_object()
+        .unwrap()
+        .iter()
+        .filter(|(name, _)| name.contains('_') && name.starts_with(char::is_uppercase) && *name != "NOT_FOUND")
+    {
+        let written =
+            records.iter().filter(|it| it["session"] == 1 && it["record"] == format!("ACLPROF_{name}")).count();
         assert!(written > 0 && count == written, "{name}");
     }
-    assert_eq!((&summaries[0]["counters"]["final_links"], records.iter().filter(|it| it["method"] == "CANN").count()), (&600.into(), 400));
-    let session = fs::read_dir(&folder)?.flatten().find(|it| it.file_name().to_string_lossy().starts_with("session_1_")).unwrap().path();
+    assert_eq!(
+        (&summaries[0]["counters"]["final_links"], records.iter().filter(|it| it["method"] == "CANN").count()),
+        (&600.into(), 400)
+    );
+    let session = fs::read_dir(&folder)?
+        .flatten()
+        .find(|it| it.file_name().to_string_lossy().starts_with("session_1_"))
+        .unwrap()
+        .path();
     let manifest: Value = serde_json::from_slice(&fs::read(session.join("manifest.json"))?)?;
-    for path in manifest["files"].as_array().unwrap().iter().map(|file| file["path"].as_str().unwrap()).chain(["host/start_info"]) {
+    for path in manifest["files"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|file| file["path"].as_str().unwrap())
+        .chain(["host/start_info"])
+    {
         assert_eq!(fs::read(session.join(path))?, fs::read(profile.join(path))?);
     }
     Ok(())
@@ -132,17 +171,29 @@ fn a_profiler_in_the_job_gives_its_own_ids_and_hccl_has_its_arguments() -> Resul
         let owner = profile.owner(trace.named(&format!("Dequeue@{task}"))[0].arg("External id")).unwrap();
         assert!(owner.name == task && profile.named(operator)[0].contains(owner), "{owner:?}");
     }
-    let (calls, logged): (_, Vec<_>) = (trace.of_category("collective_comm"), log.iter().filter(|it| it["call"] != "launch").collect());
-    assert_eq!(calls.iter().map(|it| (&*it.name, it.arg("Stream handle"))).collect::<Vec<_>>(), logged.iter().map(|it| (it["call"].as_str().unwrap(), &it["stream"])).collect::<Vec<_>>());
-    let has = |index: usize, expected: Value| expected.as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(calls[index].arg(key), value, "{key}"));
-    has(0, serde_json::json!({"In msg nelems": 16, "dtype": "Float", "Reduce op": "max", "Rank": 0, "Seq": 0, "Range": "reduce it"}));
+    let (calls, logged): (_, Vec<_>) =
+        (trace.of_category("collective_comm"), log.iter().filter(|it| it["call"] != "launch").collect());
+    assert_eq!(
+        calls.iter().map(|it| (&*it.name, it.arg("Stream handle"))).collect::<Vec<_>>(),
+        logged.iter().map(|it| (it["call"].as_str().unwrap(), &it["stream"])).collect::<Vec<_>>()
+    );
+    let has = |index: usize, expected: Value| {
+        expected.as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(calls[index].arg(key), value, "{key}"))
+    };
+    has(
+        0,
+        serde_json::json!({"In msg nelems": 16, "dtype": "Float", "Reduce op": "max", "Rank": 0, "Seq": 0, "Range": "reduce it"}),
+    );
     has(1, serde_json::json!({"Root": 0, "Seq": 1, "Group size": 1}));
     has(2, serde_json::json!({"In split size": "[3, 4]", "Out msg nelems": 11, "dtype": "BFloat16", "Rank": 1}));
 
     let mut late = Capture::start(&mut attach(&job.pids()))?;
     job.run("dist.all_reduce(tensors[0]); drain()")?;
     let trace = late.stop()?;
-    assert!(trace.named("HcclAllReduce")[0].arg("Rank").is_null() && trace.tracer.warnings.iter().any(|it| it.contains("HCCL communicator")));
+    assert!(
+        trace.named("HcclAllReduce")[0].arg("Rank").is_null()
+            && trace.tracer.warnings.iter().any(|it| it.contains("HCCL communicator"))
+    );
     Ok(())
 }
 
@@ -161,10 +212,15 @@ fn a_full_queue_shows_its_depth_and_oldest_task_and_pairs_after_it_wraps() -> Re
     let mut job = Launch::npu()?.start()?;
     job.send(0, "cann.doubleStall(1); __import__('threading').Thread(target=lambda: (repeat(step, 2000), drain(), open(script.DIR + '/done', 'w'))).start()")?;
     let snapshot = || json(&mut tracer(["snapshot", "--pid", &job.pids()[0].to_string()]));
-    tracer_tests::process::wait_for("a full queue", || Ok((snapshot()?["processes"][0]["queues"][0]["depth"] == 4095).then_some(())))?;
+    tracer_tests::process::wait_for("a full queue", || {
+        Ok((snapshot()?["processes"][0]["queues"][0]["depth"] == 4095).then_some(()))
+    })?;
     let report = snapshot()?;
     let summary = report["findings"][0]["summary"].as_str().unwrap_or_else(|| panic!("{report}"));
-    assert!(report["findings"][0]["kind"] == "queue_stall" && summary.contains("4095") && summary.contains("aclnnMm"), "{summary}");
+    assert!(
+        report["findings"][0]["kind"] == "queue_stall" && summary.contains("4095") && summary.contains("aclnnMm"),
+        "{summary}"
+    );
     let mut capture = Capture::start(&mut attach(&job.pids()))?;
     job.run("cann.doubleStall(0)")?;
     tracer_tests::process::wait_for("the queue to drain", || Ok(job.dir().join("done").exists().then_some(())))?;
@@ -173,7 +229,12 @@ fn a_full_queue_shows_its_depth_and_oldest_task_and_pairs_after_it_wraps() -> Re
     // One task was running, and the queue held 4,094 more.
     assert_eq!((dequeues.len(), enqueues.len()), (6000 - 1, 6000 - 4095));
     assert!(enqueues.iter().skip(1).all(|(number, enqueue)| dequeues[number].name[7..] == enqueue.name[7..]));
-    let most = trace.events.iter().filter(|it| it.name == "Queue depth").map(|it| it.arg("value").as_f64().unwrap()).fold(0.0, f64::max);
+    let most = trace
+        .events
+        .iter()
+        .filter(|it| it.name == "Queue depth")
+        .map(|it| it.arg("value").as_f64().unwrap())
+        .fold(0.0, f64::max);
     assert!((4090.0..=4096.0).contains(&most), "{most}");
     Ok(())
 }
@@ -181,7 +242,11 @@ fn a_full_queue_shows_its_depth_and_oldest_task_and_pairs_after_it_wraps() -> Re
 #[test]
 fn without_the_marks_the_two_helpers_serve() -> Result<()> {
     let folder = tempfile::tempdir_in(tracer_tests::assets::cache_dir()?)?;
-    Command::new("cp").arg("-al").arg(wheel("torch-npu", TORCH_NPU, Arch::HOST)?.join("torch_npu")).arg(folder.path()).read()?;
+    Command::new("cp")
+        .arg("-al")
+        .arg(wheel("torch-npu", TORCH_NPU, Arch::HOST)?.join("torch_npu"))
+        .arg(folder.path())
+        .read()?;
     let library = folder.path().join("torch_npu/lib/libtorch_npu.so");
     let mut bytes = fs::read(&library)?;
     let at = bytes.windows(14).position(|text| text == b"call Dequeue()").unwrap();
@@ -214,14 +279,31 @@ fn validate_passes_and_names_each_broken_link() -> Result<()> {
     ];
     for (fault, expected) in cases {
         let (profile, output) = (job.dir().join(format!("PROF_{fault}")), job.dir().join(format!("out_{fault}")));
-        job.send(0, &if fault == "idle" { "pass".into() } else { format!("export({profile:?} * {}, {fault:?}); repeat(paced)", u8::from(fault != "absent")) })?;
-        let mut validate = tracer(["validate", "--duration=200ms", if fault.is_empty() { "--wait=20s" } else { "--wait=200ms" }]);
+        job.send(
+            0,
+            &if fault == "idle" {
+                "pass".into()
+            } else {
+                format!("export({profile:?} * {}, {fault:?}); repeat(paced)", u8::from(fault != "absent"))
+            },
+        )?;
+        let mut validate =
+            tracer(["validate", "--duration=200ms", if fault.is_empty() { "--wait=20s" } else { "--wait=200ms" }]);
         // Every operator would take the unoptimised tracer seconds to find, eighteen times over.
-        let done = validate.args(["--operators=mm,add,relu", "--pid", &job.pids()[0].to_string(), "--msprof-dir"]).arg(profile).arg("--output-dir").arg(&output).output()?;
+        let done = validate
+            .args(["--operators=mm,add,relu", "--pid", &job.pids()[0].to_string(), "--msprof-dir"])
+            .arg(profile)
+            .arg("--output-dir")
+            .arg(&output)
+            .output()?;
         let stdout = String::from_utf8(done.stdout)?;
         assert!(stdout.contains(expected) && done.status.success() == fault.is_empty(), "{fault}: {stdout}");
         let run = fs::read_dir(output)?.next().unwrap()?.path();
-        assert!(["trace_0.json", "trace_1.json", "diagnostics/diagnostics.jsonl"].iter().all(|name| run.join(name).exists()));
+        assert!(
+            ["trace_0.json", "trace_1.json", "diagnostics/diagnostics.jsonl"]
+                .iter()
+                .all(|name| run.join(name).exists())
+        );
     }
     Ok(())
 }
@@ -235,10 +317,21 @@ fn the_locator_finds_what_the_symbol_table_says() -> Result<()> {
         let file = wheel("torch-npu", version, arch)?.join("torch_npu/lib/libtorch_npu.so");
         let group = &groups(&file, &[])?[0];
         assert!(NAMES.iter().all(|name| group["derived"][name].is_u64()), "{version} {arch:?}: {}", group["missing"]);
-        assert!(group["sites"].as_array().unwrap().iter().all(|site| site["trap"] == "emulated" && site["place"] == "entry"));
+        assert!(
+            group["sites"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(|site| site["trap"] == "emulated" && site["place"] == "entry")
+        );
         if version == "2.9.1" {
             let symbols = Command::new("readelf").args(["--syms", "--wide"]).arg(&file).read()?;
-            for (name, symbol) in NAMES.into_iter().zip(["Repository7EnqueueE", "Repository7DequeueE", "ToNpuProfilerEjRK", "ToNpuProfilerEjPv"]) {
+            for (name, symbol) in NAMES.into_iter().zip([
+                "Repository7EnqueueE",
+                "Repository7DequeueE",
+                "ToNpuProfilerEjRK",
+                "ToNpuProfilerEjPv",
+            ]) {
                 let address = format!("{:016x}", group["derived"][name].as_u64().unwrap());
                 assert!(symbols.lines().any(|line| line.contains(&address) && line.contains(symbol)), "{name}");
             }

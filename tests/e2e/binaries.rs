@@ -33,7 +33,8 @@ fn assert_equals_dwarf(file: &Path, derived: &Value, fields: &[(&str, &str, &str
 
 #[test]
 fn nccl_offsets_equal_the_dwarf() -> Result<()> {
-    let mut fields = ["commHash", "rank", "nRanks", "seqNumber", "endMagic"].map(|name| (name, "ncclComm", name)).to_vec();
+    let mut fields =
+        ["commHash", "rank", "nRanks", "seqNumber", "endMagic"].map(|name| (name, "ncclComm", name)).to_vec();
     fields.push(("persistent", "ncclKernelPlan", "persistent"));
     let with_dwarf = nccl_versions().into_iter().filter(|version| version != NCCL_NEWEST);
     for (version, arch) in with_dwarf.map(|version| (version, Arch::X86_64)).chain([("2.27.5".into(), Arch::Aarch64)]) {
@@ -42,7 +43,11 @@ fn nccl_offsets_equal_the_dwarf() -> Result<()> {
         assert_equals_dwarf(&file, &groups[0]["derived"], &fields)?;
         if (&*version, arch) == ("2.27.5", Arch::X86_64) {
             let part = [("sub.channelId", "channelId"), ("sub.peer", "peer"), ("sub.transSize", "transSize")];
-            assert_equals_dwarf(&file, &groups[1]["derived"], &part.map(|(fact, field)| (fact, "ncclProxySubArgs", field)))?;
+            assert_equals_dwarf(
+                &file,
+                &groups[1]["derived"],
+                &part.map(|(fact, field)| (fact, "ncclProxySubArgs", field)),
+            )?;
         }
     }
     Ok(())
@@ -71,9 +76,11 @@ fn ucc_offsets_equal_the_dwarf() -> Result<()> {
 fn every_site_in_every_function_is_an_instruction_boundary() -> Result<()> {
     system(&["binutils"])?;
     for file in [assets::nccl(NCCL_NEWEST, Arch::HOST)?, assets::ucc(UCC_NEWEST)?.join("lib/libucc.so.1")] {
-        let mut objdump = Command::new("objdump").args(["-d", "--no-show-raw-insn"]).arg(&file).stdout(Stdio::piped()).spawn()?;
+        let mut objdump =
+            Command::new("objdump").args(["-d", "--no-show-raw-insn"]).arg(&file).stdout(Stdio::piped()).spawn()?;
         let lines = BufReader::new(objdump.stdout.take().unwrap()).lines().map_while(Result::ok);
-        let starts: HashSet<_> = lines.filter_map(|line| u64::from_str_radix(line.split_once(":\t")?.0.trim(), 16).ok()).collect();
+        let starts: HashSet<_> =
+            lines.filter_map(|line| u64::from_str_radix(line.split_once(":\t")?.0.trim(), 16).ok()).collect();
         assert!(objdump.wait()?.success());
         let groups = groups(&file, &["--function", "*"])?;
         let sites: Vec<_> = groups.iter().flat_map(|group| group["sites"].as_array().unwrap()).collect();

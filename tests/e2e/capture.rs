@@ -1,7 +1,5 @@
 //! The engine, on plain functions. These need nothing but a compiler, so they also run under other kernels.
 
-use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -17,17 +15,8 @@ pub fn functions(pids: &[u32], globs: &[&str]) -> std::process::Command {
     command
 }
 
-/// Whether the process has other code than its file at the first site that these options choose.
 pub fn is_probed(pid: u32, file: &Path, options: &[&str]) -> Result<bool> {
-    let listing = json(tracer(["probes", "--file"]).arg(file).args(options))?;
-    let offset = listing["groups"][0]["sites"][0]["offset"].as_u64().context("no site")?;
-    let (maps, name) = (fs::read_to_string(format!("/proc/{pid}/maps"))?, file.file_name().unwrap().to_string_lossy());
-    let Some(line) = maps.lines().find(|line| line.contains(" r-xp ") && line.contains(&*name)) else { return Ok(false) };
-    let number = |index: usize| u64::from_str_radix(line.split([' ', '-']).filter(|word| word.len() > 4).nth(index).unwrap(), 16);
-    let (mut in_memory, mut on_disk) = ([0; 4], [0; 4]);
-    File::open(format!("/proc/{pid}/mem"))?.read_exact_at(&mut in_memory, number(0)? - number(2)? + offset)?;
-    File::open(file)?.read_exact_at(&mut on_disk, offset)?;
-    Ok(in_memory != on_disk)
+    tracer_tests::tracer::is_probed(pid, file, options)?()
 }
 
 pub fn wait_until_probed(pids: &[u32], file: &Path, options: &[&str]) -> Result<()> {
@@ -52,7 +41,10 @@ fn every_thread_is_seen_also_those_started_later() -> Result<()> {
         job.run("call form=endbr; call form=sub; threads n=3 times=1")?;
         let trace = capture.stop()?;
         let spans = trace.spans(|span| span.cat == "function");
-        assert_eq!(spans.iter().map(|span| &span.name).collect::<Vec<_>>(), ["leaf_endbr", "leaf_sub", "leaf_push", "leaf_push", "leaf_push"]);
+        assert_eq!(
+            spans.iter().map(|span| &span.name).collect::<Vec<_>>(),
+            ["leaf_endbr", "leaf_sub", "leaf_push", "leaf_push", "leaf_push"]
+        );
         // The other process maps the same file.
         assert!(spans.iter().all(|span| span.pid == job.pids()[0] && span.args.is_empty()), "{spans:?}");
         assert_eq!(spans.iter().map(|span| span.tid.as_u64()).collect::<std::collections::BTreeSet<_>>().len(), 4);
@@ -64,7 +56,9 @@ fn every_thread_is_seen_also_those_started_later() -> Result<()> {
 fn emitted_equals_delivered_plus_lost() -> Result<()> {
     let mut job = Launch::functions(1)?.start()?;
     for backend in backends() {
-        let mut capture = Capture::start(functions(&job.pids(), &["leaf_endbr"]).arg("--buffer-size=4KiB").env("TRACER_ATTACH", backend))?;
+        let mut capture = Capture::start(
+            functions(&job.pids(), &["leaf_endbr"]).arg("--buffer-size=4KiB").env("TRACER_ATTACH", backend),
+        )?;
         capture.process.signal(Signal::STOP)?;
         job.run("repeat times=1000; call form=endbr")?;
         capture.process.signal(Signal::CONT)?;
@@ -81,7 +75,8 @@ fn emitted_equals_delivered_plus_lost() -> Result<()> {
 fn exceptions_and_stack_switches_pass_through_probed_frames() -> Result<()> {
     let (mut job, line) = (Launch::functions(1)?.start()?, "repeat times=5; throw; swap");
     let mut plain = Launch::functions(1)?.start()?;
-    let mut capture = Capture::start(&mut functions(&job.pids(), &["thrower", "passer", "catcher", "switcher", "leaf_push"]))?;
+    let mut capture =
+        Capture::start(&mut functions(&job.pids(), &["thrower", "passer", "catcher", "switcher", "leaf_push"]))?;
     job.run(line)?;
     plain.run(line)?;
     let trace = capture.stop()?;
@@ -102,7 +97,10 @@ fn a_target_under_a_killing_seccomp_filter_lives_and_has_its_results() -> Result
         job.run("plug; plug")?;
         let trace = capture.stop()?;
         let calls = trace.named("aclrtSetDevice");
-        assert!(calls.len() == 2 && calls.iter().all(|call| call.arg("result") == 0 && call.arg("device") == 1), "{calls:?}");
+        assert!(
+            calls.len() == 2 && calls.iter().all(|call| call.arg("result") == 0 && call.arg("device") == 1),
+            "{calls:?}"
+        );
     }
     Ok(())
 }
@@ -129,7 +127,9 @@ fn a_forked_child_is_traced_with_tree_and_is_freed_of_the_probes_without() -> Re
     let options = ["--probes=none", "--function=leaf_push"];
     for (backend, tree) in backends().into_iter().flat_map(|backend| [(backend, false), (backend, true)]) {
         let mut job = Launch::functions(1)?.start()?;
-        let mut capture = Capture::start(functions(&job.pids(), &["leaf_push"]).args(tree.then_some("--tree")).env("TRACER_ATTACH", backend))?;
+        let mut capture = Capture::start(
+            functions(&job.pids(), &["leaf_push"]).args(tree.then_some("--tree")).env("TRACER_ATTACH", backend),
+        )?;
         job.run("fork")?;
         let child: u32 = job.processes[0].wait_for_line("child ")?[6..].parse()?;
         match tree {
@@ -153,7 +153,9 @@ fn a_killed_tracer_leaves_a_clean_target_and_a_recording_that_exports() -> Resul
     let mut capture = Capture::start(&mut functions(&job.pids(), &["leaf_push"]))?;
     job.run("repeat times=100; call")?;
     let (recording, output) = (capture.path("trace.trec"), capture.path("out.json"));
-    wait_for("the calls to be stored", || Ok(export(&[&recording], &output).ok().filter(|it| it.named("leaf_push").len() == 100)))?;
+    wait_for("the calls to be stored", || {
+        Ok(export(&[&recording], &output).ok().filter(|it| it.named("leaf_push").len() == 100))
+    })?;
     let options = ["--probes=none", "--function=leaf_push"];
     assert!(is_probed(job.pids()[0], &program, &options)?);
     capture.process.signal(Signal::KILL)?;

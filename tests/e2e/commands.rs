@@ -31,11 +31,16 @@ fn run_sees_every_call_of_a_short_program_and_leaves_it_its_own_streams_user_and
         let folder = tempfile::tempdir()?;
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o755))?;
         let library = plugged().arg("-Wl,-soname,libplugged.so").build()?;
-        let program = Compile::new("short").text("short.c", SHORT_PROGRAM).arg(&library).arg("-Wl,-rpath,$ORIGIN").build()?;
+        let program =
+            Compile::new("short").text("short.c", SHORT_PROGRAM).arg(&library).arg("-Wl,-rpath,$ORIGIN").build()?;
         fs::copy(library, folder.path().join("libplugged.so"))?;
         fs::copy(program, folder.path().join("short"))?;
         let mut command = tracer(["run", "--", "./short"]);
-        let mut run = Process::spawn(command.current_dir(&folder).envs([("SUDO_UID", "4321"), ("SUDO_GID", "4321"), ("TRACER_ATTACH", backend)]))?;
+        let mut run = Process::spawn(command.current_dir(&folder).envs([
+            ("SUDO_UID", "4321"),
+            ("SUDO_GID", "4321"),
+            ("TRACER_ATTACH", backend),
+        ]))?;
         run.say("x")?;
         assert_eq!((run.wait()?.code(), &*run.stdout()), (Some(7), "x 4321\n"), "{}", run.describe());
         let trace = Trace::read(folder.path().join("trace.json"))?;
@@ -65,7 +70,12 @@ fn what_cannot_work_fails_at_once_with_cause_and_fix() -> Result<()> {
     let (mut job, folder) = (Launch::functions(1)?.start()?, tempfile::tempdir()?);
     let pid = job.pids()[0];
     job.send(0, "fork; thread; sleep ms=100000")?;
-    let tids = || Ok(fs::read_dir(format!("/proc/{pid}/task"))?.flatten().map(|entry| entry.file_name().into_string().unwrap().parse().unwrap()).find(|&tid: &u32| tid != pid));
+    let tids = || {
+        Ok(fs::read_dir(format!("/proc/{pid}/task"))?
+            .flatten()
+            .map(|entry| entry.file_name().into_string().unwrap().parse().unwrap())
+            .find(|&tid: &u32| tid != pid))
+    };
     let tid = wait_for("the thread", tids)?;
     let mut powerless = Command::new("setpriv");
     powerless.arg("--bounding-set=-bpf,-perfmon,-sys_admin").arg(binary()).args(["attach", "--pid", &pid.to_string()]);
@@ -136,7 +146,10 @@ fn a_planted_link_is_not_followed() -> Result<()> {
 #[test]
 fn doctor_says_what_is_missing() -> Result<()> {
     assert_eq!(json(&mut tracer(["doctor"]))?["can_trace"], true);
-    let stderr = expect_failure(Command::new("setpriv").arg("--bounding-set=-perfmon,-sys_admin").arg(binary()).arg("doctor"), 1)?;
+    let stderr = expect_failure(
+        Command::new("setpriv").arg("--bounding-set=-perfmon,-sys_admin").arg(binary()).arg("doctor"),
+        1,
+    )?;
     assert!(stderr.contains("CAP_PERFMON"), "{stderr}");
     Ok(())
 }

@@ -53,7 +53,8 @@ fn a_library_in_an_overlay_is_traced_past_a_decoy_and_after_a_copy_up() -> Resul
 
 #[test]
 fn equal_inner_pids_are_kept_apart_from_outside_and_work_from_inside() -> Result<()> {
-    let mut job = Launch::functions(2)?.under(["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]).start()?;
+    let mut job =
+        Launch::functions(2)?.under(["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]).start()?;
     for backend in backends() {
         let mut outside = Capture::start(functions(&job.pids(), &["leaf_*"]).env("TRACER_ATTACH", backend))?;
         job.run_each(|rank| ["call form=sub", "call form=endbr"][rank].into())?;
@@ -69,7 +70,10 @@ fn equal_inner_pids_are_kept_apart_from_outside_and_work_from_inside() -> Result
     inside.args(["--pid", "--mount", "--target", &job.pids()[0].to_string()]).arg(binary());
     inside.args(["attach", "--pid=1", "--function=leaf_push", "--duration=300ms", "-o"]).arg(&output).read()?;
     let trace = tracer_tests::trace::Trace::read(output)?;
-    assert!(!trace.named("leaf_push").is_empty() && trace.named("leaf_push").iter().all(|span| span.pid == 1 && span.tid == 1));
+    assert!(
+        !trace.named("leaf_push").is_empty()
+            && trace.named("leaf_push").iter().all(|span| span.pid == 1 && span.tid == 1)
+    );
     Ok(())
 }
 
@@ -82,13 +86,18 @@ fn a_tracer_in_a_namespace_of_its_own_sees_into_one_below() -> Result<()> {
     command.args(["--pid", "--fork", "--mount-proc", "sh", "-c", script]).arg(binary()).arg(program().build()?);
     let pid: u32 = command.current_dir(&folder).read()?.lines().last().unwrap().parse()?;
     let trace = tracer_tests::trace::Trace::read(folder.path().join("trace.json"))?;
-    assert!(!trace.named("leaf_push").is_empty() && trace.named("leaf_push").iter().all(|span| span.pid == pid && span.tid == pid));
+    assert!(
+        !trace.named("leaf_push").is_empty()
+            && trace.named("leaf_push").iter().all(|span| span.pid == pid && span.tid == pid)
+    );
     Ok(())
 }
 
 #[test]
 fn a_stripped_program_at_a_fixed_address_is_traced_by_what_it_exports() -> Result<()> {
-    let stripped = program().args(["-no-pie", "-s", "-Wl,--export-dynamic-symbol=catcher,--export-dynamic-symbol=passer"]).build()?;
+    let stripped = program()
+        .args(["-no-pie", "-s", "-Wl,--export-dynamic-symbol=catcher,--export-dynamic-symbol=passer"])
+        .build()?;
     let mut job = Launch::new(&stripped, 1).start()?;
     let mut capture = Capture::start(&mut functions(&job.pids(), &["catcher", "passer"]))?;
     job.run("throw")?;

@@ -26,20 +26,33 @@ fn ask(server: &ClickHouse, job: &str) -> Result<Value> {
 fn assert_same(fleet: &Value, local: &Value) {
     let brief = |report: &Value| {
         let findings = report["findings"].as_array().unwrap().iter();
-        findings.map(|it| ["kind", "communicator", "collective", "seq", "field", "waiting_ranks"].map(|key| it[key].clone())).collect::<Vec<_>>()
+        findings
+            .map(|it| {
+                ["kind", "communicator", "collective", "seq", "field", "waiting_ranks"].map(|key| it[key].clone())
+            })
+            .collect::<Vec<_>>()
     };
     assert_eq!((verdicts(fleet), brief(fleet)), (verdicts(local), brief(local)), "{:#}", fleet["caveats"]);
-    assert_eq!((&fleet["collectives"], &fleet["steps"].as_array().map(Vec::len)), (&local["collectives"], &local["steps"].as_array().map(Vec::len)));
+    assert_eq!(
+        (&fleet["collectives"], &fleet["steps"].as_array().map(Vec::len)),
+        (&local["collectives"], &local["steps"].as_array().map(Vec::len))
+    );
 }
 
 #[test]
 fn two_agents_and_two_shards_name_a_straggler_and_then_a_hang() -> Result<()> {
     let (cluster, mut job) = (ClickHouse::two_shards()?, Launch::nccl(NCCL_NEWEST, 4)?.env("TRACER_JOB", JOB).start()?);
-    let start = |half: usize| Agent::start(&job.pids()[2 * half..][..2], &format!("host = \"n{half}\"\nclickhouse.url = \"{}\"", cluster.url(half)));
+    let start = |half: usize| {
+        Agent::start(
+            &job.pids()[2 * half..][..2],
+            &format!("host = \"n{half}\"\nclickhouse.url = \"{}\"", cluster.url(half)),
+        )
+    };
     let agents = [start(0)?, start(1)?];
     agents.iter().try_for_each(|agent| agent.wait_for_processes(2))?;
     job.run_each(|rank| format!("repeat times=40; sleep ms={}; allreduce; sync", if rank == 2 { 50 } else { 10 }))?;
-    let report = wait_for("all the rows", || Ok(ask(&cluster, JOB).ok().filter(|it| it["collectives"][0]["calls"] == 160)))?;
+    let report =
+        wait_for("all the rows", || Ok(ask(&cluster, JOB).ok().filter(|it| it["collectives"][0]["calls"] == 160)))?;
     assert_only(&report, "straggler", &[2]);
     assert_eq!(report["findings"][0]["culprits"][0]["host"], "n1");
     let on_shard = |shard| cluster.query(shard, "SELECT count() FROM tracer_shard.calls");
@@ -48,7 +61,9 @@ fn two_agents_and_two_shards_name_a_straggler_and_then_a_hang() -> Result<()> {
     job.run("allreduce; sync")?;
     [0, 2, 3].into_iter().try_for_each(|rank| job.send(rank, "allreduce; sync"))?;
     let began = Instant::now();
-    let has_hang = |report: &Value| report["findings"][0]["kind"] == "hang" && report["findings"][0]["culprits"][0]["where"].is_string();
+    let has_hang = |report: &Value| {
+        report["findings"][0]["kind"] == "hang" && report["findings"][0]["culprits"][0]["where"].is_string()
+    };
     let report = wait_for("the hang", || Ok(Some(ask(&cluster, JOB)?).filter(has_hang)))?;
     println!("the hang was named after {:?}", began.elapsed());
     assert_eq!((verdicts(&report)[0].clone(), &report["findings"][0]["seq"]), (("hang".into(), vec![1]), &41.into()));
@@ -76,11 +91,40 @@ fn both_engines_give_the_findings_of_the_local_path() -> Result<()> {
     let (nccl, ucc) = (Launch::nccl(NCCL_NEWEST, 4)?, Launch::ucc(UCC_NEWEST, 4)?);
     let halves = |rank: usize| format!("team name=half id=7 members={}", ["0,1", "2,3"][rank / 2]);
     let cases: [(&str, &Launch, &dyn Fn(usize) -> String, &str); 6] = [
-        ("count", &nccl, &|rank| format!("allreduce; allreduce count={}; sync", 100 + usize::from(rank == 3)), "mismatch"),
-        ("transfer", &nccl, &|rank| format!("sleep ms=100; {} peer={} count={}; sync", ["send", "recv"][rank % 2], rank ^ 1, 5 + rank / 3), "mismatch"),
+        (
+            "count",
+            &nccl,
+            &|rank| format!("allreduce; allreduce count={}; sync", 100 + usize::from(rank == 3)),
+            "mismatch",
+        ),
+        (
+            "transfer",
+            &nccl,
+            &|rank| {
+                format!("sleep ms=100; {} peer={} count={}; sync", ["send", "recv"][rank % 2], rank ^ 1, 5 + rank / 3)
+            },
+            "mismatch",
+        ),
         ("error", &nccl, &|rank| ["reduce root=9 fails", "", "", ""][rank].into(), "error"),
-        ("slower", &nccl, &|_| ["sleep ms=10; allreduce; sync; ".repeat(15), "sleep ms=70; allreduce; sync; ".repeat(15)].concat(), "slowdown"),
-        ("twins", &ucc, &|rank| format!("{}; repeat times=20; sleep ms={}; allreduce team=half count={}", halves(rank), [5, 5, 5, 60][rank], 1 + rank / 2), "straggler"),
+        (
+            "slower",
+            &nccl,
+            &|_| ["sleep ms=10; allreduce; sync; ".repeat(15), "sleep ms=70; allreduce; sync; ".repeat(15)].concat(),
+            "slowdown",
+        ),
+        (
+            "twins",
+            &ucc,
+            &|rank| {
+                format!(
+                    "{}; repeat times=20; sleep ms={}; allreduce team=half count={}",
+                    halves(rank),
+                    [5, 5, 5, 60][rank],
+                    1 + rank / 2
+                )
+            },
+            "straggler",
+        ),
         ("steps", &Launch::ddp(2)?, &|_| "repeat(step, 4)".into(), ""),
     ];
     for (name, launch, line, kind) in cases {
@@ -95,11 +139,18 @@ fn both_engines_give_the_findings_of_the_local_path() -> Result<()> {
 
 #[test]
 fn through_outages_and_a_crash_each_row_arrives_once_or_is_counted_as_dropped() -> Result<()> {
-    let (mut cluster, mut job) = (ClickHouse::two_shards()?, Launch::ucc(UCC_NEWEST, 1)?.env("TRACER_JOB", JOB).start()?);
+    let (mut cluster, mut job) =
+        (ClickHouse::two_shards()?, Launch::ucc(UCC_NEWEST, 1)?.env("TRACER_JOB", JOB).start()?);
     let (password, url) = (job.dir().join("password"), cluster.url(0));
-    let settings = |spool| format!("max_overhead = 100\nship_every = \"300ms\"\nspool_size = \"{spool}\"\nclickhouse = {{ url = {url:?}, user = \"agent\", password_file = {password:?} }}");
-    let stored = |cluster: &ClickHouse| Ok::<f64, anyhow::Error>(cluster.query(1, "SELECT count() FROM calls FINAL")?.parse()?);
-    let wait_for_rows = |cluster: &ClickHouse, rows| wait_for("the rows", || Ok((stored(cluster)? == rows).then_some(())));
+    let settings = |spool| {
+        format!(
+            "max_overhead = 100\nship_every = \"300ms\"\nspool_size = \"{spool}\"\nclickhouse = {{ url = {url:?}, user = \"agent\", password_file = {password:?} }}"
+        )
+    };
+    let stored =
+        |cluster: &ClickHouse| Ok::<f64, anyhow::Error>(cluster.query(1, "SELECT count() FROM calls FINAL")?.parse()?);
+    let wait_for_rows =
+        |cluster: &ClickHouse, rows| wait_for("the rows", || Ok((stored(cluster)? == rows).then_some(())));
 
     fs::write(&password, "wrong sesame\n")?;
     let mut agent = Agent::start(&job.pids(), &settings("8MiB"))?;
@@ -113,9 +164,19 @@ fn through_outages_and_a_crash_each_row_arrives_once_or_is_counted_as_dropped() 
     job.run("repeat times=200; barrier")?;
     agent.wait_for_metric("tracer_collectives_total", |count| count == 300.0)?;
     let spool = agent.data_dir().join("spool");
-    let batches = || Ok::<_, anyhow::Error>(fs::read_dir(&spool)?.flatten().map(|it| it.path()).filter(|it| it.to_string_lossy().contains(".calls.")).collect::<Vec<_>>());
-    let rows = |path: &Path| path.file_name().unwrap().to_str().unwrap().split('.').nth(2).unwrap().parse::<u32>().unwrap();
-    let waiting = wait_for("the spool", || Ok(Some(batches()?).filter(|all| all.iter().map(|it| rows(it)).sum::<u32>() == 300)))?;
+    let batches = || {
+        Ok::<_, anyhow::Error>(
+            fs::read_dir(&spool)?
+                .flatten()
+                .map(|it| it.path())
+                .filter(|it| it.to_string_lossy().contains(".calls."))
+                .collect::<Vec<_>>(),
+        )
+    };
+    let rows =
+        |path: &Path| path.file_name().unwrap().to_str().unwrap().split('.').nth(2).unwrap().parse::<u32>().unwrap();
+    let waiting =
+        wait_for("the spool", || Ok(Some(batches()?).filter(|all| all.iter().map(|it| rows(it)).sum::<u32>() == 300)))?;
     let copies = waiting.iter().map(fs::read).collect::<Result<Vec<_>, _>>()?;
     assert!(!agent.process.stderr().contains("sesame"));
     cluster.start()?;

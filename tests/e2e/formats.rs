@@ -24,7 +24,11 @@ fn each_format_holds_what_the_job_did() -> Result<()> {
     job.run("sleep ms=300; allgather count=6")?;
     let (trace, logs) = (capture.stop()?, job.take_log()?);
     let export = |name: &str, options: &[&str]| {
-        tracer(["export", "-o"]).args([capture.path(name), capture.path("trace.trec")]).args(options).read().map(|_| capture.path(name))
+        tracer(["export", "-o"])
+            .args([capture.path(name), capture.path("trace.trec")])
+            .args(options)
+            .read()
+            .map(|_| capture.path(name))
     };
 
     let queries = [
@@ -41,12 +45,19 @@ fn each_format_holds_what_the_job_did() -> Result<()> {
 
     let (start, _) = trace.unix_nanos(trace.named("ucc_allgather")[0]);
     let part = Trace::read(export("part.json", &["--ranks=0,2", &format!("--from={start}")])?)?;
-    assert_eq!(part.of_category("collective_comm").iter().map(|it| &*it.name).collect::<Vec<_>>(), ["ucc_allgather"; 2]);
-    assert!(expect_failure(tracer(["export", "--ranks=7", "-o", "-"]).arg(capture.path("trace.trec")), 1)?.contains("0-2"));
+    assert_eq!(
+        part.of_category("collective_comm").iter().map(|it| &*it.name).collect::<Vec<_>>(),
+        ["ucc_allgather"; 2]
+    );
+    assert!(
+        expect_failure(tracer(["export", "--ranks=7", "-o", "-"]).arg(capture.path("trace.trec")), 1)?.contains("0-2")
+    );
 
     let python = venv(&["pandas<3", "numpy", "plotly", "networkx", "psutil", "pydot", "pyyaml"])?.join("bin/python");
     let mut hta = Command::new(python);
-    hta.args(["-B", "-c", HTA]).arg(export("ranks", &["--format=per-rank"])?).env("PYTHONPATH", wheel("HolisticTraceAnalysis", "0.5.0", Arch::HOST)?);
+    hta.args(["-B", "-c", HTA])
+        .arg(export("ranks", &["--format=per-rank"])?)
+        .env("PYTHONPATH", wheel("HolisticTraceAnalysis", "0.5.0", Arch::HOST)?);
     assert_eq!(hta.read()?.lines().last(), Some("{0: 101, 1: 101, 2: 101}"));
 
     let (comms, param) = (export("comms", &["--format=comms"])?, export("param", &["--format=param"])?);
@@ -54,16 +65,41 @@ fn each_format_holds_what_the_job_did() -> Result<()> {
         log.sort_by_key(|call| call.start_ns);
         let records: Vec<Value> = serde_json::from_slice(&fs::read(comms.join(format!("rank{rank}.json")))?)?;
         let (waits, calls): (Vec<_>, Vec<_>) = records.iter().partition(|record| record["comms"] == "wait");
-        assert!(calls.len() == log.len() && waits.len() == log.len() && records.iter().zip(0..).all(|(record, number)| record["seqnum"] == number));
+        assert!(
+            calls.len() == log.len()
+                && waits.len() == log.len()
+                && records.iter().zip(0..).all(|(record, number)| record["seqnum"] == number)
+        );
         for (record, call) in calls.iter().zip(&log) {
-            let name = call.args["Collective name"].as_str().unwrap().to_uppercase().replace("ALLTOALLV", "ALLTOALL").replace("ALLTOALL", "ALLTOALL_BASE");
-            assert!(record["comms"] == name && record["world_size"] == 3 && (record["devType"] == "CPU" || name == "BARRIER"), "{record}");
-            for (ours, logged) in [("in_msg_size", "In msg nelems"), ("out_msg_size", "Out msg nelems"), ("dtype", "dtype"), ("root", "Root")] {
+            let name = call.args["Collective name"]
+                .as_str()
+                .unwrap()
+                .to_uppercase()
+                .replace("ALLTOALLV", "ALLTOALL")
+                .replace("ALLTOALL", "ALLTOALL_BASE");
+            assert!(
+                record["comms"] == name
+                    && record["world_size"] == 3
+                    && (record["devType"] == "CPU" || name == "BARRIER"),
+                "{record}"
+            );
+            for (ours, logged) in [
+                ("in_msg_size", "In msg nelems"),
+                ("out_msg_size", "Out msg nelems"),
+                ("dtype", "dtype"),
+                ("root", "Root"),
+            ] {
                 assert_eq!(record.get(ours), call.args.get(logged), "{record}");
             }
         }
         let replayed: Vec<Value> = serde_json::from_slice(&fs::read(param.join(format!("{rank}.json")))?)?;
-        assert_eq!(replayed.iter().filter(|it| it["comms"] == "all_to_allv" && it["in_split"].is_array() && it["out_split"].is_array()).count(), 40);
+        assert_eq!(
+            replayed
+                .iter()
+                .filter(|it| it["comms"] == "all_to_allv" && it["in_split"].is_array() && it["out_split"].is_array())
+                .count(),
+            40
+        );
     }
     Ok(())
 }

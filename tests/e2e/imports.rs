@@ -25,14 +25,25 @@ fn nanos(event: &Value) -> i64 {
 fn every_link_of_the_vendors_comes_back_and_none_differs() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let (input, output) = (folder.path().join("trace_view.json"), folder.path().join("out.json"));
-    for path in ["level0", "level1"].iter().filter_map(|level| shared_data(&format!("ascend/{level}_trace_view.json.gz"))) {
+    for path in
+        ["level0", "level1"].iter().filter_map(|level| shared_data(&format!("ascend/{level}_trace_view.json.gz")))
+    {
         let Value::Array(events) = gunzip(&path)? else { panic!("it is an array") };
         let (links, mut rest): (Vec<_>, Vec<_>) = events.into_iter().partition(|event| event["cat"] == "async_npu");
         fs::write(&input, serde_json::to_vec(&rest)?)?;
         let trace = export(&[&input], &output)?;
         let tasks = trace.spans(|span| span.args.contains_key("stream"));
-        let ours: BTreeMap<_, _> = tasks.iter().filter_map(|task| Some((trace.unix_nanos(task).0, trace.unix_nanos(trace.owner(task.arg("External id"))?).0))).collect();
-        let theirs: Vec<_> = links.iter().filter(|link| link["ph"] == "s").map(|link| (link["id"].as_i64().unwrap(), nanos(link))).collect();
+        let ours: BTreeMap<_, _> = tasks
+            .iter()
+            .filter_map(|task| {
+                Some((trace.unix_nanos(task).0, trace.unix_nanos(trace.owner(task.arg("External id"))?).0))
+            })
+            .collect();
+        let theirs: Vec<_> = links
+            .iter()
+            .filter(|link| link["ph"] == "s")
+            .map(|link| (link["id"].as_i64().unwrap(), nanos(link)))
+            .collect();
         assert_eq!(theirs.len(), 210);
         theirs.iter().for_each(|(task, operator)| assert_eq!(ours.get(task), Some(operator), "the task at {task}"));
         assert!(tasks.iter().any(|task| task.arg("External id").is_null()));
@@ -40,7 +51,11 @@ fn every_link_of_the_vendors_comes_back_and_none_differs() -> Result<()> {
         // Another order, a byte-order mark, CRLF, and numbers in place of numeric strings.
         let plain = fs::read(&output)?;
         rest.reverse();
-        let lines = rest.iter().map(|event| event["ts"].as_str().map_or(event.to_string(), |ts| event.to_string().replace(&format!("\"ts\":\"{ts}\""), &format!("\"ts\":{ts}"))));
+        let lines = rest.iter().map(|event| {
+            event["ts"].as_str().map_or(event.to_string(), |ts| {
+                event.to_string().replace(&format!("\"ts\":\"{ts}\""), &format!("\"ts\":{ts}"))
+            })
+        });
         fs::write(&input, format!("\u{feff}[\r\n{}\r\n]\r\n", lines.collect::<Vec<_>>().join(",\r\n")))?;
         export(&[&input], &output)?;
         assert!(fs::read(&output)? == plain);
@@ -50,15 +65,25 @@ fn every_link_of_the_vendors_comes_back_and_none_differs() -> Result<()> {
 
 #[test]
 fn every_nccl_kernel_of_a_real_trace_gets_its_bandwidth() -> Result<()> {
-    let (Some(path), folder) = (shared_data("kineto/a100_ddp_nccl.json.gz"), tempfile::tempdir()?) else { return Ok(()) };
+    let (Some(path), folder) = (shared_data("kineto/a100_ddp_nccl.json.gz"), tempfile::tempdir()?) else {
+        return Ok(());
+    };
     let trace = export(&[&path], &folder.path().join("out.json.gz"))?;
     assert_eq!(trace.events.len(), gunzip(&path)?["traceEvents"].as_array().unwrap().len());
     let kernels = trace.spans(|span| span.cat == "kernel" && span.name.starts_with("nccl"));
     assert_eq!(kernels.len(), 21);
     for kernel in kernels {
-        let bytes = kernel.arg("In msg nelems").as_f64().unwrap() * if kernel.arg("dtype") == "Long" { 8.0 } else { 4.0 };
+        let bytes =
+            kernel.arg("In msg nelems").as_f64().unwrap() * if kernel.arg("dtype") == "Long" { 8.0 } else { 4.0 };
         // With two ranks the factor is 1 for an allreduce as for a broadcast.
-        assert!(["algbw_gbps", "busbw_gbps"].iter().all(|key| (kernel.arg(key).as_f64().unwrap() * kernel.dur * 1e3 / bytes - 1.0).abs() < 1e-9), "{kernel:?}");
+        assert!(
+            ["algbw_gbps", "busbw_gbps"].iter().all(|key| (kernel.arg(key).as_f64().unwrap() * kernel.dur * 1e3
+                / bytes
+                - 1.0)
+                .abs()
+                < 1e-9),
+            "{kernel:?}"
+        );
     }
     Ok(())
 }
@@ -102,7 +127,10 @@ fn a_bad_input_gives_its_name_and_the_cause() -> Result<()> {
     for (bytes, cause) in cases {
         fs::write(folder.path().join("input.bin"), bytes)?;
         let stderr = expect_failure(tracer(["export", "input.bin", "-o", "out.json"]).current_dir(&folder), 1)?;
-        assert!(stderr.contains("input.bin") && stderr.contains(cause) && !folder.path().join("out.json").exists(), "{stderr}");
+        assert!(
+            stderr.contains("input.bin") && stderr.contains(cause) && !folder.path().join("out.json").exists(),
+            "{stderr}"
+        );
     }
     Ok(())
 }

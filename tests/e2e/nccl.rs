@@ -42,9 +42,12 @@ fn a_late_attach_gives_every_call_and_argument() -> Result<()> {
     for version in nccl_versions() {
         for (size, backend) in [(4, backends()[0]), (2, "perf")] {
             let mut job = Launch::nccl(&version, size)?.start()?;
-            job.run_each(|rank| format!("split comm=half color={}; repeat times=3; allreduce; allgather; sync", rank / 2))?;
+            job.run_each(|rank| {
+                format!("split comm=half color={}; repeat times=3; allreduce; allgather; sync", rank / 2)
+            })?;
             job.take_log()?;
-            let mut capture = Capture::start(attach(&job.pids()).args(["--probes", "nccl"]).env("TRACER_ATTACH", backend))?;
+            let mut capture =
+                Capture::start(attach(&job.pids()).args(["--probes", "nccl"]).env("TRACER_ATTACH", backend))?;
             job.run_each(|rank| everything(&version, rank, size))?;
             let trace = capture.stop()?;
             assert_trace_equals_log(&trace, &job.pids(), &job.take_log()?, unknown(&version));
@@ -73,7 +76,8 @@ fn communicators_made_while_tracing_are_numbered_and_twins_stay_apart() -> Resul
         assert_trace_equals_log(&trace, &job.pids(), &logs, &[]);
         for (pid, log) in job.pids().into_iter().zip(logs) {
             let spans = trace.spans(|span| span.pid == pid && span.name.starts_with("ncclComm"));
-            let logged: Vec<_> = log.iter().map(|call| &call.name).filter(|name| name.starts_with("ncclComm")).collect();
+            let logged: Vec<_> =
+                log.iter().map(|call| &call.name).filter(|name| name.starts_with("ncclComm")).collect();
             assert_eq!(spans.iter().map(|span| &span.name).collect::<Vec<_>>(), logged);
             assert!(spans.iter().all(|span| span.arg("result") == 0 && span.arg("Group size").is_u64()), "{spans:?}");
         }
@@ -97,7 +101,8 @@ fn two_thousand_collectives_back_to_back_are_all_counted() -> Result<()> {
     let mut job = Launch::nccl(NCCL_NEWEST, 4)?.start()?;
     for backend in backends() {
         job.take_log()?;
-        let mut capture = Capture::start(attach(&job.pids()[..2]).args(["--probes", "nccl"]).env("TRACER_ATTACH", backend))?;
+        let mut capture =
+            Capture::start(attach(&job.pids()[..2]).args(["--probes", "nccl"]).env("TRACER_ATTACH", backend))?;
         job.run("repeat times=2000; allreduce count=16")?;
         let trace = capture.stop()?;
         assert_eq!((trace.named("ncclAllReduce").len(), trace.tracer.lost), (4000, 0));
@@ -128,7 +133,8 @@ fn a_library_whose_layout_fails_its_checks_is_traced_without_those_keys() -> Res
     // The one accessor that the workload does not call now reads a field far from the rank.
     let listing = |function| json(tracer(["probes", "--probes=none", "--function", function, "--file"]).arg(&original));
     let start = listing("ncclCommCuDevice")?["groups"][0]["sites"][0]["offset"].as_u64().unwrap() as usize;
-    let rank = json(tracer(["probes", "--file"]).arg(&original))?["groups"][0]["derived"]["rank"].as_u64().unwrap() as u32;
+    let rank =
+        json(tracer(["probes", "--file"]).arg(&original))?["groups"][0]["derived"]["rank"].as_u64().unwrap() as u32;
     let mut bytes = fs::read(&original)?;
     let at = start + bytes[start..].windows(4).position(|word| word == (rank + 8).to_le_bytes()).unwrap();
     bytes[at] += 16;
@@ -155,6 +161,9 @@ fn a_library_loaded_after_the_attach_is_picked_up_behind_a_gap() -> Result<()> {
     job.run("allreduce; sync")?;
     let trace = capture.stop()?;
     assert_trace_equals_log(&trace, &job.pids(), &job.take_log()?, &[]);
-    assert_eq!(trace.tracer.gaps.iter().filter(|gap| gap["cause"] == "library_loaded" && gap["set"] == "nccl").count(), 2);
+    assert_eq!(
+        trace.tracer.gaps.iter().filter(|gap| gap["cause"] == "library_loaded" && gap["set"] == "nccl").count(),
+        2
+    );
     Ok(())
 }

@@ -21,18 +21,40 @@ fn steps_ranges_and_gloo_collectives_need_no_profiler() -> Result<()> {
     let trace = capture.stop()?;
     for (rank, pid) in job.pids().into_iter().enumerate() {
         let ranges = names(&trace.spans(|span| span.cat == "user_annotation" && span.pid == pid));
-        let step = ["my_step", "Optimizer.zero_grad#SGD.zero_grad", "DistributedDataParallel.forward", "backward", "Optimizer.step#SGD.step"];
-        assert_eq!((&ranges[..25], &*ranges[25]), (&step.repeat(5).iter().map(|&it| it.to_owned()).collect::<Vec<_>>()[..], "a \"b\"\x01\n</script>"));
+        let step = [
+            "my_step",
+            "Optimizer.zero_grad#SGD.zero_grad",
+            "DistributedDataParallel.forward",
+            "backward",
+            "Optimizer.step#SGD.step",
+        ];
+        assert_eq!(
+            (&ranges[..25], &*ranges[25]),
+            (&step.repeat(5).iter().map(|&it| it.to_owned()).collect::<Vec<_>>()[..], "a \"b\"\x01\n</script>")
+        );
         let calls = trace.collectives(pid);
-        let shown = calls.iter().map(|it| format!("{} {} {} {}", it.name, it.arg("In msg nelems"), it.arg("Out msg nelems"), it.arg("dtype")));
+        let shown = calls.iter().map(|it| {
+            format!("{} {} {} {}", it.name, it.arg("In msg nelems"), it.arg("Out msg nelems"), it.arg("dtype"))
+        });
         let transfer = [r#"gloo_send 7 null "Float""#, r#"gloo_recv null 7 "Float""#][rank];
-        let rest = [r#"gloo_broadcast 5 5 "Long""#, r#"gloo_allgather 3 6 "Float""#, "gloo_barrier null null null", transfer];
+        let rest =
+            [r#"gloo_broadcast 5 5 "Long""#, r#"gloo_allgather 3 6 "Float""#, "gloo_barrier null null null", transfer];
         // One bucket holds the 16 × 16 weights and the 16 biases.
         assert_eq!(shown.collect::<Vec<_>>(), [&[r#"gloo_allreduce 272 272 "Float""#; 6][..], &rest].concat());
-        assert!(calls.iter().all(|it| it.arg("Rank") == rank && it.arg("Group size") == 2) && calls[6].arg("Root") == 1);
-        assert!(calls[..6].iter().all(|it| trace.owner(it.arg("External id")).is_some_and(|range| range.name == "backward" && range.contains(it))));
+        assert!(
+            calls.iter().all(|it| it.arg("Rank") == rank && it.arg("Group size") == 2) && calls[6].arg("Root") == 1
+        );
+        assert!(calls[..6].iter().all(|it| {
+            trace.owner(it.arg("External id")).is_some_and(|range| range.name == "backward" && range.contains(it))
+        }));
     }
-    let seqs = |pid| trace.collectives(pid).iter().map(|it| (it.arg("Seq").clone(), it.arg("Communicator").clone())).collect::<Vec<_>>();
+    let seqs = |pid| {
+        trace
+            .collectives(pid)
+            .iter()
+            .map(|it| (it.arg("Seq").clone(), it.arg("Communicator").clone()))
+            .collect::<Vec<_>>()
+    };
     assert!(seqs(job.pids()[0]) == seqs(job.pids()[1]) && seqs(job.pids()[0])[0].0.is_u64());
     let steps = &json(tracer(["analyze"]).arg(capture.path("trace.trec")))?["steps"];
     assert!(steps.as_array().unwrap().len() == 5 && steps[0]["backward_ms"].as_f64() > Some(0.0), "{steps}");
@@ -41,7 +63,9 @@ fn steps_ranges_and_gloo_collectives_need_no_profiler() -> Result<()> {
     job.run("repeat(step, 10)")?;
     counted.wait()?;
     let trace = Trace::read(counted.path("trace.json"))?;
-    assert!(["Optimizer.step#SGD.step", "backward", "gloo_allreduce"].iter().all(|name| trace.named(name).len() == 2 * 3));
+    assert!(
+        ["Optimizer.step#SGD.step", "backward", "gloo_allreduce"].iter().all(|name| trace.named(name).len() == 2 * 3)
+    );
     Ok(())
 }
 
@@ -52,26 +76,37 @@ fn the_profilers_windows_are_followed_and_its_trace_is_merged_whole() -> Result<
     job.run("step(); profiled('a', lambda: repeat(step, 2)); step(); step(); profiled('b', lambda: repeat(step, 3)); step()")?;
     capture.interrupt()?;
     for (window, steps) in [(0, 2), (1, 3)] {
-        assert_eq!(Trace::read(capture.path(&format!("trace_{window}.json")))?.named("gloo_allreduce").len(), 2 * steps);
+        assert_eq!(
+            Trace::read(capture.path(&format!("trace_{window}.json")))?.named("gloo_allreduce").len(),
+            2 * steps
+        );
     }
-    let (recording, profile, output) = (capture.path("trace.trec"), job.dir().join("b0.json"), capture.path("merged.json"));
+    let (recording, profile, output) =
+        (capture.path("trace.trec"), job.dir().join("b0.json"), capture.path("merged.json"));
     let merged = export(&[&recording, &profile], &output)?;
     let read = |path| -> Result<Value> { Ok(serde_json::from_slice(&fs::read(path)?)?) };
     let (before, after) = (read(&profile)?, read(&output)?);
     for (key, value) in before.as_object().unwrap() {
         match value.as_array().filter(|_| key == "traceEvents") {
-            Some(events) => events.iter().for_each(|event| assert!(after[key].as_array().unwrap().contains(event), "{event}")),
+            Some(events) => {
+                events.iter().for_each(|event| assert!(after[key].as_array().unwrap().contains(event), "{event}"))
+            }
             None => assert_eq!(&after[key], value),
         }
     }
     let own = |name: &str| merged.spans(|span| span.name == name && span.pid == job.pids()[0]);
     assert_eq!((own("my_step").len(), own("gloo_allreduce").len()), (2 + 3, 2 + 3));
-    assert!(own("c10d::allreduce_").iter().zip(&own("gloo_allreduce")[2..]).all(|(theirs, ours)| theirs.contains(ours)));
+    assert!(
+        own("c10d::allreduce_").iter().zip(&own("gloo_allreduce")[2..]).all(|(theirs, ours)| theirs.contains(ours))
+    );
     let starts: Vec<_> = merged.events.iter().filter(|it| it.ph == "s").map(|it| it.id.as_u64()).collect();
     assert_eq!(starts.iter().collect::<std::collections::BTreeSet<_>>().len(), starts.len());
     let problems = perfetto::query(&[&profile, &output], &[perfetto::PROBLEMS])?;
     assert_eq!(problems[1], problems[0]);
-    assert!(tracer(["export", "-o"]).args([&profile, &recording, &profile]).output()?.status.code() == Some(1) && read(&profile)? == before);
+    assert!(
+        tracer(["export", "-o"]).args([&profile, &recording, &profile]).output()?.status.code() == Some(1)
+            && read(&profile)? == before
+    );
     Ok(())
 }
 
@@ -82,18 +117,31 @@ fn operators_agree_with_the_profiler_and_a_caught_error_stays_caught() -> Result
     job.run("profiled('a', step); failing()")?;
     let (trace, profile) = (capture.stop()?, Trace::read(job.dir().join("a0.json"))?);
     let theirs = profile.spans(|span| span.name.starts_with("aten::"));
-    let ours: Vec<_> = theirs.iter().map(|it| trace.owner(it.arg("External id")).unwrap_or_else(|| panic!("{it:?} is missing"))).collect();
+    let ours: Vec<_> = theirs
+        .iter()
+        .map(|it| trace.owner(it.arg("External id")).unwrap_or_else(|| panic!("{it:?} is missing")))
+        .collect();
     assert!(theirs.len() > 50 && names(&ours) == names(&theirs) && ours.is_sorted_by(|a, b| a.ts <= b.ts));
     for (outer, inner) in (0..ours.len()).flat_map(|outer| (outer + 1..ours.len()).map(move |inner| (outer, inner))) {
-        assert_eq!(ours[outer].contains(ours[inner]), theirs[outer].contains(theirs[inner]), "{:?} and {:?}", ours[outer], ours[inner]);
+        assert_eq!(
+            ours[outer].contains(ours[inner]),
+            theirs[outer].contains(theirs[inner]),
+            "{:?} and {:?}",
+            ours[outer],
+            ours[inner]
+        );
     }
     let failed = *trace.named("aten::mm").last().unwrap();
     assert!(failed.arg("unwound") == true && trace.named("aten::relu").last().unwrap().ts >= failed.end() - 0.001);
 
-    let mut slow = Capture::start(attach(&job.pids()).arg("--operators=mm").env("TRACER_ATTACH", "perf").args(["--probes=aten"]))?;
+    let mut slow =
+        Capture::start(attach(&job.pids()).arg("--operators=mm").env("TRACER_ATTACH", "perf").args(["--probes=aten"]))?;
     job.run("step()")?;
     assert_eq!(names(&slow.stop()?.of_category("cpu_op")), ["aten::mm"]);
-    let refused = tracer_tests::tracer::expect_failure(attach(&job.pids()).arg("--operators=*").env("TRACER_ATTACH", "perf").current_dir(job.dir()), 1)?;
+    let refused = tracer_tests::tracer::expect_failure(
+        attach(&job.pids()).arg("--operators=*").env("TRACER_ATTACH", "perf").current_dir(job.dir()),
+        1,
+    )?;
     assert!(refused.contains("Narrow --function or --operators"));
     Ok(())
 }
@@ -110,9 +158,20 @@ fn a_loaders_worker_that_blocks_on_a_fifo_is_named_with_its_file_and_line() -> R
     let line = source.lines().position(|line| line.contains("# blocks here")).unwrap() + 1;
     for option in ["--interval=1s", "--no-probes"] {
         let finding = crate::verdicts::eventually(&job, &[option])?;
-        let (culprits, place) = (finding["culprits"].as_array().unwrap(), finding["culprits"][0]["where"].as_str().unwrap());
-        assert!(finding["kind"] == "hang" && culprits.len() == 1 && culprits[0]["rank"] == 1 && finding["waiting_ranks"] == serde_json::json!([0, 2]), "{finding}");
-        assert!(place.starts_with("DataLoader worker ") && place.ends_with(&format!("in openat({}), ddp.py:{line}", fifo.display())), "{place}");
+        let (culprits, place) =
+            (finding["culprits"].as_array().unwrap(), finding["culprits"][0]["where"].as_str().unwrap());
+        assert!(
+            finding["kind"] == "hang"
+                && culprits.len() == 1
+                && culprits[0]["rank"] == 1
+                && finding["waiting_ranks"] == serde_json::json!([0, 2]),
+            "{finding}"
+        );
+        assert!(
+            place.starts_with("DataLoader worker ")
+                && place.ends_with(&format!("in openat({}), ddp.py:{line}", fifo.display())),
+            "{place}"
+        );
     }
     Ok(())
 }

@@ -16,7 +16,8 @@ fn a_hundred_attaches_some_killed_leave_the_results_and_the_code_as_they_were() 
     let (mut job, mut plain) = (Launch::functions(1)?.start()?, Launch::functions(1)?.start()?);
     let line = "threads n=3 times=400; throw; swap";
     for cycle in 0..100 {
-        let mut capture = Capture::start(functions(&job.pids(), &["leaf_*", "*er"][..1 + cycle % 2]).args(["-o", "x.trec"]))?;
+        let mut capture =
+            Capture::start(functions(&job.pids(), &["leaf_*", "*er"][..1 + cycle % 2]).args(["-o", "x.trec"]))?;
         job.send(0, line)?;
         capture.process.signal(if cycle % 5 == 0 { Signal::KILL } else { Signal::TERM })?;
         assert_eq!(capture.process.wait()?.success(), cycle % 5 != 0, "{}", capture.process.describe());
@@ -31,13 +32,16 @@ fn a_hundred_attaches_some_killed_leave_the_results_and_the_code_as_they_were() 
 fn a_function_called_flat_out_is_recorded_in_whole_windows() -> Result<()> {
     let mut job = Launch::functions(1)?.start()?;
     job.send(0, "repeat; call form=endbr")?;
-    let mut capture = Capture::start(attach(&job.pids()).args(["--function=leaf_endbr", "--duration=2s", "--max-overhead=5%"]))?;
+    let mut capture =
+        Capture::start(attach(&job.pids()).args(["--function=leaf_endbr", "--duration=2s", "--max-overhead=5%"]))?;
     capture.wait()?;
     let trace = tracer_tests::trace::Trace::read(capture.path("trace.json"))?;
     let pauses: Vec<_> = trace.tracer.gaps.iter().filter(|gap| gap["cause"] == "paused").collect();
     assert!(!pauses.is_empty() && trace.tracer.warnings.iter().any(|warning| warning.contains("paused")));
     for start in trace.named("leaf_endbr").iter().map(|span| trace.unix_nanos(span).0) {
-        assert!(!pauses.iter().any(|gap| (gap["from_ns"].as_i64().unwrap() + 1_000_000..gap["to_ns"].as_i64().unwrap() - 1_000_000).contains(&start)));
+        assert!(!pauses.iter().any(|gap| {
+            (gap["from_ns"].as_i64().unwrap() + 1_000_000..gap["to_ns"].as_i64().unwrap() - 1_000_000).contains(&start)
+        }));
     }
     assert!(capture.process.stdout().contains("overhead"));
     Ok(())
@@ -59,7 +63,11 @@ fn a_full_disk_ends_the_capture_and_keeps_what_was_written() -> Result<()> {
 #[test]
 fn a_reader_that_stalls_costs_the_job_nothing_and_one_that_leaves_ends_the_capture() -> Result<()> {
     let (mut job, program) = (Launch::functions(1)?.start()?, tracer_tests::job::functions().build()?);
-    let mut tracer = functions(&job.pids(), &["leaf_push"]).args(["-o", "-"]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let mut tracer = functions(&job.pids(), &["leaf_push"])
+        .args(["-o", "-"])
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()?;
     let probed = || is_probed(job.pids()[0], &program, &["--function=leaf_push"]);
     wait_for("the probes", || Ok(probed()?.then_some(())))?;
     let pid = job.pids()[0];
@@ -81,10 +89,18 @@ fn the_documented_capabilities_are_enough() -> Result<()> {
     let copy = folder.path().join("tracer");
     Command::new("cp").arg(binary()).arg(&copy).read()?;
     let has_multi = tracer_tests::tracer::backends().contains(&"multi");
-    let needed = format!("+bpf,+perfmon,+sys_ptrace,+dac_read_search{}", if has_multi { "" } else { ",+sys_admin,+sys_resource" });
+    let needed = format!(
+        "+bpf,+perfmon,+sys_ptrace,+dac_read_search{}",
+        if has_multi { "" } else { ",+sys_admin,+sys_resource" }
+    );
     let mut command = Command::new("setpriv");
-    command.args(["--reuid=4321", "--regid=4321", "--clear-groups", "--inh-caps", &needed, "--ambient-caps", &needed]).arg(copy);
-    command.args(["attach", "--function=leaf_push", "--duration=200ms", "--pid", &job.pids()[0].to_string()]).current_dir(&folder).read()?;
+    command
+        .args(["--reuid=4321", "--regid=4321", "--clear-groups", "--inh-caps", &needed, "--ambient-caps", &needed])
+        .arg(copy);
+    command
+        .args(["attach", "--function=leaf_push", "--duration=200ms", "--pid", &job.pids()[0].to_string()])
+        .current_dir(&folder)
+        .read()?;
     assert!(!tracer_tests::trace::Trace::read(folder.path().join("trace.json"))?.named("leaf_push").is_empty());
     Ok(())
 }

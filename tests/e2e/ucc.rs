@@ -21,11 +21,16 @@ fn all_sixteen_types_are_traced_in_every_form() -> Result<()> {
         for form in ["root=1", "root=2 wide dtype=Long op=max count=5"] {
             job.run(&TYPES.split(' ').map(|kind| format!("{kind} {form}; ")).collect::<String>())?;
         }
-        job.run("allreduce inplace; allgather inplace; allgatherv inplace; reduce_scatter inplace; reduce_scatterv inplace")?;
+        job.run(
+            "allreduce inplace; allgather inplace; allgatherv inplace; reduce_scatter inplace; reduce_scatterv inplace",
+        )?;
         job.run("gather inplace; gatherv inplace; reduce inplace root=3; scatterv inplace")?;
-        job.run("scatter team=self")?;
+        // From 1.8 it takes a second collective to check the types, which a team of one cannot make.
+        job.run(if *version < *"1.8" { "scatter team=self" } else { "" })?;
         job.run("repeat times=3; post req=early; wait req=early")?;
-        job.run("allreduce triggered; allreduce req=a; bcast req=b; barrier req=c; wait req=c; wait req=a; wait req=b")?;
+        job.run(
+            "allreduce triggered; allreduce req=a; bcast req=b; barrier req=c; wait req=c; wait req=a; wait req=b",
+        )?;
         job.run("allreduce count=0; barrier")?;
         job.run_each(|rank| format!("{} peer={} count=9; barrier", ["send", "recv"][rank % 2], rank ^ 1))?;
         assert_trace_equals_log(&capture.stop()?, &job.pids(), &job.take_log()?, &[]);
@@ -35,7 +40,7 @@ fn all_sixteen_types_are_traced_in_every_form() -> Result<()> {
 
 #[test]
 fn a_collective_that_times_out_has_its_error() -> Result<()> {
-    let mut job = Launch::ucc(UCC_NEWEST, 2)?.start()?;
+    let mut job = Launch::ucc(ucc_versions().last().unwrap(), 2)?.start()?;
     let mut capture = Capture::start(&mut attach(&job.pids()))?;
     job.run_each(|rank| ["barrier timeout_ms=50 fails req=a; wait req=a; allreduce req=b", ""][rank].into())?;
     let trace = capture.stop()?;
@@ -87,8 +92,10 @@ fn open_mpi_with_a_split_and_overlapping_collectives_is_traced_and_loads_in_perf
     // UCC logs each collective on its team's rank 0, in a line such as "coll_init: Allreduce …, seq_num 7".
     let output = job.processes[0].stdout();
     let lines = output[logged_before..].lines().filter_map(|line| line.split_once("coll_init: "));
-    let mut logged: Vec<_> = lines.map(|(_, rest)| rest.split([' ', ':', ';']).next().unwrap().to_lowercase()).collect();
-    let mut traced: Vec<_> = trace.spans(|span| span.arg("Rank") == 0).iter().map(|span| span.name[4..].to_owned()).collect();
+    let mut logged: Vec<_> =
+        lines.map(|(_, rest)| rest.split([' ', ':', ';']).next().unwrap().to_lowercase()).collect();
+    let mut traced: Vec<_> =
+        trace.spans(|span| span.arg("Rank") == 0).iter().map(|span| span.name[4..].to_owned()).collect();
     logged.sort();
     traced.sort();
     assert_eq!(traced, logged);

@@ -13,13 +13,21 @@ use tracer_tests::tracer::{Capture, attach, json, pid_list, tracer};
 
 /// Each finding's kind, and its culprits' ranks.
 pub fn verdicts(report: &Value) -> Vec<(String, Vec<u64>)> {
-    let ranks = |it: &Value| it["culprits"].as_array().unwrap().iter().map(|culprit| culprit["rank"].as_u64().unwrap()).collect();
+    let ranks = |it: &Value| {
+        it["culprits"].as_array().unwrap().iter().map(|culprit| culprit["rank"].as_u64().unwrap()).collect()
+    };
     report["findings"].as_array().unwrap().iter().map(|it| (it["kind"].as_str().unwrap().into(), ranks(it))).collect()
 }
 
 #[track_caller]
 pub fn assert_only(report: &Value, kind: &str, culprits: &[u64]) {
-    assert_eq!(verdicts(report), [(kind.to_owned(), culprits.to_vec())], "{:#}\n{:#}", report["findings"], report["caveats"]);
+    assert_eq!(
+        verdicts(report),
+        [(kind.to_owned(), culprits.to_vec())],
+        "{:#}\n{:#}",
+        report["findings"],
+        report["caveats"]
+    );
 }
 
 fn snapshot(job: &Job, options: &[&str]) -> Result<Value> {
@@ -72,13 +80,22 @@ fn the_ranks_that_have_not_entered_are_named_even_if_they_are_the_most() -> Resu
         let (fifo, first) = (job.dir().join("fifo"), if wait.is_empty() { 2 } else { 0 });
         rustix::fs::mkfifoat(rustix::fs::CWD, &fifo, rustix::fs::Mode::RWXU)?;
         job.run(&format!("repeat times=5; allreduce; {wait}"))?;
-        let detour = |rank| if behind.contains(&(rank as u64)) { format!("open path={}", fifo.display()) } else { String::new() };
+        let detour = |rank| {
+            if behind.contains(&(rank as u64)) { format!("open path={}", fifo.display()) } else { String::new() }
+        };
         for report in hung(&mut job, |rank| format!("allreduce; {wait}; {}; allreduce; {wait}", detour(rank)))? {
             assert_only(&report, "hang", behind);
-            let (finding, waiting): (_, Vec<_>) = (&report["findings"][0], (0..4).filter(|rank| !behind.contains(rank)).collect());
-            assert_eq!([&finding["collective"], &finding["seq"], &finding["waiting_ranks"]], [&json!("allreduce"), &json!(first + 6), &json!(waiting)]);
+            let (finding, waiting): (_, Vec<_>) =
+                (&report["findings"][0], (0..4).filter(|rank| !behind.contains(rank)).collect());
+            assert_eq!(
+                [&finding["collective"], &finding["seq"], &finding["waiting_ranks"]],
+                [&json!("allreduce"), &json!(first + 6), &json!(waiting)]
+            );
             let culprit = &finding["culprits"][0];
-            assert!(culprit["pid"] == job.pids()[behind[0] as usize] && culprit["where"].as_str().unwrap().contains(fifo.to_str().unwrap()));
+            assert!(
+                culprit["pid"] == job.pids()[behind[0] as usize]
+                    && culprit["where"].as_str().unwrap().contains(fifo.to_str().unwrap())
+            );
         }
     }
     Ok(())
@@ -87,7 +104,9 @@ fn the_ranks_that_have_not_entered_are_named_even_if_they_are_the_most() -> Resu
 #[test]
 fn an_old_nccl_has_no_counts_so_the_stacks_decide() -> Result<()> {
     let mut job = Launch::nccl(&nccl_versions()[0], 3)?.start()?;
-    for report in hung(&mut job, |rank| format!("allreduce; sync; sleep ms={}; allreduce; sync", if rank == 1 { 999_000 } else { 0 }))? {
+    for report in hung(&mut job, |rank| {
+        format!("allreduce; sync; sleep ms={}; allreduce; sync", if rank == 1 { 999_000 } else { 0 })
+    })? {
         assert_only(&report, "hang", &[1]);
     }
     Ok(())
@@ -116,7 +135,9 @@ fn ranks_that_all_stall_alike_have_no_culprit_and_an_idle_job_is_not_hung() -> R
     }
     let mut command = tracer(["snapshot", "--fail-on-finding", "--pid", &job.pids()[0].to_string()]);
     let partial = command.output()?;
-    assert!(partial.status.code() == Some(3) && String::from_utf8(partial.stdout)?.contains("1 of 2 ranks were recorded"));
+    assert!(
+        partial.status.code() == Some(3) && String::from_utf8(partial.stdout)?.contains("1 of 2 ranks were recorded")
+    );
     Ok(())
 }
 
@@ -126,7 +147,11 @@ fn a_rank_that_is_stuck_in_teardown_shows_its_open_call() -> Result<()> {
     job.run("allreduce; sync")?;
     for report in hung(&mut job, |rank| if rank == 2 { "jam frees; destroy" } else { "allreduce; sync" }.into())? {
         assert_only(&report, "hang", &[2]);
-        assert!(report["findings"][0]["culprits"][0]["where"].as_str().unwrap().contains("ncclCommDestroy"), "{}", report["findings"]);
+        assert!(
+            report["findings"][0]["culprits"][0]["where"].as_str().unwrap().contains("ncclCommDestroy"),
+            "{}",
+            report["findings"]
+        );
     }
     Ok(())
 }
@@ -135,7 +160,13 @@ fn a_rank_that_is_stuck_in_teardown_shows_its_open_call() -> Result<()> {
 fn different_collectives_in_one_place_are_a_mismatch() -> Result<()> {
     for (launch, wait) in [(Launch::nccl(NCCL_NEWEST, 3)?, "jam"), (Launch::ucc(UCC_NEWEST, 3)?, "")] {
         let mut job = launch.start()?;
-        let line = |rank| format!("{wait}; {} count=300000; {}", if rank == 1 { "allgather" } else { "allreduce" }, if wait.is_empty() { "" } else { "sync" });
+        let line = |rank| {
+            format!(
+                "{wait}; {} count=300000; {}",
+                if rank == 1 { "allgather" } else { "allreduce" },
+                if wait.is_empty() { "" } else { "sync" }
+            )
+        };
         hung(&mut job, line)?.iter().for_each(|report| assert_only(report, "mismatch", &[1]));
     }
     Ok(())
@@ -152,13 +183,19 @@ fn each_field_that_differs_is_flagged_although_every_call_returns() -> Result<()
         ("order", "allreduce; allgather", "allgather; allreduce"),
     ];
     for (field, usual, odd) in cases {
-        let report = verdict(&mut job, |rank| format!("repeat times=3; reduce; {}; sync", if rank == 2 { odd } else { usual }))?;
+        let report =
+            verdict(&mut job, |rank| format!("repeat times=3; reduce; {}; sync", if rank == 2 { odd } else { usual }))?;
         assert_only(&report, "mismatch", &[2]);
         assert_eq!(report["findings"][0]["field"], field);
     }
-    let report = verdict(&mut job, |rank| format!("sleep ms=100; {}; sync", ["send peer=1 count=8", "recv peer=0 count=9", ""][rank]))?;
+    let report = verdict(&mut job, |rank| {
+        format!("sleep ms=100; {}; sync", ["send peer=1 count=8", "recv peer=0 count=9", ""][rank])
+    })?;
     assert_only(&report, "mismatch", &[]);
-    assert_eq!(verdict(&mut job, |rank| format!("allreduce stream=s{rank}; sync stream=s{rank}"))?["findings"], json!([]));
+    assert_eq!(
+        verdict(&mut job, |rank| format!("allreduce stream=s{rank}; sync stream=s{rank}"))?["findings"],
+        json!([])
+    );
     assert_only(&verdict(&mut job, |rank| ["reduce root=9 fails", "", ""][rank].into())?, "error", &[0]);
     Ok(())
 }
@@ -169,9 +206,16 @@ fn graph_replays_raise_no_hang_and_are_owned_up_to() -> Result<()> {
     job.run("allreduce; sync; capture_begin; allreduce; capture_end")?;
     (0..2).try_for_each(|rank| job.send(rank, &format!("repeat; sleep ms={}; replay; sync", rank)))?;
     let report = snapshot(&job, &[])?;
-    assert!(report["findings"] == json!([]) && report["caveats"].to_string().contains("replays are not seen"), "{}", report["caveats"]);
+    assert!(
+        report["findings"] == json!([]) && report["caveats"].to_string().contains("replays are not seen"),
+        "{}",
+        report["caveats"]
+    );
     let unprobed = snapshot(&job, &["--no-probes"])?;
-    assert!(unprobed["findings"] == json!([]) || unprobed["caveats"].to_string().contains("with no probes, graph replays"), "{unprobed}");
+    assert!(
+        unprobed["findings"] == json!([]) || unprobed["caveats"].to_string().contains("with no probes, graph replays"),
+        "{unprobed}"
+    );
     Ok(())
 }
 
@@ -179,10 +223,17 @@ fn graph_replays_raise_no_hang_and_are_owned_up_to() -> Result<()> {
 fn the_late_rank_is_named_under_an_offset_a_drift_and_a_step_of_its_clock() -> Result<()> {
     for (launch, wait) in libraries()?.into_iter().step_by(2) {
         let mut job = launch.start()?;
-        let mut captures = job.pids().chunks(2).map(|pids| Capture::start(attach(pids).args(["-o", "x.trec"]))).collect::<Result<Vec<_>>>()?;
-        job.run_each(|rank| format!("repeat times=30; sleep ms={}; allreduce count=1; {wait}", if rank == 2 { 50 } else { 10 }))?;
+        let mut captures = job
+            .pids()
+            .chunks(2)
+            .map(|pids| Capture::start(attach(pids).args(["-o", "x.trec"])))
+            .collect::<Result<Vec<_>>>()?;
+        job.run_each(|rank| {
+            format!("repeat times=30; sleep ms={}; allreduce count=1; {wait}", if rank == 2 { 50 } else { 10 })
+        })?;
         captures.iter_mut().try_for_each(Capture::interrupt)?;
-        let (first, second, skewed) = (captures[0].path("x.trec"), captures[1].path("x.trec"), captures[1].path("skewed.trec"));
+        let (first, second, skewed) =
+            (captures[0].path("x.trec"), captures[1].path("x.trec"), captures[1].path("skewed.trec"));
         assert_only(&analyze(&[&first, &second])?, "straggler", &[2]);
         for fault in ["--offset-ms=-40", "--offset-ms=3000", "--drift-ppm=20000", "--step-ms=200"] {
             tracer(["lab", "skew", "--host=<img src=x onerror=alert(1)>", fault]).args([&second, &skewed]).read()?;
@@ -190,12 +241,19 @@ fn the_late_rank_is_named_under_an_offset_a_drift_and_a_step_of_its_clock() -> R
             assert_only(&report, "straggler", &[2]);
             let row = &report["ranks"][2];
             let lag = row["lateness_ms"].as_f64().unwrap() / row["late"].as_f64().unwrap();
-            assert!((30.0..55.0).contains(&lag) && report["findings"][0]["clock_uncertainty_ms"].as_f64() < Some(15.0), "{fault}: {lag} ms");
+            assert!(
+                (30.0..55.0).contains(&lag) && report["findings"][0]["clock_uncertainty_ms"].as_f64() < Some(15.0),
+                "{fault}: {lag} ms"
+            );
         }
         let page = captures[0].path("verdict.html");
         tracer(["analyze", "--html"]).args([&page, &first, &skewed]).read()?;
         let shown = browser(|command| command.arg("document").arg(&page))?;
-        assert!(shown["events"] == json!([]) && shown["text"].as_str().unwrap().contains("<img src=x") && shown["cells"].as_u64() > Some(20));
+        assert!(
+            shown["events"] == json!([])
+                && shown["text"].as_str().unwrap().contains("<img src=x")
+                && shown["cells"].as_u64() > Some(20)
+        );
     }
     Ok(())
 }
@@ -205,12 +263,18 @@ fn a_lasting_slowdown_is_found_within_a_recording_and_against_a_baseline() -> Re
     let mut job = Launch::ucc(UCC_NEWEST, 2)?.start()?;
     let mut record = |phases: &[u32]| -> Result<Capture> {
         let mut capture = Capture::start(attach(&job.pids()).args(["-o", "x.trec"]))?;
-        phases.iter().try_for_each(|ms| job.run(&format!("repeat times=15; sleep ms={ms}; allreduce count=1")).map(drop))?;
+        phases
+            .iter()
+            .try_for_each(|ms| job.run(&format!("repeat times=15; sleep ms={ms}; allreduce count=1")).map(drop))?;
         capture.interrupt().map(|()| capture)
     };
     let (good, bad, turning) = (record(&[20])?, record(&[60])?, record(&[20, 60])?);
     assert_only(&analyze(&[&turning.path("x.trec")])?, "slowdown", &[]);
-    assert_only(&json(tracer(["analyze"]).arg(bad.path("x.trec")).arg("--baseline").arg(good.path("x.trec")))?, "slowdown", &[]);
+    assert_only(
+        &json(tracer(["analyze"]).arg(bad.path("x.trec")).arg("--baseline").arg(good.path("x.trec")))?,
+        "slowdown",
+        &[],
+    );
     let text = tracer(["analyze", "--fail-on-finding"]).arg(bad.path("x.trec")).read()?;
     assert!(text.starts_with("No finding. Next: ") && text.contains("Ruled out"), "{text}");
     Ok(())
@@ -223,12 +287,23 @@ fn ten_healthy_runs_under_contention_and_a_pipeline_raise_no_finding() -> Result
     for (launch, wait) in libraries()?.into_iter().step_by(2) {
         let mut job = launch.start()?;
         for run in 0..5 {
-            let report = verdict(&mut job, |_| format!("repeat times=40; {} ms={}; allreduce; allgather; {wait}", ["spin", "sleep"][run % 2], 2 + 3 * run))?;
+            let report = verdict(&mut job, |_| {
+                format!(
+                    "repeat times=40; {} ms={}; allreduce; allgather; {wait}",
+                    ["spin", "sleep"][run % 2],
+                    2 + 3 * run
+                )
+            })?;
             assert_eq!(report["findings"], json!([]));
         }
         let stage = |rank: usize| {
-            let (before, after) = (format!("recv peer={}; {wait}", rank.wrapping_sub(1)), format!("send peer={}", rank + 1));
-            format!("repeat times=10; {}; sleep ms=15; {}; allreduce; {wait}", if rank > 0 { &before } else { "" }, if rank < 3 { &after } else { "" })
+            let (before, after) =
+                (format!("recv peer={}; {wait}", rank.wrapping_sub(1)), format!("send peer={}", rank + 1));
+            format!(
+                "repeat times=10; {}; sleep ms=15; {}; allreduce; {wait}",
+                if rank > 0 { &before } else { "" },
+                if rank < 3 { &after } else { "" }
+            )
         };
         if !wait.is_empty() {
             assert_eq!(verdict(&mut job, stage)?["findings"], json!([]));

@@ -68,7 +68,10 @@ impl Agent {
     /// The sum of the series that start this way.
     pub fn metric(&self, prefix: &str) -> Result<f64> {
         let text = self.get("/metrics")?;
-        text.lines().filter(|line| line.starts_with(prefix)).map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?)).sum()
+        text.lines()
+            .filter(|line| line.starts_with(prefix))
+            .map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?))
+            .sum()
     }
 
     pub fn wait_for_metric(&self, prefix: &str, is_reached: impl Fn(f64) -> bool) -> Result<f64> {

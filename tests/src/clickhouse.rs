@@ -36,8 +36,11 @@ impl ClickHouse {
 
     /// With the schema of one server, and its retention.
     pub fn todays_engine() -> Result<Self> {
-        let (port, dir, mut python) = (free_port()?, crate::scratch("chdb")?, Command::new(venv(&["chdb==4.5.1"])?.join("bin/python")));
-        let server = Process::spawn(python.arg(repository().join("tests/src/chdb_server.py")).arg(port.to_string()).arg(dir.path()))?;
+        let (port, dir, mut python) =
+            (free_port()?, crate::scratch("chdb")?, Command::new(venv(&["chdb==4.5.1"])?.join("bin/python")));
+        let server = Process::spawn(
+            python.arg(repository().join("tests/src/chdb_server.py")).arg(port.to_string()).arg(dir.path()),
+        )?;
         let engine = Self { ports: vec![(port, 0)], servers: vec![server], dir };
         engine.wait()?;
         engine.create(0, "tracer", &["tables.sql", "retention.sql"])?;
@@ -66,16 +69,22 @@ impl ClickHouse {
     }
 
     pub fn stop(&mut self) -> Result<()> {
-        self.servers.drain(..).try_for_each(|mut server| server.signal(crate::process::Signal::KILL).and_then(|()| server.wait().map(drop)))
+        self.servers.drain(..).try_for_each(|mut server| {
+            server.signal(crate::process::Signal::KILL).and_then(|()| server.wait().map(drop))
+        })
     }
 
     pub fn start(&mut self) -> Result<()> {
         let root = debian("clickhouse-server")?;
         let libraries = ["lib", "usr/lib"].map(|lib| root.join(lib).join(format!("{}-linux-gnu", Arch::HOST.name())));
-        let shard = |(_, port): &(u16, u16)| format!("<shard><replica><host>127.0.0.1</host><port>{port}</port></replica></shard>");
+        let shard = |(_, port): &(u16, u16)| {
+            format!("<shard><replica><host>127.0.0.1</host><port>{port}</port></replica></shard>")
+        };
         let shards: String = self.ports.iter().map(shard).collect();
         let user = |name, password| {
-            format!("<{name}><password>{password}</password><networks><ip>127.0.0.1</ip></networks><profile>default</profile><quota>default</quota></{name}>")
+            format!(
+                "<{name}><password>{password}</password><networks><ip>127.0.0.1</ip></networks><profile>default</profile><quota>default</quota></{name}>"
+            )
         };
         let users = user("default", "") + &user("agent", PASSWORD);
         for (http_port, tcp_port) in &self.ports {
@@ -90,14 +99,19 @@ impl ClickHouse {
             fs::create_dir_all(&home)?;
             fs::write(home.join("config.xml"), config)?;
             let mut server = Command::new(root.join("usr/sbin/clickhouse-server"));
-            server.arg("--config-file=config.xml").current_dir(home).env("LD_LIBRARY_PATH", std::env::join_paths(&libraries)?);
+            server
+                .arg("--config-file=config.xml")
+                .current_dir(home)
+                .env("LD_LIBRARY_PATH", std::env::join_paths(&libraries)?);
             self.servers.push(Process::spawn(&mut server)?);
         }
         self.wait()
     }
 
     fn wait(&self) -> Result<()> {
-        let answers = (0..self.ports.len()).try_for_each(|shard| wait_for("ClickHouse", || Ok(http(&self.url(shard), Some("SELECT 1")).ok())).map(drop));
+        let answers = (0..self.ports.len()).try_for_each(|shard| {
+            wait_for("ClickHouse", || Ok(http(&self.url(shard), Some("SELECT 1")).ok())).map(drop)
+        });
         answers.with_context(|| self.servers.iter().map(Process::describe).collect::<String>())
     }
 }

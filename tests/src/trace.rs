@@ -94,7 +94,9 @@ impl Trace {
 
     /// The span with this `External id`, of the operators and ranges.
     pub fn owner(&self, id: &Value) -> Option<&Event> {
-        self.events.iter().find(|it| matches!(&*it.cat, "cpu_op" | "user_annotation") && !id.is_null() && it.arg("External id") == id)
+        self.events
+            .iter()
+            .find(|it| matches!(&*it.cat, "cpu_op" | "user_annotation") && !id.is_null() && it.arg("External id") == id)
     }
 
     pub fn collectives(&self, pid: u32) -> Vec<&Event> {

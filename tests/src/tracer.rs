@@ -2,6 +2,8 @@
 
 use std::env;
 use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::OnceLock;
@@ -92,6 +94,26 @@ pub fn json(command: &mut Command) -> Result<Value> {
 pub fn export(inputs: &[&Path], output: &Path) -> Result<Trace> {
     tracer(["export", "-o"]).arg(output).args(inputs).read()?;
     Trace::read(output)
+}
+
+/// A check of whether the process has other code than its file at the first site that these options choose.
+pub fn is_probed(pid: u32, file: &Path, options: &[&str]) -> Result<impl Fn() -> Result<bool> + use<>> {
+    let listing = json(tracer(["probes", "--file"]).arg(file).args(options))?;
+    let (offset, file) = (listing["groups"][0]["sites"][0]["offset"].as_u64().context("no site")?, file.to_owned());
+    Ok(move || {
+        let (maps, name) =
+            (fs::read_to_string(format!("/proc/{pid}/maps"))?, file.file_name().unwrap_or_default().to_string_lossy());
+        let Some(line) = maps.lines().find(|line| line.contains(" r-xp ") && line.contains(&*name)) else {
+            return Ok(false);
+        };
+        let number = |index| {
+            u64::from_str_radix(line.split([' ', '-']).filter(|word| word.len() > 4).nth(index).unwrap_or_default(), 16)
+        };
+        let (mut in_memory, mut on_disk) = ([0; 4], [0; 4]);
+        File::open(format!("/proc/{pid}/mem"))?.read_exact_at(&mut in_memory, number(0)? - number(2)? + offset)?;
+        File::open(&file)?.read_exact_at(&mut on_disk, offset)?;
+        Ok(in_memory != on_disk)
+    })
 }
 
 /// A running `tracer attach`, in a folder of its own.

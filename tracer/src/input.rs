@@ -58,8 +58,10 @@ pub fn load(paths: &[PathBuf], options: &Options) -> Result<Timeline, InputError
             return Err(InputError::EmptyFolder(path.clone()));
         }
     }
-    let (mut builder, drift) = replay::load(&found.recordings, &options.choice, |path| !paths.iter().any(|named| named == path))?;
-    let (mut diagnostics, mut tasks, mut imported) = (Diagnostics::new(options.diagnostics.as_deref()), Tasks::default(), kineto::Imported::default());
+    let (mut builder, drift) =
+        replay::load(&found.recordings, &options.choice, |path| !paths.iter().any(|named| named == path))?;
+    let (mut diagnostics, mut tasks, mut imported) =
+        (Diagnostics::new(options.diagnostics.as_deref()), Tasks::default(), kineto::Imported::default());
     for (shown, path) in &found.kineto {
         kineto::read(&open(shown, path)?, &mut builder, &mut imported)?;
     }
@@ -68,12 +70,20 @@ pub fn load(paths: &[PathBuf], options: &Options) -> Result<Timeline, InputError
         let (has_marks, references) = (files[0].2 == Dialect::TraceView, references(root));
         for source in references.iter().chain(files.iter().map(|file| &file.0)).filter(|_| !has_marks) {
             // With several profiles, each keeps its own folder's name.
-            let base = paths.iter().find(|named| paths.iter().filter(|it| it.is_dir()).count() == 1 && root.starts_with(named));
+            let base = paths
+                .iter()
+                .find(|named| paths.iter().filter(|it| it.is_dir()).count() == 1 && root.starts_with(named));
             let base = base.map(|base| &**base).or(root.parent().filter(|_| found.profiles.len() > 1)).unwrap_or(root);
-            diagnostics.keep(source, source.strip_prefix(base).unwrap_or(source.file_name().unwrap_or_default().as_ref()));
+            diagnostics
+                .keep(source, source.strip_prefix(base).unwrap_or(source.file_name().unwrap_or_default().as_ref()));
         }
         let documents = files.iter().map(|(shown, path, _)| open(shown, path)).collect::<Result<_, _>>()?;
-        ascend::read(&Profile { documents, has_marks, start_info: references.first().cloned() }, &mut builder, &mut tasks, &mut diagnostics)?;
+        ascend::read(
+            &Profile { documents, has_marks, start_info: references.first().cloned() },
+            &mut builder,
+            &mut tasks,
+            &mut diagnostics,
+        )?;
     }
     let is_merge = !found.recordings.is_empty() && !found.kineto.is_empty();
     if !is_merge {
@@ -150,19 +160,31 @@ impl Found {
             self.recordings.push(path);
             return Ok(true);
         }
-        let is_named_so = name(shown).starts_with("msprof") && name(shown).contains(".json") || name(shown).starts_with("trace_view.json");
+        let is_named_so = name(shown).starts_with("msprof") && name(shown).contains(".json")
+            || name(shown).starts_with("trace_view.json");
         if depth > 0 && !name(shown).contains(".json") && !head.trim_ascii_start().starts_with(b"{") {
             return Ok(false);
         }
         let dialect = open(shown, &path).and_then(|document| Ok((document.dialect()?, document.is_own())));
         match dialect {
             // A folder may hold other things, and the traces that were made from its recordings.
-            Err(InputError::Import(ImportError::Foreign { .. } | ImportError::Empty(_))) if depth > 0 && !is_named_so => return Ok(false),
+            Err(InputError::Import(ImportError::Foreign { .. } | ImportError::Empty(_)))
+                if depth > 0 && !is_named_so =>
+            {
+                return Ok(false);
+            }
             Ok((_, true)) if depth > 0 => return Ok(false),
             Ok((Dialect::Kineto, _)) => self.kineto.push((shown.into(), path)),
             Ok((dialect, _)) => {
-                let mut folders = shown.ancestors().skip(1).take(3).map(|folder| if folder.as_os_str().is_empty() { Path::new(".") } else { folder });
-                let root = folders.clone().find(|folder| !references(folder).is_empty() && !name(folder).starts_with("device_")).or(folders.next());
+                let mut folders = shown
+                    .ancestors()
+                    .skip(1)
+                    .take(3)
+                    .map(|folder| if folder.as_os_str().is_empty() { Path::new(".") } else { folder });
+                let root = folders
+                    .clone()
+                    .find(|folder| !references(folder).is_empty() && !name(folder).starts_with("device_"))
+                    .or(folders.next());
                 let root = root.filter(|_| dialect == Dialect::Msprof).unwrap_or(shown);
                 self.profiles.entry(root.into()).or_default().push((shown.into(), path, dialect));
             }
@@ -175,8 +197,12 @@ impl Found {
     fn drop_repeats(&mut self) {
         let kinds: Vec<_> = self.profiles.iter().map(|(root, files)| (root.clone(), files[0].2)).collect();
         let has_recordings = !self.recordings.is_empty();
-        for (view, _) in kinds.iter().filter(|(path, kind)| *kind == Dialect::TraceView && path.parent().map(name) == Some("ASCEND_PROFILER_OUTPUT")) {
-            for (folder, _) in kinds.iter().filter(|(root, kind)| *kind == Dialect::Msprof && root.parent() == view.ancestors().nth(2)) {
+        for (view, _) in kinds.iter().filter(|(path, kind)| {
+            *kind == Dialect::TraceView && path.parent().map(name) == Some("ASCEND_PROFILER_OUTPUT")
+        }) {
+            for (folder, _) in
+                kinds.iter().filter(|(root, kind)| *kind == Dialect::Msprof && root.parent() == view.ancestors().nth(2))
+            {
                 self.profiles.remove(if has_recordings { view } else { folder });
             }
         }

@@ -53,7 +53,8 @@ impl Mapping {
     /// Hands back the pages of this range, so that a large file that is read once does not count as our memory.
     pub fn release(&self, range: std::ops::Range<usize>) {
         // SAFETY: the mapping is read-only and backed by its file, so the pages come back as they were when next read.
-        let _ = unsafe { self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len()) };
+        let _ =
+            unsafe { self.map.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, range.start, range.len()) };
     }
 
     /// Whether a read has found the file shorter than it was, so that anything read since is void.

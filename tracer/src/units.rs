@@ -11,7 +11,8 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 
 /// A percentage, as a share of 1.
 pub fn share(text: &str) -> Result<f64, String> {
-    let percent = text.trim_end_matches('%').trim().parse::<f64>().ok().filter(|percent| *percent > 0.0 && *percent <= 100.0);
+    let percent =
+        text.trim_end_matches('%').trim().parse::<f64>().ok().filter(|percent| *percent > 0.0 && *percent <= 100.0);
     percent.map(|percent| percent / 100.0).ok_or_else(|| "give a percentage above 0 and up to 100, such as 2%".into())
 }
 
@@ -48,7 +49,9 @@ pub fn show_runs(numbers: &[u32]) -> String {
 
 /// Names come from the job, and must not be able to drive a terminal.
 pub fn printable(text: &str) -> String {
-    let shown = |letter: char| if letter.is_control() && letter != '\n' { letter.escape_default().to_string() } else { letter.into() };
+    let shown = |letter: char| {
+        if letter.is_control() && letter != '\n' { letter.escape_default().to_string() } else { letter.into() }
+    };
     text.chars().map(shown).collect()
 }
 
@@ -57,10 +60,15 @@ pub fn table(header: &[&str], rows: &[Vec<String>]) -> String {
     let header: Vec<_> = header.iter().map(|&title| title.to_owned()).collect();
     let lines = || [&header].into_iter().chain(rows);
     let width = |column: usize| lines().map(|line| line[column].chars().count()).max().unwrap_or(0);
-    let is_numeric = |column: usize| rows.iter().all(|row| row[column].chars().next().is_none_or(|it| it.is_ascii_digit() || it == '-'));
+    let is_numeric = |column: usize| {
+        rows.iter().all(|row| row[column].chars().next().is_none_or(|it| it.is_ascii_digit() || it == '-'))
+    };
     let columns: Vec<_> = (0..header.len()).map(|column| (width(column), is_numeric(column))).collect();
     let line = |cells: &Vec<String>| {
-        let cells = cells.iter().zip(&columns).map(|(cell, &(width, right))| if right { format!("{cell:>width$}") } else { format!("{cell:width$}") });
+        let cells = cells
+            .iter()
+            .zip(&columns)
+            .map(|(cell, &(width, right))| if right { format!("{cell:>width$}") } else { format!("{cell:width$}") });
         format!("  {}", cells.collect::<Vec<_>>().join("  ").trim_end())
     };
     lines().map(line).collect::<Vec<_>>().join("\n")

@@ -2,11 +2,15 @@
 
 mod bench;
 mod demo;
+mod dist;
 mod ebpf;
+mod fuzz;
 mod lint;
 mod root;
 mod rust_src;
+mod soak;
 mod test;
+mod vm;
 
 use clap::Parser;
 
@@ -24,6 +28,14 @@ enum Task {
     BuildEbpf,
     /// Measure speed and memory against their targets
     Bench(bench::Options),
+    /// Run the core tests under QEMU, on other kernels and on arm64
+    Vm(vm::Options),
+    /// Attach and detach a thousand times, capture for minutes, and start jobs under an agent
+    Soak(soak::Options),
+    /// Feed changed recordings, traces and libraries to their readers
+    Fuzz(fuzz::Options),
+    /// Make the tarballs and the Debian packages
+    Dist(dist::Options),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -33,5 +45,9 @@ fn main() -> anyhow::Result<()> {
         Task::Lint => lint::run(),
         Task::BuildEbpf => ebpf::run(),
         Task::Bench(options) => bench::run(options),
+        Task::Vm(options) => vm::run(options),
+        Task::Soak(options) => soak::run(options),
+        Task::Fuzz(options) => fuzz::run(options),
+        Task::Dist(options) => dist::run(options),
     }
 }

@@ -7,6 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use tracer_tests::assets::cache_dir;
 use tracer_tests::command::{CommandExt, announce, as_root, is_root};
+use tracer_tests::tracer::build;
 
 /// A way to run programs as root, on the given `tracer` binary and the user's own cache.
 pub struct Root {
@@ -46,6 +47,12 @@ impl Root {
         ensure!(status.success(), "the part that runs as root failed");
         Ok(())
     }
+}
+
+/// Runs this same command again as root, on `$TRACER_BIN` or else on a build with these options.
+pub fn rerun_with(options: &[&str]) -> Result<()> {
+    let tracer = env::var_os("TRACER_BIN").map_or_else(|| build(options), |path| Ok(path.into()))?;
+    Root::new(&tracer)?.rerun(&[])
 }
 
 /// Whether this process is root and has been told which `tracer` to run, as after [`Root::rerun`].

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{cached, key, system};
+use super::{Arch, cached, key, system};
 use crate::command::CommandExt;
 
 /// One compiler run. The result is reused until a flag, a source or a header that it includes with quotes changes.
@@ -87,8 +87,12 @@ impl Compile {
         }
 
         let dir = cached(&format!("build-{}-{}", self.output, key(inputs)), |dir| {
+            let foreign = Some(Arch::of_workloads())
+                .filter(|&arch| arch != Arch::HOST)
+                .map(|arch| format!("{}-linux-gnu", arch.name()));
+            let compiler = &foreign.as_ref().map_or(compiler.into(), |triple| format!("{triple}-{compiler}"));
             if Command::new(compiler).arg("--version").read().is_err() {
-                system(&["gcc", "g++"])?;
+                system(&["gcc", &foreign.map_or("g++".into(), |triple| format!("g++-{}", triple.replace('_', "-")))])?;
             }
             let scratch = tempfile::tempdir()?;
             for (name, text) in &self.texts {

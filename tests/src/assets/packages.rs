@@ -18,6 +18,19 @@ pub enum Arch {
 impl Arch {
     pub const HOST: Self = if cfg!(target_arch = "aarch64") { Self::Aarch64 } else { Self::X86_64 };
 
+    /// What the workloads are built for: `$TRACER_TEST_ARCH`, which `cargo xtask vm` sets, or else this machine.
+    pub fn of_workloads() -> Self {
+        let wanted = std::env::var("TRACER_TEST_ARCH").unwrap_or_default();
+        [Self::X86_64, Self::Aarch64].into_iter().find(|arch| arch.name() == wanted).unwrap_or(Self::HOST)
+    }
+
+    pub fn debian_name(self) -> &'static str {
+        match self {
+            Self::X86_64 => "amd64",
+            Self::Aarch64 => "arm64",
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::X86_64 => "x86_64",
@@ -71,11 +84,19 @@ pub fn venv(requirements: &[&str]) -> Result<PathBuf> {
 
 /// A conda-forge environment that meets these specs, such as `ucc=1.8.0`. Returns its prefix.
 pub fn conda(specs: &[&str]) -> Result<PathBuf> {
+    let foreign = Some(Arch::of_workloads()).filter(|&arch| arch != Arch::HOST);
     cached(&format!("conda-{}", key(specs)), |dir| {
         let python = venv(&["py-rattler==0.30.0"])?.join("bin/python");
         announce(format_args!("Downloading {} from conda-forge into {}", specs.join(" "), dir.display()));
         let downloads = cache_dir()?.join("conda-downloads");
-        Command::new(python).args(["-c", include_str!("conda.py")]).arg(dir).arg(downloads).args(specs).read()?;
+        let platform = foreign.map_or("", |arch| if arch == Arch::Aarch64 { "linux-aarch64" } else { "linux-64" });
+        Command::new(python)
+            .args(["-c", include_str!("conda.py")])
+            .arg(dir)
+            .arg(downloads)
+            .arg(platform)
+            .args(specs)
+            .read()?;
         Ok(())
     })
 }
@@ -119,14 +140,21 @@ pub fn debian(package: &str) -> Result<PathBuf> {
         fs::create_dir(archives.path().join("partial"))?;
         let download = || {
             let mut apt = Command::new("apt-get");
-            apt.args(["install", "--yes", "--download-only", "--reinstall", "--no-install-recommends", "-oDebug::NoLocking=1"]);
+            apt.args([
+                "install",
+                "--yes",
+                "--download-only",
+                "--reinstall",
+                "--no-install-recommends",
+                "-oDebug::NoLocking=1",
+            ]);
             apt.arg(format!("-oDir::Cache::archives={}", archives.path().display())).arg(package).read()
         };
         download().or_else(|_| as_root(&[], "apt-get").arg("update").read().and_then(|_| download()))?;
         let files = fs::read_dir(&archives)?.flatten().map(|entry| entry.path());
-        files.filter(|path| path.extension().is_some_and(|it| it == "deb")).try_for_each(|path| {
-            Command::new("dpkg-deb").arg("--extract").arg(path).arg(dir).read().map(drop)
-        })
+        files
+            .filter(|path| path.extension().is_some_and(|it| it == "deb"))
+            .try_for_each(|path| Command::new("dpkg-deb").arg("--extract").arg(path).arg(dir).read().map(drop))
     })
 }
 

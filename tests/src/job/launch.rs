@@ -72,13 +72,18 @@ impl Launch {
     pub fn npu() -> Result<Self> {
         let wheel = assets::wheel("torch-npu", TORCH_NPU, Arch::HOST)?;
         let home = super::cann::home(&wheel.join("torch_npu/lib/libtorch_npu.so"))?;
-        let launch = Self::python("npu.py", 1)?.first_line("prepare(0)").env("PYTHONPATH", wheel).env("LD_LIBRARY_PATH", home.join("lib64"));
+        let launch = Self::python("npu.py", 1)?
+            .first_line("prepare(0)")
+            .env("PYTHONPATH", wheel)
+            .env("LD_LIBRARY_PATH", home.join("lib64"));
         Ok(launch.env("ASCEND_OPP_PATH", home.join("opp")).env("ASCEND_HOME_PATH", home))
     }
 
     fn python(script: &str, ranks: usize) -> Result<Self> {
         let launch = Self::new(repository().join("tests/workloads").join(script), ranks);
-        Ok(launch.under([assets::pytorch()?.join("bin/python")]).env("PYTHONPYCACHEPREFIX", assets::cache_dir()?.join("pycache")))
+        Ok(launch
+            .under([assets::pytorch()?.join("bin/python")])
+            .env("PYTHONPYCACHEPREFIX", assets::cache_dir()?.join("pycache")))
     }
 
     /// `workloads/functions.cc`, which needs no library.

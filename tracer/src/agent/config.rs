@@ -107,12 +107,16 @@ impl Config {
             let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
             let (line, message) = (1 + before.iter().filter(|&&byte| byte == b'\n').count(), error.message().into());
             // Where the text is not TOML, the key is what its line starts with.
-            let written = text.lines().nth(line - 1).and_then(|line| line.split_once('=')).map(|(key, _)| key.trim().into());
-            let key = Some(key).filter(|key| key.len() > 1).or(written).map(|key| format!("`{key}`: ")).unwrap_or_default();
+            let written =
+                text.lines().nth(line - 1).and_then(|line| line.split_once('=')).map(|(key, _)| key.trim().into());
+            let key =
+                Some(key).filter(|key| key.len() > 1).or(written).map(|key| format!("`{key}`: ")).unwrap_or_default();
             ConfigError::Key { path: path.into(), line, key, message }
         };
-        let document = toml::Deserializer::parse(text.trim_start_matches('\u{feff}')).map_err(|error| failed(&error, String::new()))?;
-        let config: Self = serde_path_to_error::deserialize(document).map_err(|error| failed(error.inner(), error.path().to_string()))?;
+        let document = toml::Deserializer::parse(text.trim_start_matches('\u{feff}'))
+            .map_err(|error| failed(&error, String::new()))?;
+        let config: Self = serde_path_to_error::deserialize(document)
+            .map_err(|error| failed(error.inner(), error.path().to_string()))?;
         if config.selectors().is_empty() { Err(ConfigError::NoSelection(path.into())) } else { Ok(config) }
     }
 
@@ -123,7 +127,11 @@ impl Config {
     pub fn selectors(&self) -> Vec<Selector> {
         let Select { trees, cgroups, users } = self.select.clone();
         let trees = (!trees.is_empty()).then_some(Selector::Trees(trees));
-        trees.into_iter().chain(cgroups.into_iter().map(Selector::Cgroup)).chain(users.iter().map(|user| Selector::User(user.0))).collect()
+        trees
+            .into_iter()
+            .chain(cgroups.into_iter().map(Selector::Cgroup))
+            .chain(users.iter().map(|user| Selector::User(user.0)))
+            .collect()
     }
 }
 
@@ -155,7 +163,12 @@ quantities!(share: f64, ring_size: u32, size: u64, duration: Duration);
 
 fn sets<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<&'static str>, D::Error> {
     let all = [&DEFAULT_SETS[..], &HOT_SETS].concat();
-    let find = |name: String| all.iter().copied().find(|&set| set == name).ok_or_else(|| D::Error::custom(format!("the probe sets are {}", all.join(", "))));
+    let find = |name: String| {
+        all.iter()
+            .copied()
+            .find(|&set| set == name)
+            .ok_or_else(|| D::Error::custom(format!("the probe sets are {}", all.join(", "))))
+    };
     Vec::<String>::deserialize(input)?.into_iter().map(find).collect()
 }
 
@@ -163,8 +176,18 @@ impl<'de> Deserialize<'de> for User {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         word(input, |name| {
             // `id` also knows the users of a directory service.
-            let found = || String::from_utf8(std::process::Command::new("id").args(["-u", "--", name]).output().ok()?.stdout).ok()?.trim().parse().ok();
-            name.parse().ok().or_else(found).map(Self).ok_or_else(|| format!("there is no user {name}; give a name or a uid"))
+            let found = || {
+                String::from_utf8(std::process::Command::new("id").args(["-u", "--", name]).output().ok()?.stdout)
+                    .ok()?
+                    .trim()
+                    .parse()
+                    .ok()
+            };
+            name.parse()
+                .ok()
+                .or_else(found)
+                .map(Self)
+                .ok_or_else(|| format!("there is no user {name}; give a name or a uid"))
         })
     }
 }

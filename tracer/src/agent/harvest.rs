@@ -11,7 +11,8 @@ use crate::probe::Hit;
 use crate::recording::{HostRecord, ProcessRecord, Record};
 use crate::replay::{CaptureReplay, World};
 use crate::timeline::{
-    Body, Ending, Gap, GapCause, HostId, Item, MemberId, Metadata, MonotonicNanos, Observed, ProcessId, UnixNanos, counters,
+    Body, Ending, Gap, GapCause, HostId, Item, MemberId, Metadata, MonotonicNanos, Observed, ProcessId, UnixNanos,
+    counters,
 };
 
 /// A call waits this long for the evidence that numbers it.
@@ -75,7 +76,18 @@ impl Subject {
         let key = digest((&host.name, &host.boot_id, process.pid, process.started));
         let first_seen = host.clock.wall.plus(now.0.saturating_sub(host.clock.monotonic.0));
         let (setup, replay, world, tally, members) = Default::default();
-        let mut subject = Self { has_ended: false, key, process: process.clone(), first_seen, setup, replay, world, tally, members, gaps_told: 0 };
+        let mut subject = Self {
+            has_ended: false,
+            key,
+            process: process.clone(),
+            first_seen,
+            setup,
+            replay,
+            world,
+            tally,
+            members,
+            gaps_told: 0,
+        };
         subject.record(&Record::Host(host.clone()));
         subject
     }
@@ -84,7 +96,9 @@ impl Subject {
         match *record {
             Record::Process(ref process) => self.process = process.clone(),
             Record::Probes { .. } | Record::Attach { .. } | Record::On { .. } => self.setup.push(record.clone()),
-            Record::Off { attachment: off, .. } => self.setup.retain(|it| !matches!(*it, Record::On { attachment, .. } if attachment == off)),
+            Record::Off { attachment: off, .. } => {
+                self.setup.retain(|it| !matches!(*it, Record::On { attachment, .. } if attachment == off))
+            }
             Record::Exit { .. } | Record::Forget { .. } | Record::End { .. } => self.has_ended = true,
             _ => {}
         }
@@ -96,7 +110,13 @@ impl Subject {
         self.replay.hit(hit, &mut self.world);
     }
 
-    pub fn harvest(&mut self, host: &HostRecord, clock_error_nanos: Option<u64>, now: MonotonicNanos, warnings: &[String]) -> Harvest {
+    pub fn harvest(
+        &mut self,
+        host: &HostRecord,
+        clock_error_nanos: Option<u64>,
+        now: MonotonicNanos,
+        warnings: &[String],
+    ) -> Harvest {
         self.replay.settle(MonotonicNanos(now.0.saturating_sub(SETTLE_NANOS)), &mut self.world);
         self.name_members();
         let (mut calls, mut queue_depth, mut numbering) = (Vec::new(), None, Numbering::default());
@@ -127,7 +147,13 @@ impl Subject {
         let (meta, evidence) = (&self.world.output.builder.meta, &self.world.output.communicators.evidence);
         for (id, member) in (0..).map(MemberId).zip(&meta.members).skip(self.members.len()) {
             let (address, id) = evidence.get(&id).map_or((0, None), |it| (it.address, it.id));
-            let identity = Identity { library: member.library, address, id, rank: member.rank.unwrap_or(0), size: member.size.unwrap_or(0) };
+            let identity = Identity {
+                library: member.library,
+                address,
+                id,
+                rank: member.rank.unwrap_or(0),
+                size: member.size.unwrap_or(0),
+            };
             let namesakes = self.members.iter().filter(|known| known.1 == identity).count();
             self.members.push((digest((self.key, identity, namesakes)), identity));
         }
@@ -135,7 +161,8 @@ impl Subject {
 
     fn row(&self, meta: &Metadata, item: &Item, numbered: Option<Signature>) -> Option<CallRow> {
         let Body::Collective(call) = &item.body else { return None };
-        let (seq, member) = (call.seq.filter(|_| numbered.is_some()), call.member.map(|member| self.members[member.0 as usize]));
+        let (seq, member) =
+            (call.seq.filter(|_| numbered.is_some()), call.member.map(|member| self.members[member.0 as usize]));
         let Signature { kind, count, dtype, op, root, after } = numbered.unwrap_or_else(|| Signature::of(call));
         (!call.captured).then(|| CallRow {
             time: item.start,
@@ -159,9 +186,16 @@ impl Subject {
         /// The steps and the queue look back at the last few gaps.
         const MAX_CARRIED: usize = 16;
         let meta = &mut self.world.output.builder.meta;
-        let gaps = meta.gaps[self.gaps_told..].iter().cloned().map(|Gap { set, from, to, cause, lost, .. }| (to, Note::Gap { set, from, cause, lost }));
+        let gaps = meta.gaps[self.gaps_told..]
+            .iter()
+            .cloned()
+            .map(|Gap { set, from, to, cause, lost, .. }| (to, Note::Gap { set, from, cause, lost }));
         let looks = meta.snapshots.drain(..).map(|it| (it.time, Note::Snapshot { look: Box::new(it.look) }));
-        let failures = std::mem::take(&mut facts.failures).into_iter().map(|((function, result), it)| Note::Failure { function, result, count: it.count });
+        let failures = std::mem::take(&mut facts.failures).into_iter().map(|((function, result), it)| Note::Failure {
+            function,
+            result,
+            count: it.count,
+        });
         let queue = facts.queues.remove(&OWN).filter(|queue| queue.tasks > 0).map(Note::Queue);
         let notes = gaps.chain(looks).chain(failures.chain(queue).map(|note| (time, note))).collect();
         meta.gaps.drain(..meta.gaps.len().saturating_sub(MAX_CARRIED));
@@ -170,10 +204,18 @@ impl Subject {
         notes
     }
 
-    fn state(&mut self, host: &HostRecord, clock_error_nanos: Option<u64>, facts: &Facts, time: UnixNanos, warnings: &[String]) -> State {
+    fn state(
+        &mut self,
+        host: &HostRecord,
+        clock_error_nanos: Option<u64>,
+        facts: &Facts,
+        time: UnixNanos,
+        warnings: &[String],
+    ) -> State {
         let (meta, evidence) = (&mut self.world.output.builder.meta, &mut self.world.output.communicators.evidence);
         let live = self.replay.live_sets().map(|(set, from)| Observed { set: set.into(), from, to: time });
-        let observed: BTreeMap<_, _> = meta[OWN].observed.drain(..).chain(live).map(|it| (it.set.clone(), it)).collect();
+        let observed: BTreeMap<_, _> =
+            meta[OWN].observed.drain(..).chain(live).map(|it| (it.set.clone(), it)).collect();
         meta[OWN].observed = observed.into_values().collect();
         let members = (0..).map(MemberId).zip(&self.members).filter_map(|(id, &(key, identity))| {
             let own = evidence.get_mut(&id)?;
@@ -181,7 +223,12 @@ impl Subject {
             let mut evidence = own.clone();
             evidence.samples = evidence.samples.into_iter().take(MAX_SAMPLES).collect();
             let standings = facts.standings.range((id, None)..).take_while(|((member, _), _)| *member == id);
-            Some(MemberState { key, identity, evidence, standings: standings.map(|(_, it)| (it.kind, it.seq, it.start)).collect() })
+            Some(MemberState {
+                key,
+                identity,
+                evidence,
+                standings: standings.map(|(_, it)| (it.kind, it.seq, it.start)).collect(),
+            })
         });
         let activity = facts.of(OWN);
         State {
@@ -206,7 +253,11 @@ impl Subject {
         let Self { setup, process, .. } = std::mem::replace(self, fresh);
         let gap = Record::Gap { process: process.id, set: None, from: now, to: now, cause: GapCause::Paused };
         for record in [Record::Process(process)].into_iter().chain(setup).chain([gap]) {
-            self.record(&if let Record::On { attachment, .. } = record { Record::On { attachment, time: now } } else { record });
+            self.record(&if let Record::On { attachment, .. } = record {
+                Record::On { attachment, time: now }
+            } else {
+                record
+            });
         }
     }
 }

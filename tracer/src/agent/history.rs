@@ -40,7 +40,11 @@ pub fn keep_around_stall(data_dir: &Path) -> io::Result<PathBuf> {
     let (stalls, segments) = (data_dir.join("stalls"), entries(&data_dir.join("history")));
     let folder = stalls.join(stamp());
     output::create_dir(&folder).map_err(io::Error::other)?;
-    segments.iter().rev().take(2).try_for_each(|segment| fs::hard_link(segment, folder.join(segment.file_name().unwrap_or_default())))?;
+    segments
+        .iter()
+        .rev()
+        .take(2)
+        .try_for_each(|segment| fs::hard_link(segment, folder.join(segment.file_name().unwrap_or_default())))?;
     entries(&stalls).iter().rev().skip(MAX_STALLS).try_for_each(fs::remove_dir_all)?;
     Ok(folder)
 }
@@ -92,7 +96,12 @@ pub struct History {
 impl History {
     pub fn new(data_dir: &Path, max_bytes: u64) -> io::Result<Self> {
         let failures = Arc::<AtomicU64>::default();
-        let writer = Writer::new(Segments { folder: data_dir.join("history"), max_bytes, file: None, failures: failures.clone() })?;
+        let writer = Writer::new(Segments {
+            folder: data_dir.join("history"),
+            max_bytes,
+            file: None,
+            failures: failures.clone(),
+        })?;
         let (probes, definitions, attachments) = Default::default();
         let (segment_bytes, began) = (max_bytes / SEGMENTS, (clock::now(), 0, 0));
         Ok(Self { writer, segment_bytes, failures, began, host: None, probes, definitions, attachments })
@@ -131,7 +140,9 @@ impl History {
         let attachments = self.attachments.iter().flat_map(|(&id, &(process, probes, is_on))| {
             [Some(Record::Attach { id, process, probes }), is_on.then_some(Record::On { attachment: id, time: now })]
         });
-        let records = host.chain(self.probes.values().chain(self.definitions.values().flatten()).cloned()).chain(attachments.flatten());
+        let records = host
+            .chain(self.probes.values().chain(self.definitions.values().flatten()).cloned())
+            .chain(attachments.flatten());
         self.writer.begin_segment();
         records.for_each(|record| self.writer.record(&record));
     }
@@ -150,7 +161,8 @@ impl Sink for History {
 
     fn tick(&mut self, now: MonotonicNanos) {
         const SHORTEST_NANOS: u64 = 1_000_000_000;
-        let (age, is_full) = (now.0.saturating_sub(self.began.0.0), self.writer.bytes() - self.began.1 >= self.segment_bytes);
+        let (age, is_full) =
+            (now.0.saturating_sub(self.began.0.0), self.writer.bytes() - self.began.1 >= self.segment_bytes);
         if age >= SEGMENT_NANOS || age >= SHORTEST_NANOS && (is_full || self.failures() > self.began.2) {
             self.begin_segment(now);
         }

@@ -25,7 +25,11 @@ impl Live {
     /// What each process has done since the last call.
     pub fn harvest(&mut self, clock_error_nanos: Option<u64>) -> Vec<Harvest> {
         let Some(host) = &self.host else { return Vec::new() };
-        let harvests = self.subjects.values_mut().map(|it| it.harvest(host, clock_error_nanos, self.drained, &self.warnings)).collect();
+        let harvests = self
+            .subjects
+            .values_mut()
+            .map(|it| it.harvest(host, clock_error_nanos, self.drained, &self.warnings))
+            .collect();
         self.subjects.retain(|_, subject| !subject.has_ended);
         self.owners.retain(|_, process| self.subjects.contains_key(process));
         harvests
@@ -60,7 +64,9 @@ impl Live {
                 self.subjects.get_mut(&process)?.record(self.probes.get(&probes)?);
                 process
             }
-            Record::On { attachment, .. } | Record::Off { attachment, .. } | Record::Loss { attachment, .. } => *self.owners.get(&attachment)?,
+            Record::On { attachment, .. } | Record::Off { attachment, .. } | Record::Loss { attachment, .. } => {
+                *self.owners.get(&attachment)?
+            }
             Record::Gap { process, .. } | Record::Scheduling { process, .. } | Record::Look { process, .. } => process,
             Record::Exit { process, .. } | Record::Forget { process } => process,
             _ => return None,

@@ -62,7 +62,9 @@ pub fn render(registry: &Registry) -> String {
 impl Metrics {
     pub fn new() -> Self {
         fn add<T: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<T>) -> T {
-            metric.and_then(|it| registry.register(Box::new(it.clone())).map(|()| it)).expect("each name is valid, and used once")
+            metric
+                .and_then(|it| registry.register(Box::new(it.clone())).map(|()| it))
+                .expect("each name is valid, and used once")
         }
         let (registry, by_kind) = (Registry::new(), [&RANK_LABELS[..], &["collective"]].concat());
         let options = |name: &str, help: &str| Opts::new(format!("tracer_{name}"), help);
@@ -76,24 +78,44 @@ impl Metrics {
             counters
         };
         Self {
-            collectives: counters("collectives_total", "Collectives, sends and receives that a rank has called.", &by_kind),
-            bytes: counters("collective_bytes_total", "The larger of the bytes given and got, over those calls.", &by_kind),
-            last_progress: by_rank("last_progress_timestamp_seconds", "When a live rank last made a collective, a step or a wait."),
+            collectives: counters(
+                "collectives_total",
+                "Collectives, sends and receives that a rank has called.",
+                &by_kind,
+            ),
+            bytes: counters(
+                "collective_bytes_total",
+                "The larger of the bytes given and got, over those calls.",
+                &by_kind,
+            ),
+            last_progress: by_rank(
+                "last_progress_timestamp_seconds",
+                "When a live rank last made a collective, a step or a wait.",
+            ),
             step: by_rank("step_duration_seconds", "How long a live rank's last step took."),
             queue_depth: by_rank("queue_depth", "Tasks in a live rank's torch_npu queues, at the last sample."),
             processes: gauge("agent_processes", "Processes that have probes."),
             enabled: gauge("agent_enabled", "0 while the kill switch is there."),
-            overhead: gauge("agent_overhead_ratio", "The estimated share of the busiest thread's time that probes took, in the last second."),
+            overhead: gauge(
+                "agent_overhead_ratio",
+                "The estimated share of the busiest thread's time that probes took, in the last second.",
+            ),
             events: counter("agent_events_total", "Probe hits delivered."),
             lost_events: counter("agent_lost_events_total", "Probe hits dropped by a full buffer."),
-            history_failures: counter("agent_history_failures_total", "Frames that could not be written to the history."),
+            history_failures: counter(
+                "agent_history_failures_total",
+                "Frames that could not be written to the history.",
+            ),
             snapshots: counter("agent_snapshots_total", "Snapshots taken of jobs that had stopped making progress."),
             reload_failures: counter("agent_reload_failures_total", "Reloads that kept the old settings."),
             cpu: add(&registry, Counter::with_opts(options("agent_cpu_seconds_total", "The agent's own CPU time."))),
             memory: gauge("agent_resident_memory_bytes", "The agent's own memory."),
             shipping: Shipping {
                 shipped_rows: by_table("agent_shipped_rows_total", "Rows that ClickHouse has taken."),
-                dropped_rows: by_table("agent_dropped_rows_total", "Rows given up, since the spool or its disk was full."),
+                dropped_rows: by_table(
+                    "agent_dropped_rows_total",
+                    "Rows given up, since the spool or its disk was full.",
+                ),
                 failures: counter("agent_ship_failures_total", "Rounds of shipping that met an error."),
                 backlog_bytes: gauge("agent_backlog_bytes", "Batches that wait in the spool."),
                 in_flight: gauge("agent_shipping", "1 while batches are being sent."),
@@ -105,9 +127,26 @@ impl Metrics {
 
     pub fn count(&mut self, harvest: &Harvest) {
         let Some(last_call) = harvest.state.last_call else { return };
-        let label = |key| harvest.state.process.labels.get(key).map(|it: &String| it.chars().take(MAX_LABEL_CHARACTERS).collect()).unwrap_or_default();
-        let labels = self.admit([label("job"), harvest.rank.map(|rank| rank.to_string()).unwrap_or_default(), label("slurm_job"), label("pod")]);
-        let rank = self.ranks.entry(labels.clone()).or_insert(Rank { updated: Instant::now(), has_exited: false, kinds: Vec::new() });
+        let label = |key| {
+            harvest
+                .state
+                .process
+                .labels
+                .get(key)
+                .map(|it: &String| it.chars().take(MAX_LABEL_CHARACTERS).collect())
+                .unwrap_or_default()
+        };
+        let labels = self.admit([
+            label("job"),
+            harvest.rank.map(|rank| rank.to_string()).unwrap_or_default(),
+            label("slurm_job"),
+            label("pod"),
+        ]);
+        let rank = self.ranks.entry(labels.clone()).or_insert(Rank {
+            updated: Instant::now(),
+            has_exited: false,
+            kinds: Vec::new(),
+        });
         (rank.updated, rank.has_exited) = (Instant::now(), harvest.has_ended);
         for (kind, totals) in &harvest.facts.totals {
             let labels = [&labels[..], &[kind.name().into()]].concat();
@@ -116,7 +155,11 @@ impl Metrics {
             self.bytes.with_label_values(&labels).inc_by(totals.bytes);
         }
         let step = harvest.facts.steps.values().flatten().last().map(|step| step.length as f64 / 1e9);
-        for (gauge, value) in [(&self.last_progress, Some(last_call.0 as f64 / 1e9)), (&self.step, step), (&self.queue_depth, harvest.queue_depth)] {
+        for (gauge, value) in [
+            (&self.last_progress, Some(last_call.0 as f64 / 1e9)),
+            (&self.step, step),
+            (&self.queue_depth, harvest.queue_depth),
+        ] {
             match value {
                 // A rank that has gone is not stalled.
                 _ if harvest.has_ended => _ = gauge.remove_label_values(&labels),
@@ -131,7 +174,9 @@ impl Metrics {
             return labels;
         }
         let oldest = self.ranks.iter().filter(|(_, rank)| rank.has_exited).min_by_key(|(_, rank)| rank.updated);
-        let Some(oldest) = oldest.map(|(labels, _)| labels.clone()) else { return ["other", "", "", ""].map(String::from) };
+        let Some(oldest) = oldest.map(|(labels, _)| labels.clone()) else {
+            return ["other", "", "", ""].map(String::from);
+        };
         self.forget(&oldest);
         labels
     }
@@ -141,16 +186,25 @@ impl Metrics {
             let labels = [&labels[..], &[kind.name().into()]].concat();
             [&self.collectives, &self.bytes].iter().for_each(|counters| _ = counters.remove_label_values(&labels));
         }
-        [&self.last_progress, &self.step, &self.queue_depth].iter().for_each(|gauges| _ = gauges.remove_label_values(labels));
+        [&self.last_progress, &self.step, &self.queue_depth]
+            .iter()
+            .for_each(|gauges| _ = gauges.remove_label_values(labels));
     }
 
     /// Lets go of old ranks, and reads the agent's own cost.
     pub fn refresh(&mut self) {
-        let old: Vec<_> = self.ranks.iter().filter(|(_, rank)| rank.updated.elapsed() > LINGER).map(|(labels, _)| labels.clone()).collect();
+        let old: Vec<_> = self
+            .ranks
+            .iter()
+            .filter(|(_, rank)| rank.updated.elapsed() > LINGER)
+            .map(|(labels, _)| labels.clone())
+            .collect();
         old.iter().for_each(|labels| self.forget(labels));
         let spent = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
         self.cpu.inc_by((spent.tv_sec as f64 + spent.tv_nsec as f64 / 1e9 - self.cpu.get()).max(0.0));
-        let pages = std::fs::read_to_string("/proc/self/statm").ok().and_then(|text| text.split(' ').nth(1)?.parse::<f64>().ok());
+        let pages = std::fs::read_to_string("/proc/self/statm")
+            .ok()
+            .and_then(|text| text.split(' ').nth(1)?.parse::<f64>().ok());
         self.memory.set(pages.unwrap_or(0.0) * rustix::param::page_size() as f64);
     }
 }

@@ -114,12 +114,28 @@ async fn listen(address: SocketAddr, metrics: &Metrics) -> Result<Server, AgentE
 
 impl<T: Fn(String)> Agent<T> {
     async fn start(config: Config, tell: T) -> Result<Self, AgentError> {
-        let (metrics, now, client) = (Metrics::new(), Instant::now(), config.clickhouse.as_ref().map(Client::new).transpose()?);
+        let (metrics, now, client) =
+            (Metrics::new(), Instant::now(), config.clickhouse.as_ref().map(Client::new).transpose()?);
         let (server, batch) = (listen(config.listen, &metrics).await?, Batch::default());
-        let mut agent = Self { config, tell, metrics, server, watch: None, spool: None, batch, harvested: now, shipped: now, is_dropping: false };
+        let mut agent = Self {
+            config,
+            tell,
+            metrics,
+            server,
+            watch: None,
+            spool: None,
+            batch,
+            harvested: now,
+            shipped: now,
+            is_dropping: false,
+        };
         agent.open_spool(client)?;
         agent.tick()?;
-        (agent.tell)(format!("Listening on http://{}, with the history in {}", agent.server.address, agent.config.data_dir.display()));
+        (agent.tell)(format!(
+            "Listening on http://{}, with the history in {}",
+            agent.server.address,
+            agent.config.data_dir.display()
+        ));
         Ok(agent)
     }
 
@@ -132,7 +148,8 @@ impl<T: Fn(String)> Agent<T> {
 
     /// The password is read again too. The probes stay unless the settings have changed.
     async fn reload(&mut self, path: &Path) -> Result<(), AgentError> {
-        let config = Some(Config::read(path)?).filter(|it| it.data_dir == self.config.data_dir).ok_or(AgentError::Moved)?;
+        let config =
+            Some(Config::read(path)?).filter(|it| it.data_dir == self.config.data_dir).ok_or(AgentError::Moved)?;
         let client = config.clickhouse.as_ref().map(Client::new).transpose()?;
         if config.listen != self.config.listen {
             self.server = listen(config.listen, &self.metrics).await?;
@@ -178,7 +195,8 @@ impl<T: Fn(String)> Agent<T> {
         harvests.iter().for_each(|harvest| self.metrics.count(harvest));
         let Some(spool) = &self.spool else { return };
         spool.news.try_iter().for_each(|warning| (self.tell)(format!("warning: {warning}")));
-        let has_snapshot = harvests.iter().flat_map(|it| &it.notes).any(|(_, note)| matches!(note, Note::Snapshot { .. }));
+        let has_snapshot =
+            harvests.iter().flat_map(|it| &it.notes).any(|(_, note)| matches!(note, Note::Snapshot { .. }));
         let is_due = is_due || has_snapshot || self.batch.bytes() > MAX_BATCH_BYTES;
         harvests.iter().for_each(|harvest| harvest.write(is_due, &mut self.batch));
         if is_due {

@@ -45,7 +45,8 @@ async fn serve(listener: TcpListener, registry: Registry) {
             tokio::time::sleep(PATIENCE / 10).await;
             continue;
         };
-        let service = service_fn(move |request| std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &registry))));
+        let service =
+            service_fn(move |request| std::future::ready(Ok::<_, Infallible>(answer(request.uri().path(), &registry))));
         let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(stream), service);
         tokio::spawn(async move { drop((tokio::time::timeout(PATIENCE, connection).await, seat)) });
     }

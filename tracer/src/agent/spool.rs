@@ -29,7 +29,9 @@ struct Waiting {
 
 impl Waiting {
     fn at(path: PathBuf) -> Option<Self> {
-        let [_, table, rows, "gz"] = path.file_name()?.to_str()?.split('.').collect::<Vec<_>>()[..] else { return None };
+        let [_, table, rows, "gz"] = path.file_name()?.to_str()?.split('.').collect::<Vec<_>>()[..] else {
+            return None;
+        };
         let (table, rows) = (TABLES.iter().find(|it| it.name == table)?.name, rows.parse().ok()?);
         Some(Self { table, rows, bytes: fs::metadata(&path).ok()?.len(), path })
     }
@@ -64,7 +66,9 @@ impl Spool {
         output::create_dir(&folder).map_err(io::Error::other)?;
         queue.change(|waiting| waiting.extend(entries(&folder).into_iter().filter_map(Waiting::at)));
         let ((wake, woken), (tell, news), shared) = (mpsc::sync_channel(1), mpsc::sync_channel(4), queue.clone());
-        std::thread::Builder::new().name("shipper".into()).spawn(move || keep_shipping(&shared, &client, &woken, &tell))?;
+        std::thread::Builder::new()
+            .name("shipper".into())
+            .spawn(move || keep_shipping(&shared, &client, &woken, &tell))?;
         Ok(Self { folder, max_bytes, queue, wake, news })
     }
 
@@ -115,7 +119,8 @@ fn keep_shipping(queue: &Queue, client: &Client, woken: &mpsc::Receiver<()>, tel
         }
         let longest = *wait.insert(wait.map_or(FIRST_WAIT, |wait: Duration| (wait * 2).min(LONGEST_WAIT)));
         // A server that comes back is not met by the whole fleet at once.
-        let jitter = f64::from(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().subsec_micros() % 1000) / 2000.0;
+        let jitter =
+            f64::from(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().subsec_micros() % 1000) / 2000.0;
         let until = std::time::Instant::now() + longest.mul_f64(0.5 + jitter);
         while let Some(left) = until.checked_duration_since(std::time::Instant::now()) {
             if woken.recv_timeout(left) == Err(RecvTimeoutError::Disconnected) {

@@ -27,7 +27,8 @@ impl Stalls {
         }
         self.looked.retain(|job, _| jobs.contains_key(job));
         let (job, (_, now)) = jobs.into_iter().find(|&(job, (moved, now))| {
-            let is_due = self.looked.get(job).is_none_or(|&looked| Some(looked) < moved && now.since(looked) >= SPACING * after);
+            let is_due =
+                self.looked.get(job).is_none_or(|&looked| Some(looked) < moved && now.since(looked) >= SPACING * after);
             is_due && moved.is_some_and(|moved| now.since(moved) >= after)
         })?;
         // A look at a job that had yet to start must not put off the one at its first hang.

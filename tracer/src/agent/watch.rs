@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
+use super::AgentError;
 use super::config::{Config, Sampling};
 use super::harvest::Harvest;
 use super::history::{self, History};
 use super::live::Live;
 use super::metrics::Metrics;
 use super::stalls::Stalls;
-use super::AgentError;
 use crate::capture::{self, Backend, Loaded, Totals, clock};
 use crate::libraries::{DEFAULT_SETS, Wanted};
 use crate::probe::Hit;
@@ -81,24 +81,48 @@ fn schedule(sampling: &Sampling, since_epoch: Duration) -> (bool, Duration) {
 
 impl Watch {
     pub fn start(config: &Config) -> Result<Self, AgentError> {
-        let loaded = Loaded::new(capture::Options { ring_bytes: config.buffer_size, idle_wait: TICK / 2, empty_programs: false })?;
+        let loaded = Loaded::new(capture::Options {
+            ring_bytes: config.buffer_size,
+            idle_wait: TICK / 2,
+            empty_programs: false,
+        })?;
         let Sampling { probes, period, .. } = config.sampling.clone();
         let sets = DEFAULT_SETS.into_iter().filter(|&set| set != "queue").chain(probes.clone()).collect();
-        let catalog = Catalog::new(Wanted { sets, lean: true, many_probes: loaded.backend() == Backend::Multi, ..Wanted::default() });
-        let (max_overhead, sampling) = (Some(config.max_overhead), Some(session::Sampling { sets: probes, period, is_resting: true }));
-        let settings = Settings { max_overhead, sampling, follow: config.selectors(), is_picky: true, ..Settings::default() };
-        let host = HostRecord { name: config.host.clone().unwrap_or_else(describe::host_name), rolling: true, ..describe::host() };
+        let catalog = Catalog::new(Wanted {
+            sets,
+            lean: true,
+            many_probes: loaded.backend() == Backend::Multi,
+            ..Wanted::default()
+        });
+        let (max_overhead, sampling) =
+            (Some(config.max_overhead), Some(session::Sampling { sets: probes, period, is_resting: true }));
+        let settings =
+            Settings { max_overhead, sampling, follow: config.selectors(), is_picky: true, ..Settings::default() };
+        let host = HostRecord {
+            name: config.host.clone().unwrap_or_else(describe::host_name),
+            rolling: true,
+            ..describe::host()
+        };
         let history = History::new(&config.data_dir, config.history_size).map_err(AgentError::at(&config.data_dir))?;
-        let mut session = Session::start(loaded, Both(history, Live::default()), host, catalog, Family::now(), settings)?;
+        let mut session =
+            Session::start(loaded, Both(history, Live::default()), host, catalog, Family::now(), settings)?;
         session.rediscover();
         session.go_live();
         let (now, stalls) = (Instant::now(), Stalls::default());
-        Ok(Self { session, config: config.clone(), stalls, visit: None, discovered: now, counted: (Totals::default(), 0, BTreeMap::new(), now) })
+        Ok(Self {
+            session,
+            config: config.clone(),
+            stalls,
+            visit: None,
+            discovered: now,
+            counted: (Totals::default(), 0, BTreeMap::new(), now),
+        })
     }
 
     /// Returns how long it can be left alone.
     pub fn tick(&mut self, tell: &impl Fn(String)) -> Duration {
-        let (is_hot, left) = schedule(&self.config.sampling, SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
+        let (is_hot, left) =
+            schedule(&self.config.sampling, SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default());
         self.session.rest(!is_hot);
         self.session.poll();
         self.session.seen.clear();
@@ -111,8 +135,12 @@ impl Watch {
             let Visit { job, helpers, .. } = self.visit.take().expect("it has just ended");
             helpers.into_iter().for_each(|process| self.session.record(Record::Forget { process }));
             tell(match history::keep_around_stall(&self.config.data_dir) {
-                Ok(folder) => format!("Job `{job}` makes no progress. For the verdict: tracer analyze {}", folder.display()),
-                Err(error) => format!("warning: job `{job}` makes no progress, and the history around that cannot be kept: {error}"),
+                Ok(folder) => {
+                    format!("Job `{job}` makes no progress. For the verdict: tracer analyze {}", folder.display())
+                }
+                Err(error) => format!(
+                    "warning: job `{job}` makes no progress, and the history around that cannot be kept: {error}"
+                ),
             });
         }
         left.min(if is_hot { TICK_IN_WINDOW } else { TICK })
@@ -137,9 +165,15 @@ impl Watch {
     }
 
     pub fn harvest(&mut self, metrics: &Metrics) -> Vec<Harvest> {
-        let (harvests, failures) = self.session.with_screen(|screen| (screen.sink.1.harvest(clock::wall_error()), screen.sink.0.failures()));
+        let (harvests, failures) =
+            self.session.with_screen(|screen| (screen.sink.1.harvest(clock::wall_error()), screen.sink.0.failures()));
         let probed = self.session.processes.iter().filter(|traced| !traced.attachments.is_empty());
-        let now = (self.session.totals(), failures, probed.map(|traced| (traced.id, traced.cost_nanos)).collect(), Instant::now());
+        let now = (
+            self.session.totals(),
+            failures,
+            probed.map(|traced| (traced.id, traced.cost_nanos)).collect(),
+            Instant::now(),
+        );
         let (before, now) = (std::mem::replace(&mut self.counted, now), &self.counted);
         metrics.events.inc_by(now.0.events - before.0.events);
         metrics.lost_events.inc_by(now.0.lost - before.0.lost);
@@ -147,9 +181,17 @@ impl Watch {
         metrics.processes.set(now.2.len() as f64);
         let most = now.2.iter().map(|(id, cost)| cost - before.2.get(id).unwrap_or(&0)).max().unwrap_or(0);
         metrics.overhead.set(most as f64 / (now.3 - before.3).as_nanos().max(1) as f64);
-        if let Some(job) = self.visit.is_none().then(|| self.stalls.next(&harvests, self.config.stall_after)).flatten() {
+        if let Some(job) = self.visit.is_none().then(|| self.stalls.next(&harvests, self.config.stall_after)).flatten()
+        {
             metrics.snapshots.inc();
-            let visit = Visit { job, looks: Looks::default(), began: Instant::now(), first_done: None, has_asked_again: false, helpers: Vec::new() };
+            let visit = Visit {
+                job,
+                looks: Looks::default(),
+                began: Instant::now(),
+                first_done: None,
+                has_asked_again: false,
+                helpers: Vec::new(),
+            };
             self.visit.insert(visit).ask(&mut self.session);
         }
         harvests
@@ -167,7 +209,8 @@ impl Watch {
 
 impl Visit {
     fn ask(&mut self, session: &mut Session<Both>) {
-        let new = session.look(&mut self.looks, |traced| traced.record.labels.get("job").map_or("", |job| job) == self.job);
+        let new =
+            session.look(&mut self.looks, |traced| traced.record.labels.get("job").map_or("", |job| job) == self.job);
         self.helpers.extend(new);
     }
 }
@@ -179,7 +222,8 @@ mod tests {
     #[test]
     fn a_window_opens_at_each_multiple_of_the_period() {
         let at = |millis| schedule(&Sampling::default(), Duration::from_millis(millis));
-        let expected = [(false, 1), (true, 500), (true, 1), (false, 59_500)].map(|(is_on, left)| (is_on, Duration::from_millis(left)));
+        let expected = [(false, 1), (true, 500), (true, 1), (false, 59_500)]
+            .map(|(is_on, left)| (is_on, Duration::from_millis(left)));
         assert_eq!([at(119_999), at(120_000), at(120_499), at(120_500)], expected);
     }
 }

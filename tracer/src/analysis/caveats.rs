@@ -16,27 +16,44 @@ pub fn of(meta: &Metadata, facts: &Facts) -> Vec<String> {
     let recorded = ranks(meta, meta.process_ids()).len();
     let size = job_size(meta).filter(|&size| recorded > 0 && recorded < size as usize);
     caveats.extend(size.map(|size| format!("{recorded} of {size} ranks were recorded")));
-    let causes = [(GapCause::Lost, "events were lost"), (GapCause::Paused, "the probes were paused"), (GapCause::Damaged, "the recording is damaged")];
+    let causes = [
+        (GapCause::Lost, "events were lost"),
+        (GapCause::Paused, "the probes were paused"),
+        (GapCause::Damaged, "the recording is damaged"),
+    ];
     for (cause, what) in causes {
         let gaps = meta.gaps.iter().filter(|gap| gap.cause == cause);
         let who = named(meta, gaps.clone().filter_map(|gap| gap.process));
-        caveats.extend((!who.is_empty()).then(|| format!("{what} on {who} (gaps: {}); no verdict rests on a gap", gaps.count())));
+        caveats.extend(
+            (!who.is_empty()).then(|| format!("{what} on {who} (gaps: {}); no verdict rests on a gap", gaps.count())),
+        );
     }
     let any = |test: fn(&super::facts::Activity) -> bool| facts.activity.iter().any(test);
     if any(|it| it.has_enqueue_timing) && facts.totals.values().all(|totals| totals.device_calls == 0) {
-        caveats.push("arrival on the host shows host-side causes only: a slow device or link needs a merged profiler trace".into());
+        caveats.push(
+            "arrival on the host shows host-side causes only: a slow device or link needs a merged profiler trace"
+                .into(),
+        );
     }
     if any(|it| it.uses_graphs) {
         caveats.push("the job uses graphs, and the collectives inside a graph's replays are not seen".into());
     }
     caveats.extend(facts.unaligned.iter().take(8).map(|name| {
-        format!("communicator {name} has no Seq and its calls line up in more than one way, so its ranks were not compared")
+        format!(
+            "communicator {name} has no Seq and its calls line up in more than one way, so its ranks were not compared"
+        )
     }));
-    if let Some(most) = meta.hosts.iter().filter_map(|host| host.clock.uncertainty_nanos).max().filter(|&most| most > 0) {
-        let how = if meta.hosts.iter().any(|host| host.clock.is_assumed) { "are aligned by wall clock alone, and assumed" } else { "were aligned on collectives, and known" };
+    if let Some(most) = meta.hosts.iter().filter_map(|host| host.clock.uncertainty_nanos).max().filter(|&most| most > 0)
+    {
+        let how = if meta.hosts.iter().any(|host| host.clock.is_assumed) {
+            "are aligned by wall clock alone, and assumed"
+        } else {
+            "were aligned on collectives, and known"
+        };
         caveats.push(format!("the hosts' clocks {how} to agree within an uncertainty of {}", show_nanos(most as f64)));
     }
-    let mut notes: Vec<_> = meta.snapshots.iter().flat_map(|it| it.look.notes.iter().map(move |note| (note, it.process))).collect();
+    let mut notes: Vec<_> =
+        meta.snapshots.iter().flat_map(|it| it.look.notes.iter().map(move |note| (note, it.process))).collect();
     notes.sort();
     for alike in notes.chunk_by(|a, b| a.0 == b.0).take(8) {
         caveats.push(format!("{}: {}", named(meta, alike.iter().map(|note| note.1)), alike[0].0));
@@ -49,14 +66,19 @@ pub fn ruled_out(facts: &Facts, situation: &Situation, findings: &[Finding]) -> 
     let (steps, tasks) = (super::slowdown::series(facts).len(), facts.queues.values().map(|it| it.tasks).sum::<u64>());
     let is_active = facts.activity.iter().any(|it| it.last.is_some());
     let checks = [
-        (Kind::Hang, is_active || !situation.groups().is_empty(), "a hang: no rank is stuck waiting for another".into()),
+        (
+            Kind::Hang,
+            is_active || !situation.groups().is_empty(),
+            "a hang: no rank is stuck waiting for another".into(),
+        ),
         (Kind::Straggler, meetings >= 4, format!("a straggler: no rank keeps coming late, in {meetings} collectives")),
         (Kind::Mismatch, meetings > 0, "a mismatch: the members of each collective passed the same arguments".into()),
         (Kind::Slowdown, steps >= 10, "a slowdown: the time of a step did not change for good".into()),
         (Kind::HostBound, tasks >= 50, "a host-bound queue: it was mostly busy".into()),
         (Kind::Error, is_active, "errors: no call reported one".into()),
     ];
-    let clear = checks.into_iter().filter(|(kind, is_known, _)| *is_known && findings.iter().all(|it| it.kind != *kind));
+    let clear =
+        checks.into_iter().filter(|(kind, is_known, _)| *is_known && findings.iter().all(|it| it.kind != *kind));
     clear.map(|(.., text)| text).collect()
 }
 

@@ -42,7 +42,8 @@ pub struct Facts {
 
 impl Facts {
     pub fn new(meta: &Metadata) -> Self {
-        let (activity, lateness) = (vec![Activity::default(); meta.processes.len()], vec![Lateness::default(); meta.members.len()]);
+        let (activity, lateness) =
+            (vec![Activity::default(); meta.processes.len()], vec![Lateness::default(); meta.members.len()]);
         Self { activity, lateness, ..Self::default() }
     }
 

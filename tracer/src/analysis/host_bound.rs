@@ -9,7 +9,10 @@ const MIN_TASKS: u64 = 50;
 const MIN_SHARE: f64 = 0.5;
 
 pub fn find(meta: &Metadata, facts: &Facts) -> Option<Finding> {
-    let shares = facts.queues.iter().map(|(&id, queue)| (id, queue, queue.empty_nanos as f64 / queue.active_nanos.max(1) as f64));
+    let shares = facts
+        .queues
+        .iter()
+        .map(|(&id, queue)| (id, queue, queue.empty_nanos as f64 / queue.active_nanos.max(1) as f64));
     let bound: Vec<_> = shares.filter(|&(_, queue, share)| queue.tasks >= MIN_TASKS && share >= MIN_SHARE).collect();
     let &(_, queue, share) = bound.iter().max_by(|a, b| a.2.total_cmp(&b.2))?;
     let mut causes: Vec<_> = queue.causes.iter().collect();

@@ -34,15 +34,27 @@ impl<'a> Meetings<'a> {
                 communicators.push(Communicator { expected: 0, disagreements: 0 });
                 communicators.len() - 1
             });
-            communicators[number].expected += usize::from(member.has_calls || meta.sources.iter().any(|source| source.process == Some(member.process)));
+            communicators[number].expected += usize::from(
+                member.has_calls || meta.sources.iter().any(|source| source.process == Some(member.process)),
+            );
             Some(number)
         });
         Self { meta, index: index.collect(), communicators, open: HashMap::default(), waiting: 0 }
     }
 
     #[inline]
-    pub fn arrive(&mut self, member: MemberId, (series, seq): (Option<CollectiveKind>, u64), time: UnixNanos, signature: Signature, facts: &mut Facts) {
-        let Some(number) = self.index[member.0 as usize].filter(|&number| self.communicators[number].expected > 1) else { return };
+    pub fn arrive(
+        &mut self,
+        member: MemberId,
+        (series, seq): (Option<CollectiveKind>, u64),
+        time: UnixNanos,
+        signature: Signature,
+        facts: &mut Facts,
+    ) {
+        let Some(number) = self.index[member.0 as usize].filter(|&number| self.communicators[number].expected > 1)
+        else {
+            return;
+        };
         let (key, communicator) = ((number, series, seq), &mut self.communicators[number]);
         let arrivals = self.open.entry(key).or_default();
         arrivals.push((time, member, signature));
@@ -50,7 +62,9 @@ impl<'a> Meetings<'a> {
         if arrivals.len() == communicator.expected {
             let arrivals = self.open.remove(&key).unwrap_or_default();
             self.waiting -= arrivals.len();
-            if communicator.disagreements < MAX_DISAGREEMENTS && disagree(arrivals.iter().map(|(.., signature)| signature)) {
+            if communicator.disagreements < MAX_DISAGREEMENTS
+                && disagree(arrivals.iter().map(|(.., signature)| signature))
+            {
                 communicator.disagreements += 1;
                 let members = arrivals.iter().map(|(_, member, signature)| (*member, signature.clone())).collect();
                 facts.disagreements.push(Disagreement { seq, members });

@@ -54,7 +54,9 @@ pub fn judge(meta: &Metadata, facts: &Facts, baseline: Option<&Facts>) -> Report
     findings.extend(error::find(meta, facts));
     let mut stragglers = straggler::find(meta, facts, &mut caveats);
     match (slowdown::find(facts, baseline, &mut caveats), stragglers.first_mut()) {
-        (Some(Finding { summary, .. }), Some(straggler)) if baseline.is_none() => straggler.summary += &format!(" {summary}"),
+        (Some(Finding { summary, .. }), Some(straggler)) if baseline.is_none() => {
+            straggler.summary += &format!(" {summary}")
+        }
         (slowdown, _) => stragglers.extend(slowdown),
     }
     findings.extend(stragglers);

@@ -28,7 +28,10 @@ impl Numbering {
         let mut calls: BTreeMap<&str, (bool, BTreeMap<MemberId, Vec<Signature>>)> = BTreeMap::new();
         for item in meta.has_unnumbered.then(|| timeline.items()).into_iter().flatten() {
             let Body::Collective(collective) = item?.body else { continue };
-            let Some((member, name)) = collective.member.and_then(|it| Some((it, meta[it].communicator.as_deref()?))) else { continue };
+            let Some((member, name)) = collective.member.and_then(|it| Some((it, meta[it].communicator.as_deref()?)))
+            else {
+                continue;
+            };
             let (has_seq, members) = calls.entry(name).or_default();
             *has_seq |= collective.seq.is_some();
             let own = members.entry(member).or_default();
@@ -37,7 +40,9 @@ impl Numbering {
         for (name, (_, members)) in calls.into_iter().filter(|(_, (has_seq, members))| !has_seq && members.len() > 1) {
             let reference = members.values().max_by_key(|calls| calls.len()).expect("there are some");
             let is_whole = |member: MemberId| meta.gaps.iter().all(|gap| gap.process != Some(meta[member].process));
-            let places = members.iter().map(|(&member, own)| Some((member, place(own, reference).filter(|_| is_whole(member))?)));
+            let places = members
+                .iter()
+                .map(|(&member, own)| Some((member, place(own, reference).filter(|_| is_whole(member))?)));
             match places.collect::<Option<Vec<_>>>() {
                 Some(places) => numbering.next.extend(places),
                 None => numbering.unaligned.extend((!reference.is_empty()).then(|| name.to_owned())),
@@ -56,7 +61,8 @@ impl Numbering {
 /// Where `own` starts, counted from [`MAX_COMPARED`] calls before `reference` does.
 fn place(own: &[Signature], reference: &[Signature]) -> Option<u64> {
     let overlap = MIN_OVERLAP.max(own.len() / 2);
-    let fits = |a: &[Signature], b: &[Signature]| a.len().min(b.len()) >= overlap && a.iter().zip(b).all(|(a, b)| a == b);
+    let fits =
+        |a: &[Signature], b: &[Signature]| a.len().min(b.len()) >= overlap && a.iter().zip(b).all(|(a, b)| a == b);
     let later = (0..reference.len()).filter(|&skip| fits(own, &reference[skip..])).map(|skip| MAX_COMPARED + skip);
     let earlier = (1..own.len()).filter(|&skip| fits(&own[skip..], reference)).map(|skip| MAX_COMPARED - skip);
     let mut places = later.chain(earlier);
@@ -70,7 +76,10 @@ mod tests {
 
     fn calls(counts: &[u64]) -> Vec<Signature> {
         let kind = CollectiveKind::AllReduce;
-        counts.iter().map(|&count| Signature { kind, count: Some(count), dtype: None, op: None, root: None, after: None }).collect()
+        counts
+            .iter()
+            .map(|&count| Signature { kind, count: Some(count), dtype: None, op: None, root: None, after: None })
+            .collect()
     }
 
     #[test]

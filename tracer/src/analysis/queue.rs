@@ -46,7 +46,9 @@ impl Queues {
                 own.operators.retain(|operator| operator.2 > item.start);
                 own.operators.push((id, item.name, item.end()));
             }
-            (Body::Call(call), Some(own)) if call.role == CallRole::Synchronize => own.synchronizing = Some((item.start, item.end())),
+            (Body::Call(call), Some(own)) if call.role == CallRole::Synchronize => {
+                own.synchronizing = Some((item.start, item.end()))
+            }
             _ => {}
         }
     }
@@ -60,9 +62,11 @@ impl Own {
     fn enqueue(&mut self, item: &Item, number: Option<u64>, operator: Option<u64>, meta: &Metadata) {
         let now = item.start;
         let waited = |since: UnixNanos| self.synchronizing.map_or(0, |(from, to)| to.min(now).since(from.max(since)));
-        let empty = self.busy_until.filter(|_| self.waiting.is_empty()).map_or(0, |since| now.since(since) - waited(since));
+        let empty =
+            self.busy_until.filter(|_| self.waiting.is_empty()).map_or(0, |since| now.since(since) - waited(since));
         let passed = self.counted_until.map_or(0, |since| now.since(since) - waited(since));
-        let has_gap = self.counted_until.is_some_and(|since| meta.gaps.iter().any(|gap| gap.from <= now && since <= gap.to));
+        let has_gap =
+            self.counted_until.is_some_and(|since| meta.gaps.iter().any(|gap| gap.from <= now && since <= gap.to));
         self.counted_until = Some(now);
         if has_gap {
             self.waiting.clear();
@@ -101,7 +105,9 @@ impl Own {
     }
 
     fn note_stall(&mut self, meta: &Metadata, now: UnixNanos) {
-        let Some((name, start, end)) = self.running.filter(|&(.., end)| now < end && !self.waiting.is_empty()) else { return };
+        let Some((name, start, end)) = self.running.filter(|&(.., end)| now < end && !self.waiting.is_empty()) else {
+            return;
+        };
         if self.queue.stall.as_ref().is_none_or(|stall| stall.1 <= end.since(start)) {
             let name = meta.texts[name].trim_start_matches("Dequeue@").into();
             self.queue.stall = Some((name, end.since(start), self.waiting.len() as u64));

@@ -67,8 +67,20 @@ pub struct Finding {
 
 impl Finding {
     pub fn new(kind: Kind, summary: String) -> Self {
-        let (culprits, waiting_ranks, stalled_seconds, communicator, collective, seq, field, clock_uncertainty_ms) = Default::default();
-        Self { kind, summary, culprits, waiting_ranks, stalled_seconds, communicator, collective, seq, field, clock_uncertainty_ms }
+        let (culprits, waiting_ranks, stalled_seconds, communicator, collective, seq, field, clock_uncertainty_ms) =
+            Default::default();
+        Self {
+            kind,
+            summary,
+            culprits,
+            waiting_ranks,
+            stalled_seconds,
+            communicator,
+            collective,
+            seq,
+            field,
+            clock_uncertainty_ms,
+        }
     }
 }
 
@@ -82,8 +94,17 @@ pub struct Culprit {
     pub place: Option<String>,
 }
 
-pub fn culprits(meta: &Metadata, processes: impl IntoIterator<Item = ProcessId>, place: impl Fn(ProcessId) -> Option<String>) -> Vec<Culprit> {
-    let culprit = |id: ProcessId| Culprit { rank: meta[id].rank, host: meta[meta[id].host].name.clone(), pid: meta[id].pid, place: place(id) };
+pub fn culprits(
+    meta: &Metadata,
+    processes: impl IntoIterator<Item = ProcessId>,
+    place: impl Fn(ProcessId) -> Option<String>,
+) -> Vec<Culprit> {
+    let culprit = |id: ProcessId| Culprit {
+        rank: meta[id].rank,
+        host: meta[meta[id].host].name.clone(),
+        pid: meta[id].pid,
+        place: place(id),
+    };
     let mut culprits: Vec<_> = processes.into_iter().map(culprit).collect();
     culprits.sort_by_key(|culprit| (culprit.rank, culprit.pid));
     culprits.dedup_by(|a, b| (a.pid, &a.host) == (b.pid, &b.host));
@@ -99,10 +120,13 @@ pub fn ranks(meta: &Metadata, processes: impl IntoIterator<Item = ProcessId>) ->
 
 /// `rank 3`, `ranks 0-2`, or for those that have no rank, `process 4242`.
 pub fn named(meta: &Metadata, processes: impl IntoIterator<Item = ProcessId> + Clone) -> String {
-    let mut pids: Vec<_> = processes.clone().into_iter().filter(|&id| meta[id].rank.is_none()).map(|id| meta[id].pid as u32).collect();
+    let mut pids: Vec<_> =
+        processes.clone().into_iter().filter(|&id| meta[id].rank.is_none()).map(|id| meta[id].pid as u32).collect();
     pids.sort_unstable();
     pids.dedup();
-    let list = |one, many, numbers: &[u32]| (!numbers.is_empty()).then(|| format!("{} {}", if numbers.len() == 1 { one } else { many }, show_runs(numbers)));
+    let list = |one, many, numbers: &[u32]| {
+        (!numbers.is_empty()).then(|| format!("{} {}", if numbers.len() == 1 { one } else { many }, show_runs(numbers)))
+    };
     let lists = [list("rank", "ranks", &ranks(meta, processes)), list("process", "processes", &pids)];
     lists.into_iter().flatten().collect::<Vec<_>>().join(" and ")
 }

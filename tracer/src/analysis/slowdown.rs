@@ -21,7 +21,11 @@ pub fn rarest(rhythms: impl Iterator<Item = Vec<UnixNanos>>) -> Vec<UnixNanos> {
     let recurring: Vec<_> = rhythms.filter(|beats| beats.len() > MIN_STEPS).collect();
     let span = |beats: &Vec<UnixNanos>| beats[beats.len() - 1].since(beats[0]);
     let longest = recurring.iter().map(span).max().unwrap_or(0);
-    recurring.into_iter().filter(|beats| span(beats) >= longest / 4 * 3).min_by_key(|beats| (beats.len(), beats[0])).unwrap_or_default()
+    recurring
+        .into_iter()
+        .filter(|beats| span(beats) >= longest / 4 * 3)
+        .min_by_key(|beats| (beats.len(), beats[0]))
+        .unwrap_or_default()
 }
 
 /// When each step began, and how long it took.
@@ -42,19 +46,24 @@ fn quantile(steps: &[(UnixNanos, f64)], share: f64) -> f64 {
 
 fn is_slower(before: &[(UnixNanos, f64)], after: &[(UnixNanos, f64)], ratio: f64) -> Option<(f64, f64)> {
     let (old, new) = (quantile(before, 0.5), quantile(after, 0.5));
-    (new >= ratio * old && new - old >= MIN_NANOS && quantile(after, 0.1) > quantile(before, 0.75)).then_some((old, new))
+    (new >= ratio * old && new - old >= MIN_NANOS && quantile(after, 0.1) > quantile(before, 0.75))
+        .then_some((old, new))
 }
 
 pub fn find(facts: &Facts, baseline: Option<&Facts>, caveats: &mut Vec<String>) -> Option<Finding> {
     let steps = series(facts);
-    let change = |(old, new): (f64, f64)| format!("from {} to {} ({:.1} times)", show_nanos(old), show_nanos(new), new / old);
+    let change =
+        |(old, new): (f64, f64)| format!("from {} to {} ({:.1} times)", show_nanos(old), show_nanos(new), new / old);
     if let Some(at) = turning_point(&steps) {
         let (before, after) = steps.split_at(at);
         let lasts = is_slower(before, &after[after.len() - MIN_STEPS..], MIN_RATIO).is_some();
         if let Some(lengths) = is_slower(before, after, MIN_RATIO).filter(|_| lasts) {
             let when = humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_nanos(after[0].0.0.max(0) as u64));
             let into = show_nanos(after[0].0.since(steps[0].0) as f64);
-            return Some(Finding::new(Kind::Slowdown, format!("Steps slowed {} at {when}, {into} in, and stayed so.", change(lengths))));
+            return Some(Finding::new(
+                Kind::Slowdown,
+                format!("Steps slowed {} at {when}, {into} in, and stayed so.", change(lengths)),
+            ));
         }
     }
     let usual = series(baseline?);
@@ -62,13 +71,17 @@ pub fn find(facts: &Facts, baseline: Option<&Facts>, caveats: &mut Vec<String>) 
         caveats.push("there are too few steps to compare with the baseline".into());
         return None;
     }
-    let summary = format!("Against the baseline, steps have slowed {}.", change(is_slower(&usual, &steps, MIN_RATIO_TO_BASELINE)?));
+    let summary = format!(
+        "Against the baseline, steps have slowed {}.",
+        change(is_slower(&usual, &steps, MIN_RATIO_TO_BASELINE)?)
+    );
     Some(Finding::new(Kind::Slowdown, summary))
 }
 
 /// The split that best parts short steps from long ones. Logarithms keep one very long step from deciding it.
 fn turning_point(steps: &[(UnixNanos, f64)]) -> Option<usize> {
-    let sums: Vec<f64> = steps.iter().scan(0.0, |sum, step| Some(*sum += step.1.max(1.0).ln()).map(|()| *sum)).collect();
+    let sums: Vec<f64> =
+        steps.iter().scan(0.0, |sum, step| Some(*sum += step.1.max(1.0).ln()).map(|()| *sum)).collect();
     let (count, total) = (steps.len() as f64, *sums.last()?);
     let score = |&at: &usize| (at as f64 * total / count - sums[at - 1]) / (at as f64 * (count - at as f64)).sqrt();
     let least = MIN_STEPS.max(steps.len() / 10);
@@ -80,8 +93,12 @@ mod tests {
     use super::*;
 
     fn verdict(milliseconds: &[&[i64]]) -> Option<String> {
-        let beats = milliseconds.concat().into_iter().scan(0, |time, length| Some(UnixNanos(std::mem::replace(time, *time + length * 1_000_000))));
-        find(&Facts { beats: beats.collect(), ..Facts::default() }, None, &mut Vec::new()).map(|finding| finding.summary)
+        let beats = milliseconds
+            .concat()
+            .into_iter()
+            .scan(0, |time, length| Some(UnixNanos(std::mem::replace(time, *time + length * 1_000_000))));
+        find(&Facts { beats: beats.collect(), ..Facts::default() }, None, &mut Vec::new())
+            .map(|finding| finding.summary)
     }
 
     #[test]

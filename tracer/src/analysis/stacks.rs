@@ -44,12 +44,15 @@ impl<'a> Situation<'a> {
         meta.snapshots.iter().for_each(|snapshot| looks[snapshot.process.0 as usize].push(snapshot));
         let mut gaps = vec![None; meta.processes.len()];
         // Before its library or it itself was there, a process made no call that matters now.
-        for gap in meta.gaps.iter().filter(|gap| !matches!(gap.cause, GapCause::LibraryLoaded | GapCause::ProcessStarted)) {
+        for gap in
+            meta.gaps.iter().filter(|gap| !matches!(gap.cause, GapCause::LibraryLoaded | GapCause::ProcessStarted))
+        {
             if let Some(process) = gap.process.filter(|_| gap.set.as_deref().is_none_or(shows_progress)) {
                 gaps[process.0 as usize] = gaps[process.0 as usize].max(Some(gap.to));
             }
         }
-        let stances = meta.process_ids().zip(looks).zip(gaps).map(|((id, looks), gap)| stance(meta, facts, id, looks, gap));
+        let stances =
+            meta.process_ids().zip(looks).zip(gaps).map(|((id, looks), gap)| stance(meta, facts, id, looks, gap));
         Self { meta, facts, stances: stances.collect() }
     }
 
@@ -69,15 +72,23 @@ impl<'a> Situation<'a> {
         }
         let Some(main) = self.look(process).and_then(|look| look.threads.first()) else { return open };
         let wants_data = main.python.iter().any(|frame| frame.file.ends_with("dataloader.py"));
-        let mut helpers = self.meta.process_ids().filter(|&id| self.meta.ancestors(id).any(|above| above == process)).filter_map(|id| {
-            let thread = self.look(id)?.threads.first().filter(|_| self.of(id).moved != Some(true) && self.meta[id].rank.is_none())?;
-            let fetches = thread.python.iter().any(|frame| frame.function == "fetch" || frame.file.ends_with("fetch.py"));
-            let is_awaited = main.syscall.as_ref().is_some_and(|call| call.name.starts_with("wait"));
-            (fetches && wants_data || is_awaited).then(|| {
-                let title = if fetches { "DataLoader worker" } else { &self.meta[id].name };
-                format!("{title} {} {}", self.meta[id].pid, describe(thread))
-            })
-        });
+        let mut helpers =
+            self.meta.process_ids().filter(|&id| self.meta.ancestors(id).any(|above| above == process)).filter_map(
+                |id| {
+                    let thread = self
+                        .look(id)?
+                        .threads
+                        .first()
+                        .filter(|_| self.of(id).moved != Some(true) && self.meta[id].rank.is_none())?;
+                    let fetches =
+                        thread.python.iter().any(|frame| frame.function == "fetch" || frame.file.ends_with("fetch.py"));
+                    let is_awaited = main.syscall.as_ref().is_some_and(|call| call.name.starts_with("wait"));
+                    (fetches && wants_data || is_awaited).then(|| {
+                        let title = if fetches { "DataLoader worker" } else { &self.meta[id].name };
+                        format!("{title} {} {}", self.meta[id].pid, describe(thread))
+                    })
+                },
+            );
         helpers.next().or_else(|| Some(describe(main)))
     }
 
@@ -85,7 +96,9 @@ impl<'a> Situation<'a> {
     pub fn is_listening(&self, process: ProcessId) -> bool {
         let call = self.look(process).and_then(|look| look.threads.first()?.syscall.as_ref());
         call.is_some_and(|call| {
-            call.name.starts_with("accept") || call.name.starts_with("epoll_") || call.target.as_ref().is_some_and(|it| it.starts_with("listening"))
+            call.name.starts_with("accept")
+                || call.name.starts_with("epoll_")
+                || call.target.as_ref().is_some_and(|it| it.starts_with("listening"))
         })
     }
 
@@ -94,15 +107,20 @@ impl<'a> Situation<'a> {
         let mut groups: BTreeMap<_, Vec<ProcessId>> = BTreeMap::new();
         for id in self.meta.process_ids() {
             if let Some(main) = self.look(id).and_then(|look| look.threads.first()) {
-                let target = main.syscall.as_ref().and_then(|call| call.target.as_ref()).filter(|it| it.starts_with('/'));
-                groups.entry((self.meta[id].rank.is_none(), signature(main), &main.inside, target)).or_default().push(id);
+                let target =
+                    main.syscall.as_ref().and_then(|call| call.target.as_ref()).filter(|it| it.starts_with('/'));
+                groups
+                    .entry((self.meta[id].rank.is_none(), signature(main), &main.inside, target))
+                    .or_default()
+                    .push(id);
             }
         }
         let mut groups: Vec<_> = groups.into_iter().collect();
         groups.sort_by_key(|(key, members)| (key.0, std::cmp::Reverse(members.len())));
         let group = |(_, members): (_, Vec<ProcessId>)| {
             let main = &self.look(members[0]).expect("it has a main thread").threads[0];
-            let (who, pids) = (named(self.meta, members.iter().copied()), members.iter().map(|&id| self.meta[id].pid).collect());
+            let (who, pids) =
+                (named(self.meta, members.iter().copied()), members.iter().map(|&id| self.meta[id].pid).collect());
             StackGroup { who, pids, place: describe(main), frames: frames(main), ranks: ranks(self.meta, members) }
         };
         groups.into_iter().map(group).collect()
@@ -124,7 +142,13 @@ fn shows_progress(set: &str) -> bool {
     matches!(set, "nccl" | "ucc" | "acl" | "torch" | "sync")
 }
 
-fn stance<'a>(meta: &Metadata, facts: &Facts, id: ProcessId, mut looks: Vec<&'a Snapshot>, gap: Option<UnixNanos>) -> Stance<'a> {
+fn stance<'a>(
+    meta: &Metadata,
+    facts: &Facts,
+    id: ProcessId,
+    mut looks: Vec<&'a Snapshot>,
+    gap: Option<UnixNanos>,
+) -> Stance<'a> {
     let activity = facts.of(id);
     looks.sort_by_key(|snapshot| snapshot.time);
     let watched = meta[id].observed.iter().filter(|it| shows_progress(&it.set)).max_by_key(|it| it.to);
@@ -136,14 +160,18 @@ fn stance<'a>(meta: &Metadata, facts: &Facts, id: ProcessId, mut looks: Vec<&'a 
     let has_called = pair.is_some_and(|(first, last)| counts(&first.look) != counts(&last.look));
     let moved = pair.map(|(first, last)| has_called || has_moved(&first.look, &last.look));
     let whole_since = watched.map(|watched| watched.from.max(gap.unwrap_or_default()));
-    let by_probes = watched.zip(whole_since).map(|(watched, since)| watched.to.since(since.max(activity.last.unwrap_or_default())));
+    let by_probes =
+        watched.zip(whole_since).map(|(watched, since)| watched.to.since(since.max(activity.last.unwrap_or_default())));
     let by_looks = pair.map(|(first, last)| if moved == Some(true) { 0 } else { last.time.since(first.time) });
     let stalled = if has_called { Some(0) } else { by_probes.or(by_looks) };
     Stance { last, first, moved, stalled, whole_since, posture: posture(meta, facts, id, last.map(|last| &last.look)) }
 }
 
 fn counts(look: &Look) -> (Vec<u64>, Vec<Option<u64>>) {
-    (look.nccl.iter().map(|comm| comm.counts.values().sum()).collect(), look.ucc.iter().map(|team| team.count).collect())
+    (
+        look.nccl.iter().map(|comm| comm.counts.values().sum()).collect(),
+        look.ucc.iter().map(|team| team.count).collect(),
+    )
 }
 
 fn has_moved(first: &Look, last: &Look) -> bool {
@@ -163,8 +191,11 @@ fn signature(thread: &ThreadLook) -> Vec<String> {
         let own = thread.python.iter().skip_while(|frame| is_installed(frame)).map(python_frame).collect::<Vec<_>>();
         return if own.is_empty() { thread.python.iter().map(python_frame).collect() } else { own };
     }
-    let is_system = |module: &str| ["libc.", "libc-", "libpthread", "libstdc++"].iter().any(|name| module.starts_with(name));
-    let call = thread.native.iter().rposition(|frame| frame.function.as_ref().zip(thread.inside.as_ref()).is_some_and(|(it, call)| it.ends_with(call)));
+    let is_system =
+        |module: &str| ["libc.", "libc-", "libpthread", "libstdc++"].iter().any(|name| module.starts_with(name));
+    let call = thread.native.iter().rposition(|frame| {
+        frame.function.as_ref().zip(thread.inside.as_ref()).is_some_and(|(it, call)| it.ends_with(call))
+    });
     let outer = thread.native[call.unwrap_or(0)..].iter().filter(|frame| !is_system(&frame.module));
     outer.map(|frame| frame.function.clone().unwrap_or_else(|| frame.module.clone())).collect()
 }
@@ -176,16 +207,22 @@ fn posture(meta: &Metadata, facts: &Facts, id: ProcessId, look: Option<&Look>) -
     let calls: Vec<_> = threads
         .filter_map(|(index, thread)| {
             let call = thread.inside.as_deref()?;
-            let is_callers = index == 0 || !thread.python.is_empty() || call.ends_with("Synchronize") || call.starts_with("MPI_");
+            let is_callers =
+                index == 0 || !thread.python.is_empty() || call.ends_with("Synchronize") || call.starts_with("MPI_");
             is_callers.then_some(call)
         })
         .collect();
-    let is_teardown = |call: &&str| ["Destroy", "Abort", "Finalize", "_destroy", "shutdown"].iter().any(|word| call.contains(word));
-    if meta[id].exited.is_some() || look.is_some_and(|look| matches!(look.state, RunState::Stopped | RunState::Zombie)) {
+    let is_teardown =
+        |call: &&str| ["Destroy", "Abort", "Finalize", "_destroy", "shutdown"].iter().any(|word| call.contains(word));
+    if meta[id].exited.is_some() || look.is_some_and(|look| matches!(look.state, RunState::Stopped | RunState::Zombie))
+    {
         Posture::Elsewhere
     } else if open.iter().any(|open| open.is_teardown) || calls.iter().any(is_teardown) {
         Posture::Teardown
-    } else if !open.is_empty() || !calls.is_empty() || look.is_some_and(|look| look.ucc.iter().any(|team| !team.in_flight.is_empty())) {
+    } else if !open.is_empty()
+        || !calls.is_empty()
+        || look.is_some_and(|look| look.ucc.iter().any(|team| !team.in_flight.is_empty()))
+    {
         Posture::Waiting
     } else if look.and_then(|look| look.threads.first()).is_some_and(is_placed_outside) {
         Posture::Elsewhere
@@ -196,7 +233,8 @@ fn posture(meta: &Metadata, facts: &Facts, id: ProcessId, look: Option<&Look>) -
 
 /// A native stack that stops short may hide the library that the thread is in. No library opens a file or sleeps in Python.
 fn is_placed_outside(thread: &ThreadLook) -> bool {
-    !thread.native_partial || thread.syscall.as_ref().is_some_and(|call| call.name != "futex" && call.name != "sched_yield")
+    !thread.native_partial
+        || thread.syscall.as_ref().is_some_and(|call| call.name != "futex" && call.name != "sched_yield")
 }
 
 fn is_installed(frame: &PythonFrame) -> bool {
@@ -213,15 +251,18 @@ fn frames(thread: &ThreadLook) -> Vec<String> {
         None => format!("{}+{:#x}", frame.module, frame.address),
     });
     // The interpreter's own frames say less than the Python ones that they run.
-    let is_interpreter = |frame: &String| frame.contains("(python") || frame.contains("(libpython") || frame.starts_with("python");
+    let is_interpreter =
+        |frame: &String| frame.contains("(python") || frame.contains("(libpython") || frame.starts_with("python");
     let mut frames: Vec<_> = native.take_while(|frame| thread.python.is_empty() || !is_interpreter(frame)).collect();
-    frames.extend((thread.native_partial && thread.python.is_empty()).then(|| "(the rest could not be unwound)".into()));
+    frames
+        .extend((thread.native_partial && thread.python.is_empty()).then(|| "(the rest could not be unwound)".into()));
     frames.into_iter().chain(thread.python.iter().map(python_frame)).collect()
 }
 
 /// As `in openat(/data/a.tar), train.py:91`.
 fn describe(thread: &ThreadLook) -> String {
-    let call = thread.syscall.as_ref().map(|call| format!("{}({})", call.name, call.target.as_deref().unwrap_or_default()));
+    let call =
+        thread.syscall.as_ref().map(|call| format!("{}({})", call.name, call.target.as_deref().unwrap_or_default()));
     let doing = match (thread.state, thread.inside.clone().or(call)) {
         (RunState::Stopped, call) => format!("stopped{}", call.map(|call| format!(" in {call}")).unwrap_or_default()),
         (_, Some(call)) => format!("in {call}"),
@@ -229,6 +270,7 @@ fn describe(thread: &ThreadLook) -> String {
     };
     let line = thread.python.iter().find(|frame| !is_installed(frame)).or(thread.python.first());
     let line = line.map(|frame| format!("{}:{}", frame.file.rsplit('/').next().unwrap_or_default(), frame.line));
-    let function = || signature(thread).into_iter().find(|name| Some(name) != thread.inside.as_ref() && !name.contains("std::"));
+    let function =
+        || signature(thread).into_iter().find(|name| Some(name) != thread.inside.as_ref() && !name.contains("std::"));
     [Some(doing), line.or_else(function)].into_iter().flatten().collect::<Vec<_>>().join(", ")
 }

@@ -29,7 +29,9 @@ impl Steps {
             Body::Collective(collective) => collective.timing == Timing::HostCompletion,
             _ => false,
         };
-        if !is_wait && !matches!(item.body, Body::Range { phase: Some(_), .. } | Body::Counter(_)) || item.ending != Ending::Seen {
+        if !is_wait && !matches!(item.body, Body::Range { phase: Some(_), .. } | Body::Counter(_))
+            || item.ending != Ending::Seen
+        {
             return;
         }
         let process = meta[item.track].process;
@@ -37,7 +39,8 @@ impl Steps {
         match item.body {
             Body::Counter(milliseconds) => {
                 let names = [counters::RUN_QUEUE_DELAY, counters::CPU_THROTTLED];
-                let readings = names.iter().position(|&name| name == &meta.texts[item.name]).map(|at| &mut own.readings[at]);
+                let readings =
+                    names.iter().position(|&name| name == &meta.texts[item.name]).map(|at| &mut own.readings[at]);
                 readings.into_iter().for_each(|readings| readings.push((item.start, milliseconds * 1e6)));
             }
             Body::Range { phase: Some(Phase::DataWait), .. } => own.step.data_wait += item.duration,
@@ -55,8 +58,9 @@ impl Steps {
             let total = readings[0].first().zip(readings[0].last()).filter(|_| readings[0].len() > 1);
             // The first reading comes a little after the start, so the rate is spread over all that was seen.
             let watched = facts.of(process).first.zip(facts.of(process).last).map(|(first, last)| last.since(first));
-            facts.activity[process.0 as usize].run_queue =
-                total.zip(watched).map(|((first, last), watched)| ((last.1 - first.1) / last.0.since(first.0).max(1) as f64 * watched as f64) as u64);
+            facts.activity[process.0 as usize].run_queue = total.zip(watched).map(|((first, last), watched)| {
+                ((last.1 - first.1) / last.0.since(first.0).max(1) as f64 * watched as f64) as u64
+            });
             for step in facts.steps.get_mut(&process).into_iter().flatten() {
                 let start = UnixNanos(step.end.0.saturating_sub_unsigned(step.length));
                 let growth = |readings| Some((at(readings, step.end)? - at(readings, start)?).max(0.0) as u64);
@@ -72,12 +76,18 @@ impl Own {
     fn end_step(&mut self, optimizer: &Item, meta: &Metadata, process: ProcessId, steps: &mut Vec<Step>) {
         let (end, step) = (optimizer.end(), std::mem::take(&mut self.step));
         let Some(start) = self.boundary.replace(end) else { return };
-        let is_whole = meta.gaps.iter().all(|gap| gap.process != Some(process) || gap.to < start || end < gap.from || gap.set.as_ref().is_some_and(|set| set != "torch"));
+        let is_whole = meta.gaps.iter().all(|gap| {
+            gap.process != Some(process)
+                || gap.to < start
+                || end < gap.from
+                || gap.set.as_ref().is_some_and(|set| set != "torch")
+        });
         let has_room = steps.len() < MAX_STEPS;
         match steps.last_mut() {
             // A second optimizer on the same gradients.
             Some(last) if last.end == start && last.backward > 0 && step.backward == 0 => {
-                (last.end, last.length, last.optimizer) = (end, last.length + end.since(start), last.optimizer + optimizer.duration);
+                (last.end, last.length, last.optimizer) =
+                    (end, last.length + end.since(start), last.optimizer + optimizer.duration);
             }
             _ if is_whole && has_room => {
                 steps.push(Step { end, length: end.since(start), optimizer: optimizer.duration, ..step });

@@ -24,7 +24,9 @@ struct Charge {
 pub fn find(meta: &Metadata, facts: &Facts, caveats: &mut Vec<String>) -> Vec<Finding> {
     let mut communicators: BTreeMap<&str, Vec<MemberId>> = BTreeMap::new();
     let mut waited = vec![0u64; meta.processes.len()];
-    for (id, member) in (0..).map(MemberId).zip(&meta.members).filter(|(id, _)| facts.lateness[id.0 as usize].meetings > 0) {
+    for (id, member) in
+        (0..).map(MemberId).zip(&meta.members).filter(|(id, _)| facts.lateness[id.0 as usize].meetings > 0)
+    {
         communicators.entry(member.communicator.as_deref().unwrap_or_default()).or_default().push(id);
         waited[member.process.0 as usize] += facts.lateness[id.0 as usize].waited_nanos;
     }
@@ -92,12 +94,21 @@ impl<'a> Court<'a> {
         };
         let lateness = sorted(&|member| facts.lateness[member.0 as usize].late_nanos);
         let blocked = sorted(&|member| facts.of(meta[member].process).blocked);
-        Self { meta, facts, members, waited, lateness, blocked, inferred: sorted(&|member| waited[meta[member].process.0 as usize]) }
+        Self {
+            meta,
+            facts,
+            members,
+            waited,
+            lateness,
+            blocked,
+            inferred: sorted(&|member| waited[meta[member].process.0 as usize]),
+        }
     }
 
     fn charge(&self, member: MemberId, caveats: &mut Vec<String>) -> Option<Charge> {
         let (meta, process) = (self.meta, self.meta[member].process);
-        let (&Lateness { late, late_nanos, ends, .. }, activity) = (&self.facts.lateness[member.0 as usize], self.facts.of(process));
+        let (&Lateness { late, late_nanos, ends, .. }, activity) =
+            (&self.facts.lateness[member.0 as usize], self.facts.of(process));
         let active = activity.last?.since(activity.first?).max(1);
         if late < MIN_TIMES || late_nanos < MIN_DOMINANCE * middle_of_others(&self.lateness, late_nanos) {
             return None;
@@ -117,8 +128,13 @@ impl<'a> Court<'a> {
             return None;
         }
         let (who, by) = (named(meta, [process]), show_nanos(mean as f64));
-        let is_alone = self.members.iter().all(|&other| other == member || meta[meta[other].process].host != meta[process].host || self.facts.lateness[other.0 as usize].late_nanos * 2 > late_nanos);
-        let uncertainty = self.members.iter().filter_map(|&other| meta[meta[meta[other].process].host].clock.uncertainty_nanos).max();
+        let is_alone = self.members.iter().all(|&other| {
+            other == member
+                || meta[meta[other].process].host != meta[process].host
+                || self.facts.lateness[other.0 as usize].late_nanos * 2 > late_nanos
+        });
+        let uncertainty =
+            self.members.iter().filter_map(|&other| meta[meta[meta[other].process].host].clock.uncertainty_nanos).max();
         if !is_measured && is_alone && uncertainty >= Some(mean) {
             caveats.push(format!("{who} seems late by {by}, which is within what its clock may be off by"));
             return None;
@@ -132,8 +148,10 @@ impl<'a> Court<'a> {
 
 fn finding(meta: &Metadata, facts: &Facts, charges: &[Charge]) -> Finding {
     let worst = charges.iter().max_by(|a, b| a.share.total_cmp(&b.share)).expect("each host has one");
-    let (lateness, processes) = (&facts.lateness[worst.member.0 as usize], charges.iter().map(|it| meta[it.member].process));
-    let uncertainty = worst.peers.iter().filter_map(|&peer| meta[meta[peer].host].clock.uncertainty_nanos).max().filter(|&it| it > 0);
+    let (lateness, processes) =
+        (&facts.lateness[worst.member.0 as usize], charges.iter().map(|it| meta[it.member].process));
+    let uncertainty =
+        worst.peers.iter().filter_map(|&peer| meta[meta[peer].host].clock.uncertainty_nanos).max().filter(|&it| it > 0);
     let summary = format!(
         "{} came late to {} of {} collectives, by {} on average{}, which cost the others {:.0}% of their time.",
         capital(named(meta, processes.clone())),
@@ -143,7 +161,8 @@ fn finding(meta: &Metadata, facts: &Facts, charges: &[Charge]) -> Finding {
         uncertainty.map(|it| format!(" (clocks agree within {})", show_nanos(it as f64))).unwrap_or_default(),
         worst.share.min(1.0) * 100.0,
     );
-    let waiting = charges.iter().flat_map(|charge| &charge.peers).copied().filter(|peer| processes.clone().all(|it| it != *peer));
+    let waiting =
+        charges.iter().flat_map(|charge| &charge.peers).copied().filter(|peer| processes.clone().all(|it| it != *peer));
     Finding {
         waiting_ranks: ranks(meta, waiting),
         culprits: culprits(meta, processes, |id| phase(facts, id)),
@@ -162,7 +181,8 @@ fn phase(facts: &Facts, process: ProcessId) -> Option<String> {
         });
         parts.fold([0.0; 4], |sums, parts| std::array::from_fn(|at| sums[at] + parts[at] as f64 / steps.len() as f64))
     };
-    let (own, other) = (means(facts.steps.get(&process)?), means(facts.steps.iter().find(|(id, _)| **id != process)?.1));
+    let (own, other) =
+        (means(facts.steps.get(&process)?), means(facts.steps.iter().find(|(id, _)| **id != process)?.1));
     let names = ["waiting for data", "in the forward pass", "in the optimizer", "outside the marked phases"];
     let (excess, name) = (0..4).map(|at| (own[at] - other[at], names[at])).max_by(|a, b| a.0.total_cmp(&b.0))?;
     (excess > 1e6).then(|| format!("{} more a step {name}", show_nanos(excess)))

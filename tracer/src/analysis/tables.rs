@@ -5,10 +5,17 @@ use super::report::{CollectiveRow, RankRow, StepRow, named};
 use crate::timeline::{Metadata, ProcessId};
 
 pub fn collectives(facts: &Facts, baseline: Option<&Facts>) -> Vec<CollectiveRow> {
-    let each = |it: &Totals| if it.device_calls > 0 { it.device_nanos as f64 / it.device_calls as f64 } else { it.host_nanos as f64 / it.calls as f64 };
+    let each = |it: &Totals| {
+        if it.device_calls > 0 {
+            it.device_nanos as f64 / it.device_calls as f64
+        } else {
+            it.host_nanos as f64 / it.calls as f64
+        }
+    };
     let rows = facts.totals.iter().map(|(kind, totals)| {
         let (algorithm, bus, nanos) = totals.traffic;
-        let usual = baseline.and_then(|it| it.totals.get(kind)).filter(|it| (it.device_calls > 0) == (totals.device_calls > 0));
+        let usual =
+            baseline.and_then(|it| it.totals.get(kind)).filter(|it| (it.device_calls > 0) == (totals.device_calls > 0));
         CollectiveRow {
             name: kind.name(),
             // A call that has both a host's side and a device's counts once.
@@ -39,7 +46,15 @@ pub fn ranks(meta: &Metadata, facts: &Facts) -> Vec<RankRow> {
     let row = |id: ProcessId| {
         let ((late, lateness, waiting), process) = (sums[id.0 as usize], &meta[id]);
         let (host, collectives) = (meta[process.host].name.clone(), facts.of(id).collectives);
-        RankRow { rank: process.rank, host, pid: process.pid, collectives, late, lateness_ms: lateness as f64 / 1e6, waiting_ms: waiting as f64 / 1e6 }
+        RankRow {
+            rank: process.rank,
+            host,
+            pid: process.pid,
+            collectives,
+            late,
+            lateness_ms: lateness as f64 / 1e6,
+            waiting_ms: waiting as f64 / 1e6,
+        }
     };
     active(meta, facts).into_iter().map(row).collect()
 }
@@ -49,13 +64,15 @@ pub fn steps(facts: &Facts) -> Vec<StepRow> {
     let reference = facts.steps.values().max_by_key(|steps| steps.len()).into_iter().flatten();
     let rows = reference.enumerate().map(|(step, own)| {
         let earliest = own.end.0.saturating_sub_unsigned(own.length / 2);
-        let nearest = facts.steps.values().filter_map(|steps| steps.get(steps.partition_point(|it| it.end.0 < earliest)));
+        let nearest =
+            facts.steps.values().filter_map(|steps| steps.get(steps.partition_point(|it| it.end.0 < earliest)));
         let all: Vec<_> = nearest.filter(|it| it.end <= own.end.plus(own.length / 2)).collect();
         let known = |part: fn(&Step) -> Option<u64>| {
             let values: Vec<_> = all.iter().filter_map(|it| part(it)).collect();
             (!values.is_empty()).then(|| values.iter().sum::<u64>() as f64 / values.len() as f64 / 1e6)
         };
-        let mean = |part: fn(&Step) -> u64| all.iter().map(|it| part(it) as f64).sum::<f64>() / all.len().max(1) as f64 / 1e6;
+        let mean =
+            |part: fn(&Step) -> u64| all.iter().map(|it| part(it) as f64).sum::<f64>() / all.len().max(1) as f64 / 1e6;
         StepRow {
             step,
             end_ns: own.end.0,
@@ -73,6 +90,8 @@ pub fn steps(facts: &Facts) -> Vec<StepRow> {
 }
 
 pub fn heat(meta: &Metadata, facts: &Facts) -> Vec<(String, Vec<f64>)> {
-    let row = |id| facts.heat.get(&id).map_or(vec![0.0; HEAT_COLUMNS], |row| row.iter().map(|&nanos| nanos as f64 / 1e6).collect());
+    let row = |id| {
+        facts.heat.get(&id).map_or(vec![0.0; HEAT_COLUMNS], |row| row.iter().map(|&nanos| nanos as f64 / 1e6).collect())
+    };
     active(meta, facts).into_iter().map(|id| (named(meta, [id]), row(id))).collect()
 }

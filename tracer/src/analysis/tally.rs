@@ -93,7 +93,9 @@ impl Fold<'_> {
             Body::Device(DeviceTask { collective: Some(collective), .. }) => {
                 self.on_device(item, collective);
                 // With no recording of the host's calls, the kernels stand for them.
-                if let Some(member) = collective.member.map(|member| &self.meta[member]).filter(|member| !member.has_calls) {
+                if let Some(member) =
+                    collective.member.map(|member| &self.meta[member]).filter(|member| !member.has_calls)
+                {
                     self.collective(member.process, item, collective);
                 }
             }
@@ -139,7 +141,11 @@ impl Fold<'_> {
         let activity = &mut self.tally.facts.activity[process.0 as usize];
         activity.uses_graphs |= call.role == CallRole::GraphLaunch;
         // The runtime's call wraps the driver's.
-        if call.role == CallRole::Synchronize && call.api != Api::CudaDriver && item.ending == Ending::Seen && item.origin.is_none() {
+        if call.role == CallRole::Synchronize
+            && call.api != Api::CudaDriver
+            && item.ending == Ending::Seen
+            && item.origin.is_none()
+        {
             activity.blocked += item.duration;
             activity.last_transfer = None;
         }
@@ -156,13 +162,15 @@ impl Fold<'_> {
         activity.collectives += 1;
         activity.has_enqueue_timing |= !is_waited_for;
         activity.blocked += if is_waited_for && item.ending == Ending::Seen { item.duration } else { 0 };
-        activity.last_transfer = collective.member.zip(collective.peer).filter(|_| !is_waited_for || item.ending != Ending::Seen);
+        activity.last_transfer =
+            collective.member.zip(collective.peer).filter(|_| !is_waited_for || item.ending != Ending::Seen);
         self.progress(process, item);
         self.leave_open(process, item, false, Some(collective));
         let totals = self.tally.facts.totals.entry(collective.kind).or_default();
         totals.calls += 1;
         totals.bytes = totals.bytes.saturating_add(collective.bytes().unwrap_or(0));
-        totals.host_nanos += if item.ending == Ending::Seen && collective.timing != Timing::Device { item.duration } else { 0 };
+        totals.host_nanos +=
+            if item.ending == Ending::Seen && collective.timing != Timing::Device { item.duration } else { 0 };
         if let Some(result) = collective.result.filter(|_| collective.has_failed()) {
             self.fail(process, item, result);
         }
@@ -177,8 +185,13 @@ impl Fold<'_> {
         }
         let Some(seq) = collective.seq.or_else(|| self.numbering.next(member, collective)) else { return };
         let series = collective.series().filter(|_| collective.seq.is_some());
-        let (standings, standing) = (&mut self.tally.standings[member.0 as usize], Standing { seq, kind: collective.kind, start: item.start });
-        let before = standings.iter().map(|(_, it)| it).max_by_key(|it| it.start).filter(|_| series.is_some() && !collective.grouped);
+        let (standings, standing) =
+            (&mut self.tally.standings[member.0 as usize], Standing { seq, kind: collective.kind, start: item.start });
+        let before = standings
+            .iter()
+            .map(|(_, it)| it)
+            .max_by_key(|it| it.start)
+            .filter(|_| series.is_some() && !collective.grouped);
         let signature = Signature { after: before.map(|it| (it.kind, it.seq)), ..signature };
         match standings.iter_mut().find(|(own, _)| *own == series) {
             Some((_, known)) if known.seq < seq => *known = standing,
@@ -189,7 +202,9 @@ impl Fold<'_> {
     }
 
     fn transfer(&mut self, member: MemberId, peer: u32, Signature { kind, count, dtype, .. }: Signature) {
-        let Some((communicator, rank)) = self.meta[member].communicator.clone().zip(self.meta[member].rank) else { return };
+        let Some((communicator, rank)) = self.meta[member].communicator.clone().zip(self.meta[member].rank) else {
+            return;
+        };
         let side = match kind {
             CollectiveKind::Send => &mut self.tally.facts.channels.entry((communicator, rank, peer)).or_default().sends,
             _ => &mut self.tally.facts.channels.entry((communicator, peer, rank)).or_default().receives,

@@ -22,7 +22,8 @@ fn finding(Finding { kind, summary, culprits, .. }: &Finding) -> String {
 }
 
 fn list(title: &str, lines: &[String]) -> Option<String> {
-    (!lines.is_empty()).then(|| format!("{title}\n{}", lines.iter().map(|line| format!("  - {line}")).collect::<Vec<_>>().join("\n")))
+    (!lines.is_empty())
+        .then(|| format!("{title}\n{}", lines.iter().map(|line| format!("  - {line}")).collect::<Vec<_>>().join("\n")))
 }
 
 /// The verdicts alone.
@@ -36,7 +37,8 @@ pub fn short(report: &Report) -> String {
 pub fn tables(report: &Report, most: usize) -> Vec<Table> {
     let known = |value: Option<f64>| value.map_or("-".into(), |value| format!("{value:.1}"));
     let collectives = report.collectives.iter().map(|it| {
-        let times = [Some(it.host_time_us / 1e3), it.device_time_us.map(|us| us / 1e3), it.busbw_gbps, it.against_baseline];
+        let times =
+            [Some(it.host_time_us / 1e3), it.device_time_us.map(|us| us / 1e3), it.busbw_gbps, it.against_baseline];
         [it.name.into(), it.calls.to_string(), show_bytes(it.bytes)].into_iter().chain(times.map(known)).collect()
     });
     let mut ranks: Vec<_> = report.ranks.iter().collect();
@@ -49,50 +51,87 @@ pub fn tables(report: &Report, most: usize) -> Vec<Table> {
         names.into_iter().chain(counts).chain([it.lateness_ms, it.waiting_ms].map(Some).map(known)).collect()
     });
     let steps = report.steps[report.steps.len().saturating_sub(most)..].iter().map(|it| {
-        let parts = [it.time_ms, it.data_wait_ms, it.forward_ms, it.backward_ms, it.optimizer_ms, it.synchronization_ms];
-        [it.step.to_string()].into_iter().chain(parts.map(Some).into_iter().chain([it.run_queue_ms, it.throttled_ms]).map(known)).collect()
+        let parts =
+            [it.time_ms, it.data_wait_ms, it.forward_ms, it.backward_ms, it.optimizer_ms, it.synchronization_ms];
+        [it.step.to_string()]
+            .into_iter()
+            .chain(parts.map(Some).into_iter().chain([it.run_queue_ms, it.throttled_ms]).map(known))
+            .collect()
     });
     let tables: [Table; 3] = [
-        ("Collectives, over all ranks", vec!["name", "calls", "bytes", "host ms", "device ms", "bus GB/s", "× baseline"], collectives.collect()),
-        (if report.ranks.len() > most { "The latest ranks" } else { "Ranks" }, vec!["rank", "host", "pid", "collectives", "late", "lateness ms", "waiting ms"], ranks.collect()),
-        ("The last steps, in ms", vec!["step", "time", "data", "forward", "backward", "optimizer", "sync", "run queue", "throttled"], steps.collect()),
+        (
+            "Collectives, over all ranks",
+            vec!["name", "calls", "bytes", "host ms", "device ms", "bus GB/s", "× baseline"],
+            collectives.collect(),
+        ),
+        (
+            if report.ranks.len() > most { "The latest ranks" } else { "Ranks" },
+            vec!["rank", "host", "pid", "collectives", "late", "lateness ms", "waiting ms"],
+            ranks.collect(),
+        ),
+        (
+            "The last steps, in ms",
+            vec!["step", "time", "data", "forward", "backward", "optimizer", "sync", "run queue", "throttled"],
+            steps.collect(),
+        ),
     ];
     tables.into_iter().filter(|(.., rows)| !rows.is_empty()).collect()
 }
 
 pub fn full(report: &Report) -> String {
-    let tables = tables(report, MAX_ROWS).into_iter().map(|(title, header, rows)| format!("{title}\n{}", table(&header, &rows)));
-    let stacks = report.findings.iter().any(|it| it.stalled_seconds.is_some()).then(|| stacks(report)).into_iter().flatten();
+    let tables =
+        tables(report, MAX_ROWS).into_iter().map(|(title, header, rows)| format!("{title}\n{}", table(&header, &rows)));
+    let stacks =
+        report.findings.iter().any(|it| it.stalled_seconds.is_some()).then(|| stacks(report)).into_iter().flatten();
     join(report, tables.chain(stacks))
 }
 
 /// With where everything stands, in place of the tables.
 pub fn snapshot(report: &Report) -> String {
     let rows: Vec<_> = report.processes.iter().flat_map(objects).collect();
-    let objects = (!rows.is_empty()).then(|| format!("Communicators and queues\n{}", table(&["rank", "pid", "what", "place", "state"], &rows)));
+    let objects = (!rows.is_empty())
+        .then(|| format!("Communicators and queues\n{}", table(&["rank", "pid", "what", "place", "state"], &rows)));
     join(report, objects.into_iter().chain(stacks(report)))
 }
 
 fn join(report: &Report, middle: impl Iterator<Item = String>) -> String {
     let ruled_out = list("Ruled out", &report.ruled_out).filter(|_| report.findings.is_empty());
-    [short(report)].into_iter().chain(middle).chain(ruled_out).chain(list("Caveats", &report.caveats)).collect::<Vec<_>>().join("\n\n")
+    [short(report)]
+        .into_iter()
+        .chain(middle)
+        .chain(ruled_out)
+        .chain(list("Caveats", &report.caveats))
+        .collect::<Vec<_>>()
+        .join("\n\n")
 }
 
 fn stacks(report: &Report) -> impl Iterator<Item = String> {
     report.stacks.iter().take(MAX_ROWS).map(|group| {
-        let frames = group.frames.iter().take(MAX_FRAMES).map(|frame| format!("\n    {}", frame.chars().take(160).collect::<String>()));
-        let more = if group.frames.len() > MAX_FRAMES { "\n    … --json has every frame of every thread" } else { "" };
+        let frames = group
+            .frames
+            .iter()
+            .take(MAX_FRAMES)
+            .map(|frame| format!("\n    {}", frame.chars().take(160).collect::<String>()));
+        let more =
+            if group.frames.len() > MAX_FRAMES { "\n    … --json has every frame of every thread" } else { "" };
         format!("{}: {}{}{more}", group.who, group.place, frames.collect::<String>())
     })
 }
 
 fn objects(ProcessRow { rank, pid, look, .. }: &ProcessRow) -> Vec<Vec<String>> {
     let nccl = look.nccl.iter().map(|comm| {
-        let counts: Vec<_> = comm.counts.iter().filter(|(_, count)| **count > 0).map(|(name, count)| format!("{count} {name}")).collect();
+        let counts: Vec<_> = comm
+            .counts
+            .iter()
+            .filter(|(_, count)| **count > 0)
+            .map(|(name, count)| format!("{count} {name}"))
+            .collect();
         [format!("NCCL {:016x}", comm.id), format!("{} of {}", comm.rank, comm.size), counts.join(", ")]
     });
     let ucc = look.ucc.iter().map(|team| {
-        let tasks = team.in_flight.iter().map(|task| format!("in {}{}", task.collective, task.seq.map(|seq| format!(" #{seq}")).unwrap_or_default()));
+        let tasks = team.in_flight.iter().map(|task| {
+            format!("in {}{}", task.collective, task.seq.map(|seq| format!(" #{seq}")).unwrap_or_default())
+        });
         let state: Vec<_> = team.count.map(|count| format!("{count} collectives")).into_iter().chain(tasks).collect();
         [format!("UCC team {}", team.id), format!("{} of {}", team.rank, team.size), state.join(", ")]
     });

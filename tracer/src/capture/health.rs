@@ -42,7 +42,9 @@ pub fn checks() -> Vec<Check> {
     let loaded = Loaded::new(Options { ring_bytes: 16 << 20, idle_wait: Duration::ZERO, empty_programs: false });
     let held = |capability: &Capability, otherwise| match capability.is_held() {
         true => check(capability.name, State::Ok, "held"),
-        false => check(capability.name, otherwise, format!("needed to {}; run with sudo, or grant it", capability.purpose)),
+        false => {
+            check(capability.name, otherwise, format!("needed to {}; run with sudo, or grant it", capability.purpose))
+        }
     };
     checks.extend([privilege::BPF, privilege::PERFMON].iter().map(|it| held(it, State::Failed)));
     let others = [privilege::SYS_PTRACE, privilege::DAC_READ_SEARCH, privilege::CHECKPOINT_RESTORE];
@@ -52,7 +54,11 @@ pub fn checks() -> Vec<Check> {
         Ok(loaded) => {
             checks.push(check("eBPF", State::Ok, "the programs and a 16 MiB ring load"));
             checks.push(match loaded.try_probes() {
-                Some(it) => check("uprobes", State::Ok, format!("a hit costs {} ns, or {} ns where it is stepped", it.emulated, it.stepped)),
+                Some(it) => check(
+                    "uprobes",
+                    State::Ok,
+                    format!("a hit costs {} ns, or {} ns where it is stepped", it.emulated, it.stepped),
+                ),
                 None => check("uprobes", State::Failed, format!("the kernel refused one. {}", privilege::advice())),
             });
             let slow = "missing, so each probe takes 0.1 s to close and `aten` is a subset; Linux 6.10 has them";

@@ -20,8 +20,8 @@ use std::time::Duration;
 
 pub use budget::Budget;
 pub use calibration::Prices;
-pub use drain::{Totals, Usage};
 use drain::Drain;
+pub use drain::{Totals, Usage};
 use foldhash::HashMap;
 pub use kernel::Backend;
 use kernel::{BACKEND_VARIABLE, Plain, Programs};
@@ -48,7 +48,11 @@ pub enum CaptureError {
 
 impl CaptureError {
     fn at(step: &'static str, cause: io::Error) -> Self {
-        if cause.kind() == io::ErrorKind::PermissionDenied { Self::Denied { step } } else { Self::Kernel { step, cause } }
+        if cause.kind() == io::ErrorKind::PermissionDenied {
+            Self::Denied { step }
+        } else {
+            Self::Kernel { step, cause }
+        }
     }
 }
 
@@ -153,7 +157,12 @@ impl<S: Sink + 'static> Capture<S> {
         self.with_sink(|sink| sink.record(&record));
     }
 
-    pub fn prepare(&mut self, process: &Process, file: Arc<File>, group: Arc<Group>) -> Result<Attachment, CaptureError> {
+    pub fn prepare(
+        &mut self,
+        process: &Process,
+        file: Arc<File>,
+        group: Arc<Group>,
+    ) -> Result<Attachment, CaptureError> {
         let mut drain = lock(&self.drain);
         for gone in self.released.extract_if(.., |attachment| !attachment.is_lifting()) {
             drain.taps[usize::from(gone.slot)] = None;

@@ -6,8 +6,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use super::{note, print, print_json};
-use crate::output::{self, Output, OutputError};
 use crate::fleet::{self, Client, Server};
+use crate::output::{self, Output, OutputError};
 use crate::replay::cohort::Choice;
 use crate::{analysis, input, units};
 
@@ -48,9 +48,15 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let baseline = (!args.baseline.is_empty()).then(|| load(&args.baseline, Choice::Latest)).transpose()?;
     let report = match args.clickhouse.as_ref().zip(args.job.as_ref()) {
         Some((url, job)) => fleet::analyze(&Client::new(&Server::at(url))?, job, args.last, baseline.as_ref())?,
-        None => analysis::analyze(&load(&args.inputs, args.job.map_or(Choice::Latest, Choice::Job))?, baseline.as_ref())?,
+        None => {
+            analysis::analyze(&load(&args.inputs, args.job.map_or(Choice::Latest, Choice::Job))?, baseline.as_ref())?
+        }
     };
-    if args.json { print_json(&report)? } else { print(analysis::text::full(&report))? };
+    if args.json {
+        print_json(&report)?
+    } else {
+        print(analysis::text::full(&report))?
+    };
     if let Some(path) = &args.html {
         let mut page = Output::create(path)?;
         page.write_all(analysis::html::page(&report).as_bytes()).map_err(OutputError::at(path))?;

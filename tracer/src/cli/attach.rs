@@ -31,7 +31,11 @@ pub struct Args {
 pub fn run(Args { targets, capture }: Args) -> anyhow::Result<ExitCode> {
     let (summary, recorded) = trace(Subject::Running(targets.selector()), capture)?;
     let Summary { text, uses_stdout } = summary?;
-    if uses_stdout { note(text) } else { print(text)? };
+    if uses_stdout {
+        note(text)
+    } else {
+        print(text)?
+    };
     drop(recorded);
     Ok(ExitCode::SUCCESS)
 }
@@ -48,10 +52,11 @@ pub fn trace(subject: Subject, capture: Capture) -> anyhow::Result<(anyhow::Resu
     let mut outputs = Outputs { destination: &destination, by_window: capture.follow_profiler, written: Vec::new() };
     let is_running = matches!(subject, Subject::Running(_));
     let mut console = Console::new(is_running);
-    let mut recorded = recorder::record(subject, Plan { looks: is_running, ..capture.plan() }, &destination, |news| match news {
-        News::WindowClosed => outputs.write_closed_windows(),
-        news => console.show(news),
-    })?;
+    let mut recorded =
+        recorder::record(subject, Plan { looks: is_running, ..capture.plan() }, &destination, |news| match news {
+            News::WindowClosed => outputs.write_closed_windows(),
+            news => console.show(news),
+        })?;
     console.clear();
     let summary = outputs.finish(&recorded, &inputs, &mut console);
     let summary = recorded.failure.take().map_or(summary, |failure| Err(failure.into()));
@@ -85,7 +90,8 @@ impl Console {
                 if self.has_status && self.drawn.is_none_or(|drawn| elapsed - drawn >= Duration::from_millis(100)) {
                     self.drawn = Some(elapsed);
                     let (seconds, size) = (elapsed.as_secs_f64(), show_bytes(bytes));
-                    let line = format!("\r{seconds:.1} s, {} events, {} lost, {size}\x1b[K", totals.events, totals.lost);
+                    let line =
+                        format!("\r{seconds:.1} s, {} events, {} lost, {size}\x1b[K", totals.events, totals.lost);
                     let _ = std::io::stderr().write_all(line.as_bytes());
                 }
             }
@@ -132,16 +138,29 @@ impl Outputs<'_> {
 
     fn write_windows(&mut self, timeline: &Timeline, trace: &Path) -> anyhow::Result<()> {
         for (number, (from, to)) in timeline.meta.windows().into_iter().enumerate().skip(self.written.len()) {
-            let options = export::Options { from: Some(Moment::At(from)), to: Some(Moment::At(to)), ..Default::default() };
+            let options =
+                export::Options { from: Some(Moment::At(from)), to: Some(Moment::At(to)), ..Default::default() };
             self.write(timeline, numbered(trace, number), &options)?;
             note(format_args!("Wrote {}", numbered(trace, number).display()));
         }
         Ok(())
     }
 
-    fn finish(&mut self, recorded: &Recorded, inputs: &input::Options, console: &mut Console) -> anyhow::Result<String> {
-        let is_wanted = self.destination.trace.is_some() || inputs.diagnostics.is_some() || recorded.totals.events <= MAX_EVENTS_FOR_VERDICT;
-        let timeline = self.destination.readable().filter(|_| is_wanted).map(|path| input::load(&[path.into()], inputs)).transpose()?;
+    fn finish(
+        &mut self,
+        recorded: &Recorded,
+        inputs: &input::Options,
+        console: &mut Console,
+    ) -> anyhow::Result<String> {
+        let is_wanted = self.destination.trace.is_some()
+            || inputs.diagnostics.is_some()
+            || recorded.totals.events <= MAX_EVENTS_FOR_VERDICT;
+        let timeline = self
+            .destination
+            .readable()
+            .filter(|_| is_wanted)
+            .map(|path| input::load(&[path.into()], inputs))
+            .transpose()?;
         if let Some(timeline) = &timeline {
             timeline.meta.warnings.iter().for_each(|warning| console.warn(warning));
             match &self.destination.trace {
@@ -153,7 +172,8 @@ impl Outputs<'_> {
                 warn("no profiler started in the job while tracing, so there is no window");
             }
         }
-        self.written.extend(self.destination.readable().and_then(|path| Some((path.into(), path.metadata().ok()?.len()))));
+        self.written
+            .extend(self.destination.readable().and_then(|path| Some((path.into(), path.metadata().ok()?.len()))));
         let verdict = timeline.as_ref().map(|timeline| analysis::analyze(timeline, None)).transpose()?;
         let verdict = verdict.map(|report| format!("\n\n{}", analysis::text::short(&report))).unwrap_or_default();
         Ok(self.summary(recorded, timeline.as_ref()) + &verdict)
@@ -165,11 +185,24 @@ impl Outputs<'_> {
         seen.sort_by_key(|seen| (rank(seen.pid).is_none(), rank(seen.pid), seen.pid));
         let rows = seen.into_iter().map(|seen| {
             let (rank, overhead) = (rank(seen.pid).map_or("-".into(), |rank| rank.to_string()), seen.overhead * 100.0);
-            vec![rank, seen.pid.to_string(), seen.name.clone(), seen.sets.clone(), seen.events.to_string(), format!("{overhead:.2}%")]
+            vec![
+                rank,
+                seen.pid.to_string(),
+                seen.name.clone(),
+                seen.sets.clone(),
+                seen.events.to_string(),
+                format!("{overhead:.2}%"),
+            ]
         });
         let table = table(&["rank", "pid", "program", "probes", "events", "overhead"], &rows.collect::<Vec<_>>());
         let (totals, seconds) = (recorded.totals, recorded.elapsed.as_secs_f64());
-        let files = self.written.iter().map(|(path, bytes)| format!("\nWrote {} ({})", path.display(), show_bytes(*bytes)));
-        format!("Recorded {} events in {seconds:.1} s, {} lost\n{table}{}", totals.events, totals.lost, files.collect::<String>())
+        let files =
+            self.written.iter().map(|(path, bytes)| format!("\nWrote {} ({})", path.display(), show_bytes(*bytes)));
+        format!(
+            "Recorded {} events in {seconds:.1} s, {} lost\n{table}{}",
+            totals.events,
+            totals.lost,
+            files.collect::<String>()
+        )
     }
 }

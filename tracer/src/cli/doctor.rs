@@ -24,5 +24,7 @@ pub fn run(Args { json }: Args) -> anyhow::Result<ExitCode> {
         let verdict = if failure.is_none() { "\nThis host can trace." } else { "" };
         print(table(&["check", "state", "detail"], &rows) + verdict)?;
     }
-    failure.map_or(Ok(ExitCode::SUCCESS), |check| anyhow::bail!("this host cannot trace\n  {}: {}", check.name, check.detail))
+    failure.map_or(Ok(ExitCode::SUCCESS), |check| {
+        anyhow::bail!("this host cannot trace\n  {}: {}", check.name, check.detail)
+    })
 }

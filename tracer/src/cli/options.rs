@@ -39,7 +39,8 @@ pub fn target() -> clap::ArgGroup {
 
 impl Targets {
     pub fn selector(self) -> Selector {
-        let labelled = self.job.map(Selector::SlurmJob).or(self.pod.map(Selector::Pod)).or(self.cgroup.map(Selector::Cgroup));
+        let labelled =
+            self.job.map(Selector::SlurmJob).or(self.pod.map(Selector::Pod)).or(self.cgroup.map(Selector::Cgroup));
         labelled.unwrap_or(if self.tree { Selector::Trees(self.pid) } else { Selector::Pids(self.pid) })
     }
 }
@@ -60,9 +61,13 @@ pub struct Probes {
 }
 
 fn choice(text: &str) -> Result<(Option<char>, &'static str), String> {
-    let (sign, name) = (text.chars().next().filter(|sign| "+-".contains(*sign)), text.trim_start_matches(['+', '-']).trim());
+    let (sign, name) =
+        (text.chars().next().filter(|sign| "+-".contains(*sign)), text.trim_start_matches(['+', '-']).trim());
     let all = [&DEFAULT_SETS[..], &HOT_SETS, &["none"]].concat();
-    all.iter().find(|&&set| set == name).map(|&set| (sign, set)).ok_or_else(|| format!("the sets are {}", all.join(", ")))
+    all.iter()
+        .find(|&&set| set == name)
+        .map(|&set| (sign, set))
+        .ok_or_else(|| format!("the sets are {}", all.join(", ")))
 }
 
 impl Probes {
@@ -72,7 +77,11 @@ impl Probes {
         let mut sets: BTreeSet<_> = DEFAULT_SETS.into_iter().filter(|_| !replaces).collect();
         sets.extend((!self.operators.is_empty()).then_some("aten"));
         for (sign, set) in self.probes {
-            if sign == Some('-') { sets.remove(set) } else { sets.insert(set) };
+            if sign == Some('-') {
+                sets.remove(set)
+            } else {
+                sets.insert(set)
+            };
         }
         Wanted { sets, functions: self.function, operators: self.operators, ..Wanted::default() }
     }

@@ -35,7 +35,9 @@ pub struct Args {
 pub fn run(Args { file, json, targets, probes }: Args) -> anyhow::Result<ExitCode> {
     let wanted = Wanted { return_probes: true, many_probes: true, ..probes.wanted() };
     let found: Vec<(Option<u32>, Arc<Group>)> = if let Some(path) = file {
-        let groups = open_regular(&path).map_err(anyhow::Error::new).and_then(|file| Ok(catalog::analyse(&file, &path, &wanted)?));
+        let groups = open_regular(&path)
+            .map_err(anyhow::Error::new)
+            .and_then(|file| Ok(catalog::analyse(&file, &path, &wanted)?));
         let groups = groups.with_context(|| format!("cannot read {}", path.display()))?;
         let fix = "Name a library of NCCL, UCC, CUDA, Ascend or PyTorch, or give --function.";
         anyhow::ensure!(!groups.is_empty(), "{} has nothing to probe\n  {fix}", path.display());
@@ -89,7 +91,9 @@ fn as_text(pid: Option<u32>, group: &Group) -> String {
     let rows = sites(group).map(|(description, site, place, trap)| {
         vec![site.address.to_string(), place.into(), trap.into(), description.name.clone()]
     });
-    lines.extend((!group.sites.is_empty()).then(|| table(&["address", "place", "trap", "function"], &rows.collect::<Vec<_>>())));
+    lines.extend(
+        (!group.sites.is_empty()).then(|| table(&["address", "place", "trap", "function"], &rows.collect::<Vec<_>>())),
+    );
     lines.extend(group.missing.iter().map(|(name, why)| format!("  missing: {name}: {why}")));
     lines.extend(group.warnings.iter().map(|warning| format!("  warning: {warning}")));
     lines.join("\n")

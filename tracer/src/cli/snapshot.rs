@@ -38,11 +38,18 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let scratch = tempfile::tempdir()?;
     let destination = Destination::new(&args.output.clone().unwrap_or_else(|| scratch.path().join("snapshot.trec")))?;
-    anyhow::ensure!(destination.trace.is_none(), "a snapshot is kept as a recording\n  End its name in .trec, or pass --json.");
+    anyhow::ensure!(
+        destination.trace.is_none(),
+        "a snapshot is kept as a recording\n  End its name in .trec, or pass --json."
+    );
     let closing = still::take(args.targets.selector(), args.start_at, args.interval, !args.no_probes, &destination)?;
     let Some(path) = destination.readable() else { return Ok(ExitCode::SUCCESS) };
     let report = analysis::analyze(&input::load(&[path.into()], &input::Options::default())?, None)?;
-    if args.json { print_json(&report)? } else { print(analysis::text::snapshot(&report))? };
+    if args.json {
+        print_json(&report)?
+    } else {
+        print(analysis::text::snapshot(&report))?
+    };
     args.output.iter().for_each(|_| note(format_args!("Wrote {}", path.display())));
     drop(closing);
     Ok(super::status(&report, args.fail_on_finding))

@@ -32,12 +32,17 @@ pub struct Args {
 }
 
 pub fn run(Args { pid, output_dir, msprof_dir, duration, wait, operators }: Args) -> anyhow::Result<ExitCode> {
-    let (options, mut console) = (Options { pid, output: output_dir, msprof: msprof_dir, duration, operators, patience: wait }, Console::new(false));
+    let (options, mut console) = (
+        Options { pid, output: output_dir, msprof: msprof_dir, duration, operators, patience: wait },
+        Console::new(false),
+    );
     let (verdict, folder) = validate::run(&options, |news| console.show(news))?;
     let line = match &verdict {
         Verdict::Pass => "PASS: both captures link operators to device tasks".into(),
         Verdict::Fail(why) => format!("FAIL: {why}"),
-        Verdict::NotRun(why) => format!("The host's half holds: operator → enqueue → dequeue.\nNOT RUN: launch → device task, since {why}"),
+        Verdict::NotRun(why) => {
+            format!("The host's half holds: operator → enqueue → dequeue.\nNOT RUN: launch → device task, since {why}")
+        }
     };
     print(format_args!("{line}\nThe artifacts are in {}", folder.display()))?;
     Ok(if matches!(verdict, Verdict::Pass) { ExitCode::SUCCESS } else { ExitCode::FAILURE })

@@ -12,12 +12,31 @@ use crate::output::{self, Output};
 use crate::target::files::open_regular;
 
 pub const RECORDS: [&str; 13] = [
-    "CLOCK_REFERENCE", "CLOCK_CONVERT", "KINETO_STACK", "TASK_QUEUE_MARK", "ENQUEUE", "DEQUEUE", "KERNEL_RESOLVE",
-    "HOST_TO_DEVICE", "MATCH_BEGIN", "MATCH_CANDIDATE", "MATCH_RESULT", "LINK", "CORRELATION_SUMMARY",
+    "CLOCK_REFERENCE",
+    "CLOCK_CONVERT",
+    "KINETO_STACK",
+    "TASK_QUEUE_MARK",
+    "ENQUEUE",
+    "DEQUEUE",
+    "KERNEL_RESOLVE",
+    "HOST_TO_DEVICE",
+    "MATCH_BEGIN",
+    "MATCH_CANDIDATE",
+    "MATCH_RESULT",
+    "LINK",
+    "CORRELATION_SUMMARY",
 ];
 const COUNTERS: [&str; 10] = [
-    "kineto_correlations_captured", "enqueue_marks", "dequeue_marks", "successful_clock_conversions", "converted_launches",
-    "raw_host_to_device", "FOUND", "NOT_FOUND", "AMBIGUOUS", "final_links",
+    "kineto_correlations_captured",
+    "enqueue_marks",
+    "dequeue_marks",
+    "successful_clock_conversions",
+    "converted_launches",
+    "raw_host_to_device",
+    "FOUND",
+    "NOT_FOUND",
+    "AMBIGUOUS",
+    "final_links",
 ];
 /// torch_npu's own switches.
 const DEBUG_VARIABLE: &str = "TORCH_NPU_ACLPROF_CORRELATION_DEBUG";
@@ -46,7 +65,9 @@ impl Diagnostics {
         if folder.is_none() && std::env::var_os(DEBUG_VARIABLE).is_none_or(|value| value != "1") {
             return Self(None);
         }
-        let folder = folder.map(PathBuf::from).or_else(|| std::env::var_os(FOLDER_VARIABLE).filter(|it| !it.is_empty()).map(PathBuf::from));
+        let folder = folder
+            .map(PathBuf::from)
+            .or_else(|| std::env::var_os(FOLDER_VARIABLE).filter(|it| !it.is_empty()).map(PathBuf::from));
         Self(Session::open(folder.as_deref()).map(Box::new).map_err(|error| warn(0, error)).ok())
     }
 
@@ -70,15 +91,24 @@ impl Diagnostics {
         self.count(name);
         let Some(session) = &mut self.0 else { return };
         let fields = fields().to_string();
-        if let Err(error) = writeln!(session.log, "{{\"record\":\"ACLPROF_{name}\",\"session\":{},{}", session.number, &fields[1..]) {
+        if let Err(error) =
+            writeln!(session.log, "{{\"record\":\"ACLPROF_{name}\",\"session\":{},{}", session.number, &fields[1..])
+        {
             self.fail(error);
         }
     }
 
     /// Keeps a copy of an input, at this path within the session's folder.
     pub fn keep(&mut self, source: &Path, relative: &Path) {
-        let Some((session, target)) = self.0.as_mut().and_then(|it| it.folder.as_ref().map(|folder| folder.join(relative)).map(|target| (it, target))) else { return };
-        let error = open_regular(source).and_then(|mut file| write(&target, |copy| io::copy(&mut file, copy).map(drop))).err();
+        let Some((session, target)) = self
+            .0
+            .as_mut()
+            .and_then(|it| it.folder.as_ref().map(|folder| folder.join(relative)).map(|target| (it, target)))
+        else {
+            return;
+        };
+        let error =
+            open_regular(source).and_then(|mut file| write(&target, |copy| io::copy(&mut file, copy).map(drop))).err();
         error.iter().for_each(|error| warn(session.number, format_args!("cannot copy {}: {error}", source.display())));
         let (source, path) = (source.to_string_lossy(), relative.to_string_lossy());
         let message = error.as_ref().map(io::Error::to_string).unwrap_or_default();
@@ -91,7 +121,10 @@ impl Diagnostics {
         self.record("CORRELATION_SUMMARY", || json!({"counters": counters}));
         let Some(session) = &mut self.0 else { return };
         let manifest = json!({"session": session.number, "files": session.files});
-        let written = session.folder.iter().try_for_each(|folder| write(&folder.join("manifest.json"), |file| writeln!(file, "{manifest:#}")));
+        let written = session
+            .folder
+            .iter()
+            .try_for_each(|folder| write(&folder.join("manifest.json"), |file| writeln!(file, "{manifest:#}")));
         if let Err(error) = written.and_then(|()| session.log.flush()) {
             self.fail(error);
         }
@@ -111,7 +144,13 @@ impl Session {
         let counters = RECORDS.into_iter().chain(COUNTERS).map(|name| (name, 0)).collect();
         let Some(folder) = folder else {
             // With no folder to count in, the clock keeps the numbers rising.
-            return Ok(Self { number: now.as_micros(), log: BufWriter::new(Box::new(io::stderr())), counters, folder: None, files: Vec::new() });
+            return Ok(Self {
+                number: now.as_micros(),
+                log: BufWriter::new(Box::new(io::stderr())),
+                counters,
+                folder: None,
+                files: Vec::new(),
+            });
         };
         output::create_dir(folder).map_err(io::Error::other)?;
         let log = output::append(&folder.join("diagnostics.jsonl")).map_err(io::Error::other)?;

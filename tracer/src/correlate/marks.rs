@@ -45,10 +45,16 @@ struct Gatherer<'a> {
 }
 
 impl Marks {
-    pub(super) fn gather(timeline: &Timeline, category: Option<Text>, patches: &mut Patches, diagnostics: &mut Diagnostics) -> Result<Self, SpillError> {
+    pub(super) fn gather(
+        timeline: &Timeline,
+        category: Option<Text>,
+        patches: &mut Patches,
+        diagnostics: &mut Diagnostics,
+    ) -> Result<Self, SpillError> {
         let meta = &timeline.meta;
         let mut gatherer = Gatherer { meta, category, patches, diagnostics, intervals: Sorter::default() };
-        let (mut by_number, mut stacks) = (Sorter::<Interval>::default(), HashMap::<_, Vec<(u64, u64, UnixNanos)>>::default());
+        let (mut by_number, mut stacks) =
+            (Sorter::<Interval>::default(), HashMap::<_, Vec<(u64, u64, UnixNanos)>>::default());
         for (item, place) in timeline.items().zip(0..) {
             let item = item?;
             let (track, start, end, process) = (item.track, item.start, item.end(), meta[item.track].process);
@@ -63,12 +69,19 @@ impl Marks {
                     }
                     continue;
                 }
-                Body::Queue(task) => (if task.side == QueueSide::Enqueue { Kind::Enqueue } else { Kind::Dequeue }, task.number, task.external_id),
+                Body::Queue(task) => (
+                    if task.side == QueueSide::Enqueue { Kind::Enqueue } else { Kind::Dequeue },
+                    task.number,
+                    task.external_id,
+                ),
                 Body::Call(call) if call.api == Api::Ascend => (Kind::Call, call.queue_task, call.external_id),
                 Body::Collective(collective) if collective.library == CommLibrary::Hccl => (Kind::Call, None, None),
                 _ => continue,
             };
-            let innermost = stacks.get(&track).filter(|_| kind != Kind::Dequeue).and_then(|stack| stack.iter().rfind(|open| open.2 >= start));
+            let innermost = stacks
+                .get(&track)
+                .filter(|_| kind != Kind::Dequeue)
+                .and_then(|stack| stack.iter().rfind(|open| open.2 >= start));
             let operator = if is_imported { innermost.map(|open| open.0) } else { operator };
             let operator_place = innermost.filter(|open| Some(open.0) == operator).map(|open| open.1);
             let interval = Interval { kind, track, start, end, number, operator, place, operator_place };
@@ -95,7 +108,10 @@ impl Gatherer<'_> {
     fn operator(&mut self, item: &Item, id: u64) {
         let thread = self.meta[item.track].kind.thread();
         for (action, time) in [("push", item.start), ("pop", item.end())] {
-            self.diagnostics.record("KINETO_STACK", || json!({"action": action, "thread": thread, "kineto": id, "time_ns": time.0}));
+            self.diagnostics.record(
+                "KINETO_STACK",
+                || json!({"action": action, "thread": thread, "kineto": id, "time_ns": time.0}),
+            );
         }
     }
 
@@ -110,7 +126,10 @@ impl Gatherer<'_> {
             self.diagnostics.count("kineto_correlations_captured");
             // A profiler's push is known only by the id that it left on the thread.
             if has_no_span {
-                self.diagnostics.record("KINETO_STACK", || json!({"action": "top", "thread": thread, "kineto": id, "time_ns": it.start.0}));
+                self.diagnostics.record(
+                    "KINETO_STACK",
+                    || json!({"action": "top", "thread": thread, "kineto": id, "time_ns": it.start.0}),
+                );
             }
         }
         for (category, time, captured) in [(first, it.start, captured), (first + 1, it.end, None)] {
@@ -127,14 +146,18 @@ impl Gatherer<'_> {
         let owner = enqueues.first().filter(|first| enqueues.iter().all(|it| it.operator == first.operator));
         for mut it in task.drain(..) {
             if it.kind != Kind::Call {
-                (it.operator, it.operator_place) = owner.map_or((None, None), |owner| (owner.operator, owner.operator_place));
+                (it.operator, it.operator_place) =
+                    owner.map_or((None, None), |owner| (owner.operator, owner.operator_place));
                 self.patches.add(it.place, Patch::Operator(it.operator))?;
-                let (name, thread) = (if it.kind == Kind::Enqueue { "ENQUEUE" } else { "DEQUEUE" }, self.meta[it.track].kind.thread());
+                let (name, thread) =
+                    (if it.kind == Kind::Enqueue { "ENQUEUE" } else { "DEQUEUE" }, self.meta[it.track].kind.thread());
                 let record = || json!({"correlation_id": it.number, "thread": thread, "kineto": it.operator, "start_ns": it.start.0, "end_ns": it.end.0});
                 self.diagnostics.record(name, record);
             }
             let is_imported = self.meta[self.meta[it.track].process].observed.is_empty();
-            if let ([enqueue], Kind::Dequeue, Some(category)) = (&enqueues[..], it.kind, self.category.filter(|_| is_imported)) {
+            if let ([enqueue], Kind::Dequeue, Some(category)) =
+                (&enqueues[..], it.kind, self.category.filter(|_| is_imported))
+            {
                 let end = self.patches.link(enqueue.place, category)?;
                 self.patches.add(it.place, Patch::Link(end))?;
             }

@@ -47,10 +47,16 @@ impl<I: Iterator<Item = Result<Interval, SpillError>>> Matcher<I> {
     }
 
     /// Launches come in order of time. Also gives the recorded call that the launch lies in.
-    pub fn find(&mut self, track: TrackId, time: UnixNanos, mut visit: impl FnMut(&Interval)) -> Result<(Outcome, Option<Interval>), SpillError> {
+    pub fn find(
+        &mut self,
+        track: TrackId,
+        time: UnixNanos,
+        mut visit: impl FnMut(&Interval),
+    ) -> Result<(Outcome, Option<Interval>), SpillError> {
         while let Some(interval) = self.upcoming.next_if(|next| next.as_ref().map_or(true, |next| next.start <= time)) {
             let interval = interval?;
-            let started = &mut self.threads.entry(interval.track).or_default()[usize::from(interval.kind == Kind::Call)];
+            let started =
+                &mut self.threads.entry(interval.track).or_default()[usize::from(interval.kind == Kind::Call)];
             started.insert((interval.end, interval.place), interval);
             forget_before(started, time);
         }

@@ -95,14 +95,16 @@ pub fn ascend(mut timeline: Timeline, tasks: Tasks, diagnostics: &mut Diagnostic
         told.and_then(Result::err).into_iter().for_each(|error| diagnostics.fail(error));
         return Ok(timeline);
     }
-    let [queued, launched, caused, number] = ["async_task_queue", "HostToDevice", "async_npu", "correlation_id"].map(|text| timeline.meta.texts.intern(text));
+    let [queued, launched, caused, number] = ["async_task_queue", "HostToDevice", "async_npu", "correlation_id"]
+        .map(|text| timeline.meta.texts.intern(text));
     let mut patches = Patches { last_link: timeline.meta.last_link(), ..Patches::default() };
     let marks = Marks::gather(&timeline, Some(queued), &mut patches, diagnostics)?;
     let (mut matcher, mut builder) = (Matcher::new(marks.intervals.iter()), Builder::new(timeline.meta.clone()));
     for task in tasks.by_launch.finish()?.iter() {
         let Task { mut item, kernel, launch, track, time } = task?;
         let thread = timeline.meta[track].kind.thread();
-        diagnostics.record("MATCH_BEGIN", || json!({"kernel": kernel, "launch": launch, "thread": thread, "time_ns": time.0}));
+        diagnostics
+            .record("MATCH_BEGIN", || json!({"kernel": kernel, "launch": launch, "thread": thread, "time_ns": time.0}));
         let (outcome, call) = matcher.find(track, time, |it| {
             let (start, end) = (it.start.0, it.end.0);
             let candidate = || json!({"kernel": kernel, "launch": launch, "correlation_id": it.number, "kineto": it.operator, "start_ns": start, "end_ns": end});
@@ -121,7 +123,8 @@ pub fn ascend(mut timeline: Timeline, tasks: Tasks, diagnostics: &mut Diagnostic
             task.external_id = operator;
         }
         item.args.extend(dequeue.and_then(|it| it.number).map(|it| (number, Value::Uint(it))));
-        let arrows = [(source.map(|it| call.unwrap_or(it).place), launched), (source.and_then(|it| it.operator_place), caused)];
+        let arrows =
+            [(source.map(|it| call.unwrap_or(it).place), launched), (source.and_then(|it| it.operator_place), caused)];
         for (from, category) in arrows.into_iter().filter_map(|(from, category)| Some((from?, category))) {
             item.links.push(patches.link(from, category)?);
         }

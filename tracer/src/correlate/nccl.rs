@@ -36,13 +36,24 @@ pub fn merge(timeline: Timeline, Imported { mut kernels, covered }: Imported) ->
         let found: Vec<_> = hints.iter().map(|hint| only(hint, skew?, candidates)).collect();
         for (index, (item, _)) in own.iter_mut().enumerate() {
             // A launch makes one kernel, so two that claim it are both in doubt.
-            let is_contested = |at: &usize| [index.wrapping_sub(1), index + 1].iter().any(|&other| found.get(other) == Some(&Some(*at)));
-            if let (Some(launch), Body::Device(task)) = (found.get(index).copied().flatten().filter(|at| !is_contested(at)).map(|at| &candidates[at]), &mut item.body) {
+            let is_contested = |at: &usize| {
+                [index.wrapping_sub(1), index + 1].iter().any(|&other| found.get(other) == Some(&Some(*at)))
+            };
+            if let (Some(launch), Body::Device(task)) = (
+                found.get(index).copied().flatten().filter(|at| !is_contested(at)).map(|at| &candidates[at]),
+                &mut item.body,
+            ) {
                 let id = builder.meta.new_link();
                 arrows.insert(launch.place, Link { id, category, end: LinkEnd::From });
                 item.links.push(Link { id, category, end: LinkEnd::To });
-                task.collective = launch.call.clone().map(|call| Box::new(Collective { timing: Timing::Device, stream: None, result: None, ..call }));
-                let name = launch.member.and_then(|member| builder.meta[member].communicator.clone()).filter(|_| launch.call.is_none());
+                task.collective = launch
+                    .call
+                    .clone()
+                    .map(|call| Box::new(Collective { timing: Timing::Device, stream: None, result: None, ..call }));
+                let name = launch
+                    .member
+                    .and_then(|member| builder.meta[member].communicator.clone())
+                    .filter(|_| launch.call.is_none());
                 item.args.extend(name.map(|name| (builder.meta.texts.intern("Communicator"), Value::Text(name))));
             }
             builder.push(item)?;
@@ -52,7 +63,9 @@ pub fn merge(timeline: Timeline, Imported { mut kernels, covered }: Imported) ->
     for (item, place) in timeline.items().zip(0..) {
         let mut item = item?;
         let is_in = |&(from, to): &(UnixNanos, UnixNanos)| from <= item.start.plus(SAME_CALL_NANOS) && item.start <= to;
-        if item.origin.is_none() && covered.get(&(item.track, item.name)).is_some_and(|stretches| stretches.iter().any(is_in)) {
+        if item.origin.is_none()
+            && covered.get(&(item.track, item.name)).is_some_and(|stretches| stretches.iter().any(is_in))
+        {
             dropped.extend(item.links.iter().map(|link| link.id));
             continue;
         }
@@ -64,7 +77,10 @@ pub fn merge(timeline: Timeline, Imported { mut kernels, covered }: Imported) ->
 }
 
 /// The recorded launches on the hints' threads and around their times, in order.
-fn launches(timeline: &Timeline, hints: impl Iterator<Item = Interval>) -> Result<HashMap<TrackId, Vec<Launch>>, SpillError> {
+fn launches(
+    timeline: &Timeline,
+    hints: impl Iterator<Item = Interval>,
+) -> Result<HashMap<TrackId, Vec<Launch>>, SpillError> {
     let mut wanted: HashMap<TrackId, (i64, i64)> = HashMap::default();
     for (track, start, end) in hints {
         let stretch = wanted.entry(track).or_insert((start.0, end.0));
@@ -77,16 +93,26 @@ fn launches(timeline: &Timeline, hints: impl Iterator<Item = Interval>) -> Resul
         let (start, end) = (item.start, item.end());
         match item.body {
             Body::Collective(call) if call.library == CommLibrary::Nccl => {
-                grouped.extend(item.links.iter().filter(|link| link.end == LinkEnd::From).map(|link| (link.id, call.clone())));
+                grouped.extend(
+                    item.links.iter().filter(|link| link.end == LinkEnd::From).map(|link| (link.id, call.clone())),
+                );
                 around.insert(item.track, (end, call));
             }
             Body::Call(call) if (call.api, call.role) == (Api::Nccl, CallRole::Launch) => {
                 let mut served: Vec<_> = item.links.iter().filter_map(|link| grouped.remove(&link.id)).collect();
                 served.extend(around.remove(&item.track).filter(|(until, _)| end <= *until).map(|(_, call)| call));
-                let is_near = |&(from, to): &(i64, i64)| (from.saturating_sub(MAX_SKEW_NANOS)..=to.saturating_add(MAX_SKEW_NANOS)).contains(&start.0);
+                let is_near = |&(from, to): &(i64, i64)| {
+                    (from.saturating_sub(MAX_SKEW_NANOS)..=to.saturating_add(MAX_SKEW_NANOS)).contains(&start.0)
+                };
                 if wanted.get(&item.track).is_some_and(is_near) {
                     let only = served.pop().filter(|_| served.is_empty());
-                    launches.entry(item.track).or_default().push(Launch { start, end, place, member: call.member, call: only });
+                    launches.entry(item.track).or_default().push(Launch {
+                        start,
+                        end,
+                        place,
+                        member: call.member,
+                        call: only,
+                    });
                 }
             }
             _ => {}
@@ -110,12 +136,15 @@ fn skew(hints: &[Interval], launches: &[Launch]) -> Option<i64> {
     let (Some(first), Some(last)) = (launches.first(), launches.last()) else { return None };
     let inside: Vec<_> = hints.iter().filter(|hint| first.start <= hint.2 && hint.1 <= last.end).collect();
     let sample: Vec<_> = inside.iter().step_by(inside.len() / MAX_TRIED + 1).collect();
-    let fits = |skew: &i64| sample.iter().filter(|hint| only(hint, *skew, launches).is_some()).count() * 10 >= sample.len() * 9;
+    let fits = |skew: &i64| {
+        sample.iter().filter(|hint| only(hint, *skew, launches).is_some()).count() * 10 >= sample.len() * 9
+    };
     if fits(&0) {
         return Some(0);
     }
     let (_, start, end) = inside[inside.len() / 2];
-    let shifts = launches.iter().map(|launch| launch.start.0.midpoint(launch.end.0).saturating_sub(start.0.midpoint(end.0)));
+    let shifts =
+        launches.iter().map(|launch| launch.start.0.midpoint(launch.end.0).saturating_sub(start.0.midpoint(end.0)));
     let mut fitting = shifts.filter(|shift| shift.abs() <= MAX_SKEW_NANOS).filter(fits);
     fitting.next().filter(|_| fitting.next().is_none() && sample.len() >= 4)
 }

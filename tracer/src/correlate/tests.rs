@@ -17,12 +17,19 @@ fn holds(&(thread, start, length): &Span, own: u32, time: i64) -> bool {
     thread == own && (start..=start + length).contains(&time)
 }
 
-fn plainly(operators: &[Span], enqueues: &[(Span, u64)], dequeues: &[(Span, u64)], (thread, time): (u32, i64)) -> Option<u64> {
+fn plainly(
+    operators: &[Span],
+    enqueues: &[(Span, u64)],
+    dequeues: &[(Span, u64)],
+    (thread, time): (u32, i64),
+) -> Option<u64> {
     let owner = |&(thread, start, _): &Span| {
         let open = (0..).zip(operators).filter(|(_, operator)| holds(operator, thread, start));
         open.max_by_key(|&(id, operator)| (operator.1, -operator.2, id)).map(|(id, _)| id)
     };
-    let [(_, number)] = dequeues.iter().filter(|(span, _)| holds(span, thread, time)).collect::<Vec<_>>()[..] else { return None };
+    let [(_, number)] = dequeues.iter().filter(|(span, _)| holds(span, thread, time)).collect::<Vec<_>>()[..] else {
+        return None;
+    };
     let owners: Vec<_> = enqueues.iter().filter(|it| it.1 == *number).map(|it| owner(&it.0)).collect();
     owners.first().filter(|first| owners.iter().all(|other| other == *first)).copied()?
 }

@@ -32,7 +32,8 @@ fn base_time(meta: &Metadata) -> UnixNanos {
 
 impl<'a> Chrome<'a> {
     pub fn new(mut spool: Spool, meta: &'a Metadata, selection: &Selection) -> Result<Self, ExportError> {
-        let sources: Vec<_> = (0..).zip(&meta.sources).filter(|(_, it)| it.process.is_some_and(|own| selection.has(own))).collect();
+        let sources: Vec<_> =
+            (0..).zip(&meta.sources).filter(|(_, it)| it.process.is_some_and(|own| selection.has(own))).collect();
         let mut originals = Originals::new(meta, &sources.iter().map(|(number, _)| *number).collect::<Vec<_>>());
         let base = sources.first().map_or(base_time(meta), |(_, source)| UnixNanos(source.base));
         let (out, ranks) = (spool.bytes.raw("{\"schemaVersion\": 1,\n"), selection.ranks());
@@ -46,13 +47,16 @@ impl<'a> Chrome<'a> {
             out.raw("},\n");
         }
         out.raw("\"baseTimeNanoseconds\": ").int(base.0).raw(",\n\"tracer\": ").value(&Evidence::new(meta, selection));
-        for (number, (key, excerpt)) in sources.iter().flat_map(|&(number, source)| source.keys.iter().map(move |key| (number, key))) {
+        for (number, (key, excerpt)) in
+            sources.iter().flat_map(|&(number, source)| source.keys.iter().map(move |key| (number, key)))
+        {
             if !written.contains(&&**key) {
                 written.push(key);
                 out.raw(",\n").text(key).raw(": ").extend_from_slice(&originals.text(number, *excerpt, false)?);
             }
         }
-        out.raw(if written.contains(&"displayTimeUnit") { "" } else { ",\n\"displayTimeUnit\": \"ms\"" }).raw(",\n\"traceEvents\": [");
+        out.raw(if written.contains(&"displayTimeUnit") { "" } else { ",\n\"displayTimeUnit\": \"ms\"" })
+            .raw(",\n\"traceEvents\": [");
         Ok(Self { spool, meta, originals, base, separator: "\n", place: Vec::new() })
     }
 

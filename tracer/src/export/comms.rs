@@ -43,7 +43,8 @@ fn names(kind: CollectiveKind) -> (&'static str, Option<&'static str>) {
     }
 }
 
-const PARAM_DTYPES: [&str; 10] = ["Float", "Double", "Half", "BFloat16", "Int", "Long", "Short", "Char", "Byte", "Bool"];
+const PARAM_DTYPES: [&str; 10] =
+    ["Float", "Double", "Half", "BFloat16", "Int", "Long", "Short", "Char", "Byte", "Bool"];
 
 impl<'a> Comms<'a> {
     pub fn new(mut spool: Spool, meta: &'a Metadata, for_param: bool) -> Self {
@@ -55,7 +56,12 @@ impl<'a> Comms<'a> {
     fn record(&mut self, time: UnixNanos, name: &str, request: u64, size: Option<u32>) -> &mut Vec<u8> {
         let since = time.since(*self.first.get_or_insert(time));
         let out = self.spool.bytes.raw(if self.records == 0 { "\n" } else { ",\n" });
-        out.raw("{\"markers\":[],\"startTime_ns\":").int(since).raw(",\"comms\":").text(name).raw(",\"req\":").int(request);
+        out.raw("{\"markers\":[],\"startTime_ns\":")
+            .int(since)
+            .raw(",\"comms\":")
+            .text(name)
+            .raw(",\"req\":")
+            .int(request);
         self.records += 1;
         out.raw(",\"seqnum\":").int(self.records - 1).raw(",\"world_size\":").int(size.map_or(-1, i64::from))
     }
@@ -81,12 +87,22 @@ impl<'a> Comms<'a> {
         let (meta, for_param, member) = (self.meta, self.for_param, call.member.map(|member| &self.meta[member]));
         let (size, group) = (member.and_then(|it| it.size), self.subgroup(call).filter(|_| for_param));
         // Every rank must know a group by one number.
-        let id = group.as_ref().and_then(|(name, _)| meta.members.iter().position(|it| it.communicator.as_deref() == Some(name))).map(|at| at + 1);
+        let id = group
+            .as_ref()
+            .and_then(|(name, _)| meta.members.iter().position(|it| it.communicator.as_deref() == Some(name)))
+            .map(|at| at + 1);
         if let Some((name, ranks)) = group.as_ref().filter(|(name, _)| !self.groups.contains(name)) {
             self.groups.push(name);
-            self.record(item.start, "init", 0, size).raw(",\"pg_id\":").value(&id).raw(",\"global_ranks\":").value(ranks).raw("}");
+            self.record(item.start, "init", 0, size)
+                .raw(",\"pg_id\":")
+                .value(&id)
+                .raw(",\"global_ranks\":")
+                .value(ranks)
+                .raw("}");
         }
-        let global = |rank: Option<u32>| rank.map(|rank| group.as_ref().and_then(|(_, ranks)| ranks.get(rank as usize).copied()).unwrap_or(rank));
+        let global = |rank: Option<u32>| {
+            rank.map(|rank| group.as_ref().and_then(|(_, ranks)| ranks.get(rank as usize).copied()).unwrap_or(rank))
+        };
         let request = self.records + 1;
         let out = self.record(item.start, name, request, size);
         // PARAM replays a type that it does not know as so many bytes.
@@ -96,7 +112,11 @@ impl<'a> Comms<'a> {
             known => (known.map_or("Byte", |it| it.0), 1),
         };
         let (given, taken) = (call.elements_in, call.elements_out);
-        let (given, taken) = if for_param || call.kind.is_point_to_point() { (given.or(taken), taken.or(given)) } else { (given, taken) };
+        let (given, taken) = if for_param || call.kind.is_point_to_point() {
+            (given.or(taken), taken.or(given))
+        } else {
+            (given, taken)
+        };
         let [given, taken] = [given, taken].map(|elements| elements.unwrap_or(0).saturating_mul(scale));
         if given > 0 || taken > 0 || for_param && call.kind != Barrier {
             let device = match call.library {
@@ -104,12 +124,23 @@ impl<'a> Comms<'a> {
                 _ if call.is_on_host => "CPU",
                 _ => "CUDA",
             };
-            out.raw(",\"in_msg_size\":").int(given).raw(",\"out_msg_size\":").int(taken).raw(",\"dtype\":").text(dtype).raw(",\"devType\":").text(device);
+            out.raw(",\"in_msg_size\":")
+                .int(given)
+                .raw(",\"out_msg_size\":")
+                .int(taken)
+                .raw(",\"dtype\":")
+                .text(dtype)
+                .raw(",\"devType\":")
+                .text(device);
         }
-        let mut field = |key: &str, value: Option<serde_json::Value>| value.iter().for_each(|value| _ = out.raw(",").text(key).raw(":").value(value));
+        let mut field = |key: &str, value: Option<serde_json::Value>| {
+            value.iter().for_each(|value| _ = out.raw(",").text(key).raw(":").value(value))
+        };
         field("root", global(call.root).filter(|_| for_param || call.kind == Broadcast).map(Into::into));
         let splits = |own: &Option<Vec<u64>>, total: u64| {
-            let even = size.filter(|&size| for_param && call.kind == AllToAll && size <= 1 << 20).map(|size| vec![total / u64::from(size.max(1)); size as usize]);
+            let even = size
+                .filter(|&size| for_param && call.kind == AllToAll && size <= 1 << 20)
+                .map(|size| vec![total / u64::from(size.max(1)); size as usize]);
             own.as_ref().map(|own| own.iter().map(|it| it.saturating_mul(scale)).collect()).or(even).map(Into::into)
         };
         field("in_split", splits(&call.splits_in, given));
@@ -131,7 +162,9 @@ impl Writer for Comms<'_> {
     fn push(&mut self, item: Item) -> Result<(), ExportError> {
         let Body::Collective(call) = &item.body else { return Ok(()) };
         let (own, param) = names(call.kind);
-        if let Some(name) = if self.for_param { param.filter(|_| !call.has_failed()) } else { Some(own) }.filter(|_| !call.captured) {
+        if let Some(name) =
+            if self.for_param { param.filter(|_| !call.has_failed()) } else { Some(own) }.filter(|_| !call.captured)
+        {
             self.wait_until(item.start);
             self.collective(&item, call, name);
         }

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 
 use foldhash::HashSet;
 
-use super::{ExportError, Writer};
 use super::flows::{Flow, Flows};
 use super::lanes::{MainLane, SideLanes};
 use super::rows::{Lane, LaneLabel, ProcessRow, Rows};
 use super::selection::Selection;
 use super::spool::Size;
+use super::{ExportError, Writer};
 use crate::timeline::{Body, Item, Metadata, ProcessId, Timing};
 
 /// The most items held back while a span before them may still have to leave its track's own lane.
@@ -87,7 +87,9 @@ impl<'a, C: Canvas> Drawing<'a, C> {
     }
 
     fn announce(&mut self, process: ProcessId) {
-        if self.announced.insert(process) && (C::DRAWS_ORIGINALS || self.meta.sources.iter().all(|it| it.process != Some(process))) {
+        if self.announced.insert(process)
+            && (C::DRAWS_ORIGINALS || self.meta.sources.iter().all(|it| it.process != Some(process)))
+        {
             self.canvas.process(self.rows.process(process));
         }
     }

@@ -107,7 +107,11 @@ impl<'a> Flows<'a> {
         }
         flows.extend(match &item.body {
             Body::Collective(collective) => self.across_ranks(collective, false),
-            Body::Device(task) => task.collective.as_ref().filter(|it| it.member.is_some_and(|member| self.meta[member].has_calls)).and_then(|collective| self.across_ranks(collective, true)),
+            Body::Device(task) => task
+                .collective
+                .as_ref()
+                .filter(|it| it.member.is_some_and(|member| self.meta[member].has_calls))
+                .and_then(|collective| self.across_ranks(collective, true)),
             _ => None,
         });
     }

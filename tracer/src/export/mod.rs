@@ -140,8 +140,12 @@ pub fn write(timeline: &Timeline, path: &Path, options: &Options) -> Result<Writ
         Format::JsonGz => export.file(chrome(Spool::gzipped(path)?, &selection)?)?,
         Format::PerRank => export.folder(path, |rank| format!("rank{rank}.json"), chrome)?,
         Format::Pftrace => export.file(Drawing::new(Pftrace::new(Spool::plain(path)?, &meta), &meta, &selection))?,
-        Format::Comms => export.folder(path, |rank| format!("rank{rank}.json"), |spool, _| Ok(Comms::new(spool, &meta, false)))?,
-        Format::Param => export.folder(path, |rank| format!("{rank}.json"), |spool, _| Ok(Comms::new(spool, &meta, true)))?,
+        Format::Comms => {
+            export.folder(path, |rank| format!("rank{rank}.json"), |spool, _| Ok(Comms::new(spool, &meta, false)))?
+        }
+        Format::Param => {
+            export.folder(path, |rank| format!("{rank}.json"), |spool, _| Ok(Comms::new(spool, &meta, true)))?
+        }
     }
     Ok(export.written)
 }
@@ -199,7 +203,8 @@ impl Export<'_> {
         let mut count = 0;
         let mut offer = |item: Item| {
             // An imported trace's names for its rows belong to every window.
-            let (process, is_label) = (self.meta[item.track].process, item.origin.is_some_and(|origin| origin.phase == b'M'));
+            let (process, is_label) =
+                (self.meta[item.track].process, item.origin.is_some_and(|origin| origin.phase == b'M'));
             if !(self.selection.holds(process, item.start, item.end()) || is_label && self.selection.has(process)) {
                 return Ok(());
             }
@@ -224,14 +229,16 @@ impl Export<'_> {
     fn finish(&mut self, writer: impl Writer) -> Result<(), ExportError> {
         let size = writer.finish()?;
         self.written.bytes += size.stored;
-        self.written.warnings.extend((size.expanded > LARGE_BYTES && size.path.extension().is_none_or(|it| it != "pftrace")).then(|| {
-            format!(
-                "{} holds {} MB, and viewers may fail to open more than 256 MB\n  \
+        self.written.warnings.extend(
+            (size.expanded > LARGE_BYTES && size.path.extension().is_none_or(|it| it != "pftrace")).then(|| {
+                format!(
+                    "{} holds {} MB, and viewers may fail to open more than 256 MB\n  \
                  Export a window (--from 2s --to 3s), fewer ranks (--ranks 0-3), or the far smaller .pftrace format.",
-                size.path.display(),
-                size.expanded / 1_000_000
-            )
-        }));
+                    size.path.display(),
+                    size.expanded / 1_000_000
+                )
+            }),
+        );
         Ok(())
     }
 }

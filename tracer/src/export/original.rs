@@ -30,18 +30,27 @@ impl<'a> Originals<'a> {
     }
 
     pub fn text(&mut self, source: u32, excerpt: Excerpt, strict: bool) -> Result<Cow<'_, [u8]>, RereadError> {
-        let reader = self.reader.get_or_insert_with(|| Rereader::new(self.meta.sources.iter().map(|source| &source.file)));
+        let reader =
+            self.reader.get_or_insert_with(|| Rereader::new(self.meta.sources.iter().map(|source| &source.file)));
         let text = reader.read(source, excerpt)?;
         Ok(if strict { text.into() } else { repair(text).into() })
     }
 
     /// `pid` is the number of its row in this file, and `base` the file's base time.
-    pub fn write(&mut self, out: &mut Vec<u8>, item: &Item, origin: Origin, pid: i64, base: UnixNanos) -> Result<(), RereadError> {
+    pub fn write(
+        &mut self,
+        out: &mut Vec<u8>,
+        item: &Item,
+        origin: Origin,
+        pid: i64,
+        base: UnixNanos,
+    ) -> Result<(), RereadError> {
         let (meta, offset) = (self.meta, self.flow_offset(Some(origin.source)));
         let own_pid = meta[meta[item.track].process].inner_pid;
         // What had no place of its own in time keeps its distance from its base.
         let is_loose = matches!(item.body, Body::Instant { category } if meta.texts[category].is_empty());
-        let time = if is_loose { meta.sources[origin.source as usize].base.saturating_add(origin.ts) } else { item.start.0 };
+        let time =
+            if is_loose { meta.sources[origin.source as usize].base.saturating_add(origin.ts) } else { item.start.0 };
         let ts = time.saturating_sub(base.0);
         let has_news = matches!(&item.body, Body::Device(task) if task.collective.is_some()) || !item.args.is_empty();
         let moves_flow = offset > 0 && matches!(origin.phase, b's' | b't' | b'f');

@@ -108,8 +108,12 @@ impl Interner {
                 Arg::Uint(value) => annotation.number(3, value),
                 Arg::Int(value) => annotation.number(4, value as u64),
                 Arg::Float(value) => annotation.fixed(5, value.to_bits()),
-                Arg::Text(text) if self.tables[3].len() < MAX_INTERNED_VALUES => annotation.number(17, self.id(VALUES, text)),
-                Arg::Text(text) | Arg::Json(text) => annotation.bytes(6, &text[..text.floor_char_boundary(BATCH_BYTES / 4)]),
+                Arg::Text(text) if self.tables[3].len() < MAX_INTERNED_VALUES => {
+                    annotation.number(17, self.id(VALUES, text))
+                }
+                Arg::Text(text) | Arg::Json(text) => {
+                    annotation.bytes(6, &text[..text.floor_char_boundary(BATCH_BYTES / 4)])
+                }
             }
         });
     }
@@ -136,7 +140,9 @@ impl<'a> Pftrace<'a> {
     }
 
     fn track(&mut self, id: u64, fill: impl FnOnce(&mut Vec<u8>) -> &mut Vec<u8>) {
-        self.batch.nested(field::PACKET, |packet| packet.number(field::SEQUENCE, 1).nested(field::TRACK, |track| fill(track.number(1, id))));
+        self.batch.nested(field::PACKET, |packet| {
+            packet.number(field::SEQUENCE, 1).nested(field::TRACK, |track| fill(track.number(1, id)))
+        });
     }
 
     /// Sends the event in hand.
@@ -162,7 +168,8 @@ impl<'a> Pftrace<'a> {
 
     fn compress(&mut self) -> Result<(), ExportError> {
         let mut encoder = ZlibEncoder::new(Vec::new(), Compression::new(2));
-        let compressed = encoder.write_all(&self.batch).and_then(|()| encoder.finish()).expect("a Vec takes every write");
+        let compressed =
+            encoder.write_all(&self.batch).and_then(|()| encoder.finish()).expect("a Vec takes every write");
         self.batch.clear();
         self.spool.bytes.nested(field::PACKET, |packet| packet.bytes(field::COMPRESSED, compressed));
         Ok(self.spool.drain()?)
@@ -178,7 +185,11 @@ impl<'a> Pftrace<'a> {
             self.interner.annotate(&mut self.event, key, (&crate::timeline::Value::from_json(value.get())).into());
         }
         if let (b's' | b't' | b'f', Some(id)) = (origin.phase, fields.get("id")) {
-            let flow = foldhash::quality::FixedState::default().hash_one((origin.source, &self.meta.texts[item.name], id.get()));
+            let flow = foldhash::quality::FixedState::default().hash_one((
+                origin.source,
+                &self.meta.texts[item.name],
+                id.get(),
+            ));
             self.event.fixed(if origin.phase == b'f' { 48 } else { 47 }, flow);
         }
         Ok(args.0.into_iter().map(|(key, _)| key.into()).collect())
@@ -189,14 +200,18 @@ impl Canvas for Pftrace<'_> {
     const DRAWS_ORIGINALS: bool = true;
 
     fn process(&mut self, process: &ProcessRow) {
-        self.track(PROCESSES + process.pid as u64, |track| track.nested(3, |it| it.number(1, process.pid as u64).bytes(6, &process.name)));
+        self.track(PROCESSES + process.pid as u64, |track| {
+            track.nested(3, |it| it.number(1, process.pid as u64).bytes(6, &process.name))
+        });
     }
 
     fn lane(&mut self, lane: &Lane, label: &LaneLabel) {
         self.open.resize(self.open.len().max(lane.number + 1), Vec::new());
         // Perfetto takes a thread's id to be unique in the trace, and only a real thread's is.
         self.track(lane.number as u64 + 1, |track| match label.is_thread {
-            true => track.nested(4, |it| it.number(1, lane.pid as u64).number(2, lane.tid as u64).bytes(5, &label.name)),
+            true => {
+                track.nested(4, |it| it.number(1, lane.pid as u64).number(2, lane.tid as u64).bytes(5, &label.name))
+            }
             false => track.bytes(2, &label.name).number(5, PROCESSES + lane.pid as u64),
         });
     }
@@ -219,7 +234,9 @@ impl Canvas for Pftrace<'_> {
             self.end_spans(lane.number, item.start);
             let known = self.add_original(item)?;
             let Self { event, interner, meta, .. } = self;
-            event.number(10, interner.id(NAMES, name)).number(3, interner.id(CATEGORIES, describe::category(meta, item)));
+            event
+                .number(10, interner.id(NAMES, name))
+                .number(3, interner.id(CATEGORIES, describe::category(meta, item)));
             describe::args(meta, item, |key, value| {
                 let (Key::Fixed(key) | Key::Other(key)) = key;
                 if known.iter().all(|own| own != key) {

@@ -99,7 +99,10 @@ impl<'a> Rows<'a> {
         };
         self.lanes += 1;
         let order = order * LANES_IN_ORDER + index.min(LANES_IN_ORDER - 1);
-        (Lane { number: self.lanes - 1, pid, tid }, LaneLabel { name, order, is_thread: index == 0 && track.kind.thread().is_some() })
+        (
+            Lane { number: self.lanes - 1, pid, tid },
+            LaneLabel { name, order, is_thread: index == 0 && track.kind.thread().is_some() },
+        )
     }
 }
 

@@ -35,13 +35,17 @@ impl Server {
 pub enum ClientError {
     #[error("the ClickHouse URL is not one\n  Give it as http://HOST:8123 or https://HOST:8443.")]
     Url,
-    #[error("the ClickHouse URL holds credentials, which would show in process lists and logs\n  Use TRACER_CLICKHOUSE_USER, and TRACER_CLICKHOUSE_PASSWORD or a password file.")]
+    #[error(
+        "the ClickHouse URL holds credentials, which would show in process lists and logs\n  Use TRACER_CLICKHOUSE_USER, and TRACER_CLICKHOUSE_PASSWORD or a password file."
+    )]
     CredentialsInUrl,
     #[error("cannot read {}: {cause}", path.display())]
     File { path: PathBuf, cause: io::Error },
     #[error("cannot reach ClickHouse at {host}: {cause}\n  Check the URL, and that it is the HTTP port.")]
     Unreachable { host: String, cause: String },
-    #[error("ClickHouse answered {status}: {text}\n  Check the credentials, and that the tables of deploy/clickhouse are there.")]
+    #[error(
+        "ClickHouse answered {status}: {text}\n  Check the credentials, and that the tables of deploy/clickhouse are there."
+    )]
     Refused { status: u16, text: String },
     #[error("ClickHouse's answer is not in the form that was asked for\n  Check that the URL is ClickHouse's own.")]
     Garbled,
@@ -62,11 +66,18 @@ impl Client {
         if server.url.contains('@') || server.url.to_lowercase().contains("password=") {
             return Err(ClientError::CredentialsInUrl);
         }
-        let url = server.url.parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https"))).ok_or(ClientError::Url)?;
-        let stored = server.password_file.clone().or(variable("PASSWORD_FILE").map(PathBuf::from)).map(read).transpose()?;
+        let url = server
+            .url
+            .parse::<Uri>()
+            .ok()
+            .filter(|url| matches!(url.scheme_str(), Some("http" | "https")))
+            .ok_or(ClientError::Url)?;
+        let stored =
+            server.password_file.clone().or(variable("PASSWORD_FILE").map(PathBuf::from)).map(read).transpose()?;
         let password = stored.map(|text| text.trim_end_matches(['\r', '\n']).into()).or(variable("PASSWORD"));
         let system = || SYSTEM_ROOTS.iter().map(PathBuf::from).find(|path| path.exists());
-        let roots = server.ca_file.clone().or(variable("CA_FILE").map(PathBuf::from)).or_else(system).map(read).transpose()?;
+        let roots =
+            server.ca_file.clone().or(variable("CA_FILE").map(PathBuf::from)).or_else(system).map(read).transpose()?;
         let roots = roots.map_or(RootCerts::WebPki, |pem| {
             let items = parse_pem(pem.as_bytes()).flatten();
             RootCerts::from(items.filter_map(|item| if let PemItem::Certificate(it) = item { Some(it) } else { None }))
@@ -79,7 +90,13 @@ impl Client {
             .proxy(None)
             .timeout_connect(Some(Duration::from_secs(5)));
         let database = server.database.clone().or(variable("DATABASE")).unwrap_or_else(|| "tracer".into());
-        Ok(Self { agent: config.build().into(), url, database, user: server.user.clone().or(variable("USER")), password })
+        Ok(Self {
+            agent: config.build().into(),
+            url,
+            database,
+            user: server.user.clone().or(variable("USER")),
+            password,
+        })
     }
 
     /// Returns once every shard has stored its rows.
@@ -100,28 +117,56 @@ impl Client {
         Ok(Answer { bytes: self.post(parameters, None, sql.as_bytes(), Duration::from_secs(300))?, at: 0 })
     }
 
-    fn post(&self, parameters: &[(&str, &str)], encoding: Option<&str>, body: &[u8], patience: Duration) -> Result<Vec<u8>, ClientError> {
-        let mut request = self.agent.post(&self.url).query("database", &self.database).query_pairs(parameters.iter().copied());
+    fn post(
+        &self,
+        parameters: &[(&str, &str)],
+        encoding: Option<&str>,
+        body: &[u8],
+        patience: Duration,
+    ) -> Result<Vec<u8>, ClientError> {
+        let mut request =
+            self.agent.post(&self.url).query("database", &self.database).query_pairs(parameters.iter().copied());
         let user = self.user.as_deref().or(self.password.as_ref().map(|_| "default"));
-        for (name, value) in [("X-ClickHouse-User", user), ("X-ClickHouse-Key", self.password.as_deref()), ("Content-Encoding", encoding)] {
+        for (name, value) in [
+            ("X-ClickHouse-User", user),
+            ("X-ClickHouse-Key", self.password.as_deref()),
+            ("Content-Encoding", encoding),
+        ] {
             request = value.into_iter().fold(request, |request, value| request.header(name, value));
         }
-        let hide = |text: String| self.password.iter().filter(|it| !it.is_empty()).fold(text, |text, secret| text.replace(secret, "…"));
-        let unreachable = |cause: String| ClientError::Unreachable { host: self.url.authority().map(ToString::to_string).unwrap_or_default(), cause: hide(cause) };
-        let mut response = request.config().timeout_global(Some(patience)).build().send(body).map_err(|error| unreachable(error.to_string()))?;
+        let hide = |text: String| {
+            self.password.iter().filter(|it| !it.is_empty()).fold(text, |text, secret| text.replace(secret, "…"))
+        };
+        let unreachable = |cause: String| ClientError::Unreachable {
+            host: self.url.authority().map(ToString::to_string).unwrap_or_default(),
+            cause: hide(cause),
+        };
+        let mut response = request
+            .config()
+            .timeout_global(Some(patience))
+            .build()
+            .send(body)
+            .map_err(|error| unreachable(error.to_string()))?;
         let mut bytes = Vec::new();
-        response.body_mut().as_reader().take(MAX_ANSWER_BYTES).read_to_end(&mut bytes).map_err(|error| unreachable(error.to_string()))?;
+        response
+            .body_mut()
+            .as_reader()
+            .take(MAX_ANSWER_BYTES)
+            .read_to_end(&mut bytes)
+            .map_err(|error| unreachable(error.to_string()))?;
         if response.status() == 200 {
             return Ok(bytes);
         }
-        let text = hide(String::from_utf8_lossy(&bytes).into()).lines().next().unwrap_or_default().chars().take(400).collect();
+        let text =
+            hide(String::from_utf8_lossy(&bytes).into()).lines().next().unwrap_or_default().chars().take(400).collect();
         Err(ClientError::Refused { status: response.status().as_u16(), text })
     }
 }
 
 /// A string as a literal. Old servers take no parameters, so all but letters and digits are escaped.
 pub fn literal(text: &str) -> String {
-    let escape = |byte: u8| if byte.is_ascii_alphanumeric() { char::from(byte).into() } else { format!("\\x{byte:02x}") };
+    let escape =
+        |byte: u8| if byte.is_ascii_alphanumeric() { char::from(byte).into() } else { format!("\\x{byte:02x}") };
     format!("'{}'", text.bytes().map(escape).collect::<String>())
 }
 

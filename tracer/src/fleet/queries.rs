@@ -33,7 +33,8 @@ struct Naming {
 pub fn facts(client: &Client, roster: Roster) -> Result<(Metadata, Facts), ClientError> {
     // The minute is in each table's key, so that a query reads its window alone.
     let from = roster.from.0;
-    let filter = format!("job = {} AND minute >= toDateTime({}) AND time >= {from}", roster.job, from / 60_000_000_000 * 60);
+    let filter =
+        format!("job = {} AND minute >= toDateTime({}) AND time >= {from}", roster.job, from / 60_000_000_000 * 60);
     let mut queries = Queries { client, roster, filter };
     queries.intervals()?;
     queries.totals()?;
@@ -59,7 +60,11 @@ fn time(value: u64) -> UnixNanos {
 /// `of` mapped through the pairs, or else 0.
 fn mapped(of: &str, pairs: &BTreeMap<u64, u64>) -> String {
     let list = |values: Vec<&u64>| values.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
-    format!("transform({of}, CAST([{}] AS Array(UInt64)), CAST([{}] AS Array(UInt64)), toUInt64(0))", list(pairs.keys().collect()), list(pairs.values().collect()))
+    format!(
+        "transform({of}, CAST([{}] AS Array(UInt64)), CAST([{}] AS Array(UInt64)), toUInt64(0))",
+        list(pairs.keys().collect()),
+        list(pairs.values().collect())
+    )
 }
 
 fn name(meta: &mut Metadata, row: &mut Answer) -> Option<Option<Text>> {
@@ -77,7 +82,8 @@ impl Queries<'_> {
             let [process, first, longest_pause, blocked, run_queue] = row.numbers()?;
             if let Some(process) = self.roster.processes.get(&process) {
                 let it = &mut self.roster.facts.activity[process.0 as usize];
-                (it.first, it.longest_pause, it.blocked, it.run_queue) = (Some(time(first)), longest_pause, blocked, known(run_queue));
+                (it.first, it.longest_pause, it.blocked, it.run_queue) =
+                    (Some(time(first)), longest_pause, blocked, known(run_queue));
             }
             Some(())
         })
@@ -89,7 +95,8 @@ impl Queries<'_> {
              FROM calls FINAL WHERE {} GROUP BY kind, process, member",
             self.filter
         );
-        let (Roster { meta, facts, processes, members, adrift, .. }, mut unnumbered) = (&mut self.roster, BTreeMap::new());
+        let (Roster { meta, facts, processes, members, adrift, .. }, mut unnumbered) =
+            (&mut self.roster, BTreeMap::new());
         self.client.select(&sql)?.each(|row| {
             let (kind, [process, member, calls, bytes, duration, numbered, meetings]) = (row.text()?, row.numbers()?);
             if let Some((kind, process)) = CollectiveKind::from_name(&kind).zip(processes.get(&process)) {
@@ -106,16 +113,22 @@ impl Queries<'_> {
             }
             Some(())
         })?;
-        facts.unaligned.extend(unnumbered.into_iter().filter_map(|(name, is_unnumbered)| is_unnumbered.then_some(name)));
+        facts
+            .unaligned
+            .extend(unnumbered.into_iter().filter_map(|(name, is_unnumbered)| is_unnumbered.then_some(name)));
         Ok(())
     }
 
     /// The library's id serves, but for twins and for members that are adrift, which get a number added to it.
     fn naming(&self) -> Naming {
         let Roster { meta, members, adrift, .. } = &self.roster;
-        let (mut namesakes, mut offsets, mut sizes) = (BTreeMap::<u64, Vec<_>>::new(), BTreeMap::new(), BTreeMap::new());
+        let (mut namesakes, mut offsets, mut sizes) =
+            (BTreeMap::<u64, Vec<_>>::new(), BTreeMap::new(), BTreeMap::new());
         for (&key, &(id, communicator)) in members.iter().filter(|(_, (id, _))| meta[*id].has_calls) {
-            let (names, name) = (namesakes.entry(communicator).or_default(), meta[id].communicator.as_ref().filter(|_| !adrift.contains(&id)));
+            let (names, name) = (
+                namesakes.entry(communicator).or_default(),
+                meta[id].communicator.as_ref().filter(|_| !adrift.contains(&id)),
+            );
             let index = names.iter().position(|known| *known == name).unwrap_or_else(|| {
                 names.push(name);
                 names.len() - 1
@@ -125,7 +138,11 @@ impl Queries<'_> {
             *sizes.entry(communicator ^ offset).or_default() += u64::from(name.is_some());
         }
         sizes.retain(|_, size| *size > 1);
-        let key = if offsets.is_empty() { "communicator".into() } else { format!("bitXor(communicator, {})", mapped("member", &offsets)) };
+        let key = if offsets.is_empty() {
+            "communicator".into()
+        } else {
+            format!("bitXor(communicator, {})", mapped("member", &offsets))
+        };
         Naming { key, sizes }
     }
 
@@ -134,12 +151,17 @@ impl Queries<'_> {
         let (database, mut engine) = (&self.client.database, String::new());
         let sql = format!("SELECT engine FROM system.tables WHERE database = {} AND name = 'calls'", literal(database));
         self.client.select(&sql)?.each(|row| row.text().map(|text| engine = text))?;
-        Ok(format!("`{}{}`.calls", database.replace(['`', '\\'], ""), if engine == "Distributed" { "_shard" } else { "" }))
+        Ok(format!(
+            "`{}{}`.calls",
+            database.replace(['`', '\\'], ""),
+            if engine == "Distributed" { "_shard" } else { "" }
+        ))
     }
 
     fn lateness(&mut self, Naming { key, sizes }: &Naming) -> Done {
         let (from, to) = self.roster.meta.extent.unwrap_or_default();
-        let (filter, late, width) = (&self.filter, "greatest(time - middle, 0)", to.since(from) / HEAT_COLUMNS as u64 + 1);
+        let (filter, late, width) =
+            (&self.filter, "greatest(time - middle, 0)", to.since(from) / HEAT_COLUMNS as u64 + 1);
         // Twins share a key on the left, so each row finds its own collective among theirs afterwards.
         let sql = format!(
             "SELECT member, count(), countIf({late} >= {LATE_NANOS}), sumIf({late}, {late} >= {LATE_NANOS}), \
@@ -160,7 +182,8 @@ impl Queries<'_> {
             let [member, meetings, late, late_nanos, first, last, waited_nanos] = row.numbers()?;
             let (columns, sums) = (row.array(Answer::number)?, row.array(Answer::number)?);
             if let Some(&(id, _)) = members.get(&member) {
-                facts.lateness[id.0 as usize] = Lateness { meetings, late, late_nanos, ends: (first, last), waited_nanos };
+                facts.lateness[id.0 as usize] =
+                    Lateness { meetings, late, late_nanos, ends: (first, last), waited_nanos };
                 for (column, nanos) in columns.into_iter().zip(sums) {
                     let heat = facts.heat.entry(meta[id].process).or_insert_with(|| vec![0; HEAT_COLUMNS]);
                     heat[(column as usize).min(HEAT_COLUMNS - 1)] += nanos;
@@ -173,14 +196,17 @@ impl Queries<'_> {
     fn disagreements(&mut self, Naming { key, sizes }: &Naming) -> Done {
         const MAX_FETCHED: usize = 64;
         let numbers = ["elements", "root"].map(|it| format!("minIf({it}, {it} >= 0) != maxIf({it}, {it} >= 0)"));
-        let texts = ["kind", "dtype", "op", "after"].map(|it| format!("minIf({it}, {it} != '') != maxIf({it}, {it} != '')"));
+        let texts =
+            ["kind", "dtype", "op", "after"].map(|it| format!("minIf({it}, {it} != '') != maxIf({it}, {it} != '')"));
         let (filter, differ, mut found) = (&self.filter, [&numbers[..], &texts].concat().join(" OR "), Vec::new());
         let sql = format!(
             "SELECT {key} AS whole, seq, min(time) AS first, series FROM calls FINAL WHERE {filter} AND seq >= 0 \
              GROUP BY whole, series, seq HAVING count() = {} AND ({differ}) ORDER BY first LIMIT {MAX_DISAGREEMENTS} BY whole LIMIT {MAX_FETCHED}",
             mapped("whole", sizes)
         );
-        self.client.select(&sql)?.each(|row| row.numbers().zip(row.text()).map(|([whole, seq, _], series)| found.push((whole, seq, series))))?;
+        self.client.select(&sql)?.each(|row| {
+            row.numbers().zip(row.text()).map(|([whole, seq, _], series)| found.push((whole, seq, series)))
+        })?;
         let Roster { meta, facts, members, .. } = &mut self.roster;
         for (whole, seq, series) in found {
             let (series, mut all) = (literal(&series), Vec::<(MemberId, Signature)>::new());
@@ -189,9 +215,12 @@ impl Queries<'_> {
                  WHERE {filter} AND series = {series} AND seq = {seq} AND {key} = {whole} ORDER BY time"
             );
             self.client.select(&sql)?.each(|row| {
-                let ([member, count, root, _], kind, dtype, op, after) = (row.numbers()?, row.text()?, name(meta, row)?, name(meta, row)?, row.text()?);
-                let after = after.split_once(' ').and_then(|(kind, seq)| CollectiveKind::from_name(kind).zip(seq.parse().ok()));
-                let signature = |kind| Signature { kind, count: known(count), dtype, op, root: root.try_into().ok(), after };
+                let ([member, count, root, _], kind, dtype, op, after) =
+                    (row.numbers()?, row.text()?, name(meta, row)?, name(meta, row)?, row.text()?);
+                let after =
+                    after.split_once(' ').and_then(|(kind, seq)| CollectiveKind::from_name(kind).zip(seq.parse().ok()));
+                let signature =
+                    |kind| Signature { kind, count: known(count), dtype, op, root: root.try_into().ok(), after };
                 all.extend(members.get(&member).map(|it| it.0).zip(CollectiveKind::from_name(&kind).map(signature)));
                 Some(())
             })?;
@@ -210,7 +239,8 @@ impl Queries<'_> {
         self.client.select(&sql)?.each(|row| {
             let ([member, peer, count], kind) = (row.numbers()?, row.text()?);
             let first = row.array(|row| Some((known(row.numbers::<2>()?[1]), name(meta, row)?)))?;
-            let own = members.get(&member).and_then(|&(id, _)| Some((id, meta[id].communicator.clone()?, meta[id].rank?)));
+            let own =
+                members.get(&member).and_then(|&(id, _)| Some((id, meta[id].communicator.clone()?, meta[id].rank?)));
             if let Some((id, communicator, rank)) = own {
                 let side = match &*kind {
                     "send" => &mut facts.channels.entry((communicator, rank, peer as u32)).or_default().sends,
@@ -239,10 +269,31 @@ impl Queries<'_> {
                 self.filter
             );
             self.client.select(&sql)?.each(|row| {
-                let [process, end, length, data_wait, forward, backward, optimizer, synchronization, run_queue, throttled] = row.numbers()?;
+                let [
+                    process,
+                    end,
+                    length,
+                    data_wait,
+                    forward,
+                    backward,
+                    optimizer,
+                    synchronization,
+                    run_queue,
+                    throttled,
+                ] = row.numbers()?;
                 let (end, run_queue, throttled) = (time(end), known(run_queue), known(throttled));
                 if let Some(&process) = self.roster.processes.get(&process) {
-                    let step = Step { end, length, data_wait, forward, backward, optimizer, synchronization, run_queue, throttled };
+                    let step = Step {
+                        end,
+                        length,
+                        data_wait,
+                        forward,
+                        backward,
+                        optimizer,
+                        synchronization,
+                        run_queue,
+                        throttled,
+                    };
                     self.roster.facts.steps.entry(process).or_default().push(step);
                 }
                 Some(())
@@ -253,13 +304,18 @@ impl Queries<'_> {
     }
 
     fn beats(&mut self) -> Done {
-        let (Some(leader), mut rhythms) = (self.leader().filter(|_| self.roster.facts.steps.is_empty()), Vec::new()) else { return Ok(()) };
+        let (Some(leader), mut rhythms) = (self.leader().filter(|_| self.roster.facts.steps.is_empty()), Vec::new())
+        else {
+            return Ok(());
+        };
         let sql = format!(
             "SELECT min(time) AS first, arraySlice(arraySort(groupArray(time)), 1, {MAX_BEATS}) FROM calls FINAL WHERE {} AND process = {leader} \
              GROUP BY member, kind, elements, dtype, op, root ORDER BY first LIMIT {MAX_RHYTHMS}",
             self.filter
         );
-        self.client.select(&sql)?.each(|row| row.number().and(row.array(|row| row.number().map(time))).map(|beats| rhythms.push(beats)))?;
+        self.client
+            .select(&sql)?
+            .each(|row| row.number().and(row.array(|row| row.number().map(time))).map(|beats| rhythms.push(beats)))?;
         self.roster.facts.beats = rarest(rhythms.into_iter());
         Ok(())
     }

@@ -44,7 +44,8 @@ impl Roster {
         };
         let last_call = states.iter().filter_map(|it| it.2.last_call).max().unwrap_or(newest);
         let began = states.iter().filter(|it| it.2.last_call.is_some()).map(|it| it.2.first_seen).min();
-        let from = UnixNanos(last_call.0.saturating_sub(last.as_nanos().try_into().unwrap_or(i64::MAX))).max(began.unwrap_or_default());
+        let from = UnixNanos(last_call.0.saturating_sub(last.as_nanos().try_into().unwrap_or(i64::MAX)))
+            .max(began.unwrap_or_default());
         states.retain(|(_, time, state)| *time >= from || state.last_call.is_some());
 
         let (mut world, mut processes, mut members) = (World::default(), HashMap::default(), BTreeMap::new());
@@ -56,21 +57,38 @@ impl Roster {
             match note.clone() {
                 Note::Snapshot { look } => look_at(*process, *time, *look, &mut world),
                 Note::Gap { set, from, cause, lost } => {
-                    world.output.builder.meta.gaps.push(Gap { process: Some(*process), set, from, to: *time, cause, lost });
+                    world.output.builder.meta.gaps.push(Gap {
+                        process: Some(*process),
+                        set,
+                        from,
+                        to: *time,
+                        cause,
+                        lost,
+                    });
                 }
                 _ => {}
             }
         }
         world.conclude();
         let (mut meta, evidence) = (world.output.builder.meta, world.output.communicators.evidence);
-        let drifting: HashSet<_> = evidence.iter().filter(|(_, it)| !it.transfers.is_empty()).map(|(&id, _)| &meta[id].communicator).collect();
-        let adrift = evidence.keys().copied().filter(|&id| meta[id].communicator.is_none() || drifting.contains(&meta[id].communicator)).collect();
+        let drifting: HashSet<_> =
+            evidence.iter().filter(|(_, it)| !it.transfers.is_empty()).map(|(&id, _)| &meta[id].communicator).collect();
+        let adrift = evidence
+            .keys()
+            .copied()
+            .filter(|&id| meta[id].communicator.is_none() || drifting.contains(&meta[id].communicator))
+            .collect();
         meta.extent = Some((from, last_call));
         weigh_clocks(&mut meta, &states, &processes);
-        let silent = states.iter().filter(|(_, time, state)| state.last_call.is_some() && state.exited.is_none() && newest.since(*time) > SILENT_NANOS);
+        let silent = states.iter().filter(|(_, time, state)| {
+            state.last_call.is_some() && state.exited.is_none() && newest.since(*time) > SILENT_NANOS
+        });
         let silent: std::collections::BTreeSet<_> = silent.map(|it| &*it.2.host.name).collect();
         if !silent.is_empty() {
-            meta.warn(format!("nothing has come from these hosts for minutes: {}", Vec::from_iter(silent.into_iter().take(32)).join(", ")));
+            meta.warn(format!(
+                "nothing has come from these hosts for minutes: {}",
+                Vec::from_iter(silent.into_iter().take(32)).join(", ")
+            ));
         }
         let mut roster = Self { job, from, facts: Facts::new(&meta), meta, processes, members, adrift };
         roster.stand(&states);
@@ -81,8 +99,10 @@ impl Roster {
     fn stand(&mut self, states: &States) {
         for (key, _, state) in states {
             let activity = &mut self.facts.activity[self.processes[key].0 as usize];
-            (activity.last, activity.uses_graphs, activity.has_enqueue_timing) = (state.last_call, state.uses_graphs, state.has_enqueue_timing);
-            activity.last_transfer = state.last_transfer.and_then(|(member, peer)| Some((self.members.get(&member)?.0, peer)));
+            (activity.last, activity.uses_graphs, activity.has_enqueue_timing) =
+                (state.last_call, state.uses_graphs, state.has_enqueue_timing);
+            activity.last_transfer =
+                state.last_transfer.and_then(|(member, peer)| Some((self.members.get(&member)?.0, peer)));
             for member in &state.members {
                 let id = self.members[&member.key].0;
                 for &(kind, seq, start) in member.standings.iter().filter(|_| !self.adrift.contains(&id)) {
@@ -121,7 +141,12 @@ fn states(client: &Client, job: &str) -> Result<States, ClientError> {
 }
 
 fn last_run(mut states: States) -> States {
-    let life = |it: &State| Life { record: it.process.clone(), first: Some(it.first_seen), last_call: it.last_call, exited: it.exited };
+    let life = |it: &State| Life {
+        record: it.process.clone(),
+        first: Some(it.first_seen),
+        last_call: it.last_call,
+        exited: it.exited,
+    };
     let lives: Vec<_> = states.iter().map(|it| life(&it.2)).collect();
     let (restart, mut lives) = (cohort::restart(lives.iter()), lives.iter());
     states.retain(|_| lives.next().is_some_and(|life| !life.ended_before(restart)));
@@ -137,11 +162,22 @@ fn admit(world: &mut World, state: &State, from: UnixNanos, members: &mut BTreeM
     // The window cuts into a run, so a transfer may be half done at its start.
     if state.first_seen < from {
         let first = state.first_seen;
-        meta.gaps.push(Gap { process: Some(process), set: Some("history".into()), from: first, to: from, cause: GapCause::Unknown, lost: 0 });
+        meta.gaps.push(Gap {
+            process: Some(process),
+            set: Some("history".into()),
+            from: first,
+            to: from,
+            cause: GapCause::Unknown,
+            lost: 0,
+        });
     }
     for member in &state.members {
         // Another at the same address came after it had gone.
-        if state.members.iter().any(|other| other.key != member.key && other.identity.address == member.identity.address) {
+        if state
+            .members
+            .iter()
+            .any(|other| other.key != member.key && other.identity.address == member.identity.address)
+        {
             communicators.forget(process, member.identity.address);
         }
         let id = communicators.member(meta, process, member.identity);
@@ -151,7 +187,12 @@ fn admit(world: &mut World, state: &State, from: UnixNanos, members: &mut BTreeM
     process
 }
 
-fn notes(client: &Client, job: &str, from: UnixNanos, processes: &HashMap<u64, ProcessId>) -> Result<Vec<(ProcessId, UnixNanos, Note)>, ClientError> {
+fn notes(
+    client: &Client,
+    job: &str,
+    from: UnixNanos,
+    processes: &HashMap<u64, ProcessId>,
+) -> Result<Vec<(ProcessId, UnixNanos, Note)>, ClientError> {
     let mut notes = Vec::new();
     for (kinds, most) in [("= 'snapshot'", 2), ("!= 'snapshot'", 64)] {
         let sql = format!(
@@ -175,7 +216,8 @@ fn weigh_clocks(meta: &mut Metadata, states: &States, processes: &HashMap<u64, P
         for (key, _, state) in states {
             let host = meta[processes[key]].host;
             // Two hosts can be off in opposite ways.
-            meta[host].clock.uncertainty_nanos = Some(state.clock_error_nanos.map_or(ASSUMED_NANOS, |error| error.saturating_mul(2)));
+            meta[host].clock.uncertainty_nanos =
+                Some(state.clock_error_nanos.map_or(ASSUMED_NANOS, |error| error.saturating_mul(2)));
             meta[host].clock.is_assumed = true;
         }
     }

@@ -114,12 +114,19 @@ impl Batch {
     /// Nothing for an interval with no call.
     pub fn interval(&mut self, owner: Owner, time: UnixNanos, it: &Activity) {
         if let Some((first, last)) = it.first.zip(it.last) {
-            self.0[1].start(owner, time).numbers([first.0 as u64, last.0 as u64, it.longest_pause, it.blocked, known(it.run_queue)]);
+            self.0[1].start(owner, time).numbers([
+                first.0 as u64,
+                last.0 as u64,
+                it.longest_pause,
+                it.blocked,
+                known(it.run_queue),
+            ]);
         }
     }
 
     pub fn step(&mut self, owner: Owner, it: &Step) {
-        let rows = self.0[2].start(owner, it.end).numbers([it.length, it.data_wait, it.forward, it.backward, it.optimizer]);
+        let rows =
+            self.0[2].start(owner, it.end).numbers([it.length, it.data_wait, it.forward, it.backward, it.optimizer]);
         rows.numbers([it.synchronization, known(it.run_queue), known(it.throttled)]);
     }
 

@@ -62,12 +62,20 @@ impl<'a> Scalar<'a> {
     #[inline]
     pub fn nanos(self) -> Option<i64> {
         let text = self.text();
-        let (mantissa, exponent) = text.split_once(['e', 'E']).map_or((&*text, Some(0)), |(mantissa, it)| (mantissa, it.parse::<i8>().ok()));
+        let (mantissa, exponent) =
+            text.split_once(['e', 'E']).map_or((&*text, Some(0)), |(mantissa, it)| (mantissa, it.parse::<i8>().ok()));
         let (sign, digits) = mantissa.strip_prefix('-').map_or((1, mantissa), |digits| (-1, digits));
         let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
         let kept = whole.len() as isize + 3 + isize::from(exponent.filter(|_| !digits.is_empty())?);
-        let mut digits = whole.bytes().chain(fraction.bytes()).chain(std::iter::repeat(b'0')).map(|digit| (digit as char).to_digit(10));
-        let nanos = digits.by_ref().take(kept.max(0) as usize).try_fold(0i64, |sum, digit| sum.checked_mul(10)?.checked_add(digit?.into()))?;
+        let mut digits = whole
+            .bytes()
+            .chain(fraction.bytes())
+            .chain(std::iter::repeat(b'0'))
+            .map(|digit| (digit as char).to_digit(10));
+        let nanos = digits
+            .by_ref()
+            .take(kept.max(0) as usize)
+            .try_fold(0i64, |sum, digit| sum.checked_mul(10)?.checked_add(digit?.into()))?;
         Some(sign * nanos.checked_add((kept >= 0 && digits.next()?? >= 5).into())?)
     }
 }
@@ -79,10 +87,15 @@ mod tests {
     #[test]
     fn times_are_exact_in_every_spelling() {
         let nanos = |text| serde_json::from_str::<Scalar>(text).unwrap().nanos();
-        for text in ["\"1736405443876953.511\"", "1736405443876953.511", "1.736405443876953511e15", "1736405443876953.5106"] {
+        for text in
+            ["\"1736405443876953.511\"", "1736405443876953.511", "1.736405443876953511e15", "1736405443876953.5106"]
+        {
             assert_eq!(nanos(text), Some(1_736_405_443_876_953_511), "{text}");
         }
-        assert_eq!([nanos("7"), nanos("-0.5"), nanos("2e-05"), nanos("996.9599375")], [7000, -500, 0, 996_960].map(Some));
+        assert_eq!(
+            [nanos("7"), nanos("-0.5"), nanos("2e-05"), nanos("996.9599375")],
+            [7000, -500, 0, 996_960].map(Some)
+        );
         assert_eq!([nanos("null"), nanos("\"soon\""), nanos("1e30"), nanos("\"\"")], [None; 4]);
     }
 }

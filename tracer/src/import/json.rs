@@ -32,14 +32,16 @@ impl Document {
         &self,
         mut take: impl FnMut(&Event, Excerpt, bool) -> Result<(), ImportError>,
     ) -> Result<Vec<(String, Excerpt)>, ImportError> {
-        let (mut cursor, mut keys, mut has_events) = (Cursor { document: self, at: start(&self.text) }, Vec::new(), false);
+        let (mut cursor, mut keys, mut has_events) =
+            (Cursor { document: self, at: start(&self.text) }, Vec::new(), false);
         if cursor.peek()? == b'[' {
             return cursor.events(&mut take).map(|()| keys);
         }
         cursor.expect(b'{')?;
         while cursor.has_more(b'}')? {
             let key = cursor.value()?;
-            let key: String = serde_json::from_slice(&repair(cursor.slice(key))).map_err(|error| cursor.damaged(error))?;
+            let key: String =
+                serde_json::from_slice(&repair(cursor.slice(key))).map_err(|error| cursor.damaged(error))?;
             cursor.expect(b':')?;
             if key == "traceEvents" {
                 has_events = true;
@@ -48,7 +50,11 @@ impl Document {
                 keys.push((key, cursor.value()?));
             }
         }
-        if has_events { Ok(keys) } else { Err(ImportError::Foreign { path: self.source.path.clone(), why: "it has no traceEvents" }) }
+        if has_events {
+            Ok(keys)
+        } else {
+            Err(ImportError::Foreign { path: self.source.path.clone(), why: "it has no traceEvents" })
+        }
     }
 }
 
@@ -99,7 +105,9 @@ impl<'a> Cursor<'a> {
                 _ if length > MAX_VALUE_BYTES => return Err(self.damaged("one value is larger than 64 MiB")),
                 _ if depth > MAX_DEPTH => return Err(self.damaged("it nests more than 128 deep")),
                 _ if in_text => (in_text, is_escaped) = (is_escaped || byte != b'"', !is_escaped && byte == b'\\'),
-                b',' | b':' | b'}' | b']' if depth == 0 && length == 0 => return Err(self.damaged("a value was expected")),
+                b',' | b':' | b'}' | b']' if depth == 0 && length == 0 => {
+                    return Err(self.damaged("a value was expected"));
+                }
                 b',' | b':' | b'}' | b']' if depth == 0 => {
                     self.at += length;
                     return Ok(Excerpt { offset: (self.at - length) as u64, len: length as u32 });
@@ -113,12 +121,16 @@ impl<'a> Cursor<'a> {
         Err(self.cut())
     }
 
-    fn events(&mut self, take: &mut impl FnMut(&Event, Excerpt, bool) -> Result<(), ImportError>) -> Result<(), ImportError> {
+    fn events(
+        &mut self,
+        take: &mut impl FnMut(&Event, Excerpt, bool) -> Result<(), ImportError>,
+    ) -> Result<(), ImportError> {
         self.expect(b'[')?;
         let mut released = self.at;
         while self.has_more(b']')? {
             let (offset, rest) = (self.at, self.rest());
-            let mut stream = serde_json::Deserializer::from_slice(&rest[..rest.len().min(MAX_VALUE_BYTES)]).into_iter::<Event>();
+            let mut stream =
+                serde_json::Deserializer::from_slice(&rest[..rest.len().min(MAX_VALUE_BYTES)]).into_iter::<Event>();
             let event = stream.next().and_then(Result::ok).filter(|_| rest[0] == b'{');
             // What the parser skips, it does not check.
             match event.filter(|_| str::from_utf8(&rest[..stream.byte_offset()]).is_ok()) {
@@ -146,8 +158,11 @@ pub fn repair(text: &[u8]) -> Vec<u8> {
     let (text, mut fixed, mut in_text) = (String::from_utf8_lossy(text), String::new(), false);
     let mut rest = &*text;
     while let Some(letter) = rest.chars().next() {
-        let is_scalar = |digits: &str| u16::from_str_radix(digits, 16).is_ok_and(|unit| !(0xd800..0xe000).contains(&unit));
-        let bare = ["-Infinity", "Infinity", "NaN", "-inf", "inf", "-nan", "nan"].into_iter().find(|word| !in_text && rest.starts_with(word));
+        let is_scalar =
+            |digits: &str| u16::from_str_radix(digits, 16).is_ok_and(|unit| !(0xd800..0xe000).contains(&unit));
+        let bare = ["-Infinity", "Infinity", "NaN", "-inf", "inf", "-nan", "nan"]
+            .into_iter()
+            .find(|word| !in_text && rest.starts_with(word));
         let (taken, put): (usize, Cow<str>) = match (letter, bare) {
             (_, Some(word)) => (word.len(), "null".into()),
             ('\\', _) if rest[1..].starts_with(['"', '\\', '/', 'b', 'f', 'n', 'r', 't']) => (2, rest[..2].into()),

@@ -56,10 +56,28 @@ pub fn read(document: &Document, builder: &mut Builder, imported: &mut Imported)
     let (number, base) = (builder.meta.sources.len() as u32, document.value("baseTimeNanoseconds").unwrap_or(0));
     let source = Source { file: document.source.clone(), process: None, base, keys: Vec::new(), flow_ids: 0 };
     let (info, host_name) = (document.value("distributedInfo").unwrap_or_default(), document.value("host_name"));
-    let (host, processes, tracks, members, covered, launches, requests, kernels, steps, loose, first) = Default::default();
-    let mut reader = Reader { builder, source, info, host_name, host, processes, tracks, members, covered, launches, requests, kernels, steps, loose, first };
+    let (host, processes, tracks, members, covered, launches, requests, kernels, steps, loose, first) =
+        Default::default();
+    let mut reader = Reader {
+        builder,
+        source,
+        info,
+        host_name,
+        host,
+        processes,
+        tracks,
+        members,
+        covered,
+        launches,
+        requests,
+        kernels,
+        steps,
+        loose,
+        first,
+    };
     reader.source.keys = document.walk(|event, excerpt, strict| {
-        let origin = Origin { source: number, excerpt, phase: event.phase(), ts: event.ts.nanos().unwrap_or(0), strict };
+        let origin =
+            Origin { source: number, excerpt, phase: event.phase(), ts: event.ts.nanos().unwrap_or(0), strict };
         reader.event(event, origin)
     })?;
     reader.finish(imported)
@@ -70,13 +88,18 @@ impl Reader<'_> {
         let meta = &mut self.builder.meta;
         *self.processes.entry(pid).or_insert_with(|| {
             // Containers repeat pids, so the rank, the host and the time each narrow the choice where they can.
-            let mut recorded: Vec<_> = meta.process_ids().filter(|&id| meta[id].inner_pid == pid && meta[id].device.is_none() && pid > 0).collect();
+            let mut recorded: Vec<_> = meta
+                .process_ids()
+                .filter(|&id| meta[id].inner_pid == pid && meta[id].device.is_none() && pid > 0)
+                .collect();
             recorded.retain(|&id| meta[id].rank.zip(self.info.rank).is_none_or(|(own, theirs)| own == theirs));
-            recorded.retain(|&id| meta[id].rank == self.info.rank && meta[id].rank.is_some() || !meta[id].observed.is_empty());
-            let clues: [&dyn Fn(&ProcessId) -> bool; 2] = [
-                &|&id| Some(&meta[meta[id].host].name) == self.host_name.as_ref(),
-                &|&id| meta[id].observed.iter().any(|it| it.from <= time && time <= it.to),
-            ];
+            recorded.retain(|&id| {
+                meta[id].rank == self.info.rank && meta[id].rank.is_some() || !meta[id].observed.is_empty()
+            });
+            let clues: [&dyn Fn(&ProcessId) -> bool; 2] =
+                [&|&id| Some(&meta[meta[id].host].name) == self.host_name.as_ref(), &|&id| {
+                    meta[id].observed.iter().any(|it| it.from <= time && time <= it.to)
+                }];
             for clue in clues {
                 if recorded.iter().any(clue) {
                     recorded.retain(clue);
@@ -145,22 +168,26 @@ impl Reader<'_> {
             "thread_name" => _ = meta[track].name.get_or_insert_with(|| args.scalar("name").text().into()),
             "process_name" if meta[process].name.is_empty() => meta[process].name = args.scalar("name").text().into(),
             "process_labels" if meta[process].observed.is_empty() => {
-                meta[process].device = args.scalar("labels").text().strip_prefix("GPU ").and_then(|number| number.parse().ok());
+                meta[process].device =
+                    args.scalar("labels").text().strip_prefix("GPU ").and_then(|number| number.parse().ok());
             }
             _ => {}
         }
     }
 
     fn span(&mut self, event: &Event, name: &str, category: &str, interval: Interval) -> Body {
-        let device = |kind| Body::Device(DeviceTask { kind, stream: event.tid.int(), external_id: None, collective: None });
+        let device =
+            |kind| Body::Device(DeviceTask { kind, stream: event.tid.int(), external_id: None, collective: None });
         if name == "record_param_comms" || name.starts_with("nccl:") && category == "user_annotation" {
             let args = event.args();
-            self.requests.extend(args.scalar("External id").int().map(|id: u64| (id, (interval, args.scalar("Seq").int()))));
+            self.requests
+                .extend(args.scalar("External id").int().map(|id: u64| (id, (interval, args.scalar("Seq").int()))));
         }
         match category {
             "cpu_op" | "Operator" => Body::Operator { external_id: None },
             "user_annotation" => {
-                self.steps.extend(name.strip_prefix("ProfilerStep#").and_then(|step| Some((interval.1, step.parse().ok()?))));
+                self.steps
+                    .extend(name.strip_prefix("ProfilerStep#").and_then(|step| Some((interval.1, step.parse().ok()?))));
                 Body::Range { external_id: None, phase: Phase::of_range(name) }
             }
             "kernel" | "Kernel" => device(DeviceTaskKind::Kernel),
@@ -186,7 +213,10 @@ impl Reader<'_> {
                 let place = ranks.iter().position(|&rank| Some(rank) == self.info.rank).map(|place| place as u32);
                 let rank = place.or(self.info.rank.filter(|_| size == self.info.world_size));
                 let communicator = (!group.is_empty()).then(|| format!("group-{group}"));
-                meta.add_member(Member { communicator, ..Member::new(meta[item.track].process, CommLibrary::Nccl, rank, size) })
+                meta.add_member(Member {
+                    communicator,
+                    ..Member::new(meta[item.track].process, CommLibrary::Nccl, rank, size)
+                })
             });
             task.collective = Some(Box::new(Collective {
                 member: Some(member),
@@ -201,12 +231,16 @@ impl Reader<'_> {
 
     fn finish(mut self, imported: &mut Imported) -> Result<(), ImportError> {
         let first = self.first.unwrap_or(UnixNanos(self.source.base));
-        let main = self.source.process.or(self.processes.values().copied().max()).unwrap_or_else(|| self.process(0, first));
+        let main =
+            self.source.process.or(self.processes.values().copied().max()).unwrap_or_else(|| self.process(0, first));
         let meta = &mut self.builder.meta;
-        for &row in self.processes.values().filter(|&&row| row != main && meta[row].observed.is_empty()).collect::<Vec<_>>() {
+        for &row in
+            self.processes.values().filter(|&&row| row != main && meta[row].observed.is_empty()).collect::<Vec<_>>()
+        {
             (meta[row].parent, meta[row].host) = (Some(main), meta[main].host);
         }
-        (meta[main].rank, meta[main].world_size) = (meta[main].rank.or(self.info.rank), meta[main].world_size.or(self.info.world_size));
+        (meta[main].rank, meta[main].world_size) =
+            (meta[main].rank.or(self.info.rank), meta[main].world_size.or(self.info.world_size));
         self.members.values().for_each(|&member| meta[member].process = main);
         let (other, category) = (meta.track(main, TrackKind::Named("other".into())), meta.texts.intern(""));
         self.source.process = Some(main);
@@ -223,7 +257,8 @@ impl Reader<'_> {
             let launch = correlation.and_then(|id| self.launches.get(&id)).or(request.map(|it| &it.0)).copied();
             if let Body::Device(DeviceTask { collective: Some(collective), .. }) = &mut item.body {
                 // Ranks agree on PyTorch's count, and on a collective's place within a numbered step.
-                let step = launch.and_then(|(_, time, _)| self.steps[..self.steps.partition_point(|step| step.0 <= time)].last());
+                let step = launch
+                    .and_then(|(_, time, _)| self.steps[..self.steps.partition_point(|step| step.0 <= time)].last());
                 let place = step.map(|&(_, step)| {
                     let count: &mut u64 = counts.entry((step, collective.member, collective.kind)).or_default();
                     (step << 24) + std::mem::replace(count, *count + 1)

@@ -58,10 +58,16 @@ impl Document {
         let (mut head, size) = (Vec::new(), file.metadata().map_err(failed)?.len());
         file.by_ref().take(2).read_to_end(&mut head).and_then(|_| file.rewind()).map_err(failed)?;
         if head == [0x1f, 0x8b] {
-            let (mut expanded, most) = (tempfile::tempfile().map_err(failed)?, ALWAYS_EXPANDED_BYTES.max(size.saturating_mul(MAX_EXPANSION)));
-            match io::copy(&mut flate2::read::MultiGzDecoder::new(file).take(most), &mut io::BufWriter::with_capacity(1 << 20, &mut expanded)) {
+            let (mut expanded, most) =
+                (tempfile::tempfile().map_err(failed)?, ALWAYS_EXPANDED_BYTES.max(size.saturating_mul(MAX_EXPANSION)));
+            match io::copy(
+                &mut flate2::read::MultiGzDecoder::new(file).take(most),
+                &mut io::BufWriter::with_capacity(1 << 20, &mut expanded),
+            ) {
                 Ok(length) if length == most => return Err(ImportError::Bomb(path.into())),
-                Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => return Err(ImportError::Cut { path: path.into(), at: size as usize }),
+                Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => {
+                    return Err(ImportError::Cut { path: path.into(), at: size as usize });
+                }
                 copied => copied.map_err(failed)?,
             };
             file = expanded;
@@ -104,7 +110,9 @@ impl Document {
             Err(ImportError::Empty(self.source.path.clone()))
         } else if !is_object && self.text[start] != b'[' {
             foreign("it is not JSON")
-        } else if is_object && memchr::memmem::find(&self.text[..self.text.len().min(4096)], b"\"schemaVersion\"").is_some() {
+        } else if is_object
+            && memchr::memmem::find(&self.text[..self.text.len().min(4096)], b"\"schemaVersion\"").is_some()
+        {
             Ok(Dialect::Kineto)
         } else if !has("\"ph\"") && !has("\"traceEvents\"") {
             foreign("it has no trace events")

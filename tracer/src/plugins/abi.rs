@@ -7,10 +7,31 @@ pub const ENTRY_POINT: &[u8] = b"KinetoPlugin_register\0";
 
 /// By number, as Kineto spells them. The first is no type.
 pub const EVENT_TYPES: [&str; 25] = [
-    "invalid", "cpu_op", "user_annotation", "gpu_user_annotation", "gpu_memcpy", "gpu_memset", "kernel",
-    "external_correlation", "cuda_runtime", "cuda_driver", "cpu_instant_event", "python_function", "overhead",
-    "mtia_runtime", "mtia_ccp_events", "mtia_insight", "cuda_sync", "glow_runtime", "cuda_profiler_range", "hpu_op",
-    "xpu_runtime", "collective_comm", "gpu_pm_counter", "privateuse1_runtime", "privateuse1_driver",
+    "invalid",
+    "cpu_op",
+    "user_annotation",
+    "gpu_user_annotation",
+    "gpu_memcpy",
+    "gpu_memset",
+    "kernel",
+    "external_correlation",
+    "cuda_runtime",
+    "cuda_driver",
+    "cpu_instant_event",
+    "python_function",
+    "overhead",
+    "mtia_runtime",
+    "mtia_ccp_events",
+    "mtia_insight",
+    "cuda_sync",
+    "glow_runtime",
+    "cuda_profiler_range",
+    "hpu_op",
+    "xpu_runtime",
+    "collective_comm",
+    "gpu_pm_counter",
+    "privateuse1_runtime",
+    "privateuse1_driver",
 ];
 pub const FLOW_TYPES: [&str; 3] = ["invalid", "fwdbwd", "ac2g"];
 

@@ -86,7 +86,8 @@ fn drive(path: &Path, collector: &mut Collector) -> Result<(), String> {
     for (interface, mut plain, name) in profilers {
         collector.trace.plugin = name;
         let builder = builder(collector);
-        let mut process = abi::ProcessEvents { size: abi::ProcessEvents::SIZE, profiler: plain.profiler, builder: &builder };
+        let mut process =
+            abi::ProcessEvents { size: abi::ProcessEvents::SIZE, profiler: plain.profiler, builder: &builder };
         let processed = call("profilerProcessEvents", interface.process, &mut process);
         collector.flush();
         processed.and_then(|()| call("profilerDestroy", interface.destroy, &mut plain))?;

@@ -81,7 +81,10 @@ impl Plugins {
     }
 
     pub fn start(&mut self) {
-        self.running.iter().filter_map(|plugin| plugin.child.stdin.as_ref()).for_each(|mut stdin| _ = stdin.write_all(b"!"));
+        self.running
+            .iter()
+            .filter_map(|plugin| plugin.child.stdin.as_ref())
+            .for_each(|mut stdin| _ = stdin.write_all(b"!"));
         self.hear();
     }
 
@@ -122,8 +125,10 @@ impl Plugin {
         // In a group of its own, Ctrl-C does not end it before it has handed over its events.
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).spawn()?;
         let (outbox, messages) = mpsc::channel();
-        let lines = BufReader::new(child.stdout.take().expect("it is piped").take(MAX_BYTES)).lines().map_while(Result::ok);
-        let mut parsed = lines.filter(|line| line.len() <= MAX_MESSAGE_BYTES).filter_map(|line| serde_json::from_str(&line).ok());
+        let lines =
+            BufReader::new(child.stdout.take().expect("it is piped").take(MAX_BYTES)).lines().map_while(Result::ok);
+        let mut parsed =
+            lines.filter(|line| line.len() <= MAX_MESSAGE_BYTES).filter_map(|line| serde_json::from_str(&line).ok());
         let plugin = Self { path: path.to_owned(), child, messages };
         std::thread::Builder::new().spawn(move || parsed.try_for_each(|message| outbox.send(message).ok()))?;
         Ok(plugin)
@@ -162,7 +167,10 @@ pub fn become_user(library: &Path, user: Option<(u32, u32)>) -> io::Result<PathB
     // Capabilities that came with the tracer's own start are not the plugin's.
     if !rustix::process::geteuid().is_root() {
         let none = rustix::thread::CapabilitySet::empty();
-        rustix::thread::set_capabilities(None, rustix::thread::CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+        rustix::thread::set_capabilities(
+            None,
+            rustix::thread::CapabilitySets { effective: none, permitted: none, inheritable: none },
+        )?;
         rustix::thread::set_no_new_privs(true)?;
     }
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;

@@ -151,7 +151,8 @@ impl Group {
         self.sites.truncate(before);
         self.description.sites.truncate(before);
         let has_entry = spec.exit.is_some() && self.place(binary, function, &name, &spec.entry_only()).is_ok();
-        self.missing.push((name, if has_entry { format!("only its entry is probed: {error}") } else { error.to_string() }));
+        self.missing
+            .push((name, if has_entry { format!("only its entry is probed: {error}") } else { error.to_string() }));
     }
 
     fn place(&mut self, binary: &Binary, function: &Function, name: &str, spec: &Spec) -> Result<(), PlaceError> {
@@ -184,9 +185,8 @@ impl Group {
             return push(slid, Edge::Point, cost(slid), &spec.entry, filter, spec.memo);
         };
         let exits = || sites::exits(binary, function, ExitNeeds { result: !exit_fields.is_empty() });
-        let exits_are_cheaper = || {
-            slid.emulated && exits().is_ok_and(|exits| exits.iter().all(|exit| exit.site.emulated && exit.result))
-        };
+        let exits_are_cheaper =
+            || slid.emulated && exits().is_ok_and(|exits| exits.iter().all(|exit| exit.site.emulated && exit.result));
         if spec.return_probe
             && let Ok(site) = entry(true)
             && (site.emulated || !exits_are_cheaper())

@@ -55,7 +55,10 @@ impl Layout {
         let bytes = move |byte: u16, length: usize| record.get(byte.into()..)?.get(..length);
         self.fields.iter().map(move |&field| {
             match field {
-                Extract::Int { at, .. } | Extract::Text { at, .. } | Extract::Bytes { at, .. } | Extract::Array { at, .. }
+                Extract::Int { at, .. }
+                | Extract::Text { at, .. }
+                | Extract::Bytes { at, .. }
+                | Extract::Array { at, .. }
                     if failed & at.read != 0 =>
                 {
                     None

@@ -118,7 +118,8 @@ impl<R: Read> Frames<R> {
 
     fn body(&mut self, header: &Header) -> io::Result<Option<Frame>> {
         let end = Header::BYTES + header.stored as usize;
-        let stored = self.peek(end)?.get(Header::BYTES..end).filter(|bytes| crc32fast::hash(bytes) == header.stored_crc);
+        let stored =
+            self.peek(end)?.get(Header::BYTES..end).filter(|bytes| crc32fast::hash(bytes) == header.stored_crc);
         let content = stored.and_then(|stored| zstd::bulk::decompress(stored, header.expanded as usize).ok());
         self.at += if content.is_some() { end } else { 0 };
         Ok(content.map(|content| Frame { capture: header.capture, number: header.number, content }))

@@ -82,7 +82,8 @@ impl Stack<'_> {
         // a return probe lasts through its tail calls.
         let is_left = |open: &Open| {
             let is_replaced = || open.entry.site.edge == Edge::Entry || open.entry.site.function == function;
-            (1..STACK_BYTES).contains(&frame.wrapping_sub(open.frame)) || edge != Edge::Exit && is_own(open) && is_replaced()
+            (1..STACK_BYTES).contains(&frame.wrapping_sub(open.frame))
+                || edge != Edge::Exit && is_own(open) && is_replaced()
         };
         while self.thread.open.last().is_some_and(is_left) {
             self.close(self.thread.open.len() - 1, None, time, Ending::Unwound);
@@ -102,7 +103,8 @@ impl Stack<'_> {
                 }
             }
             Edge::Point => {
-                let call = Call { entry: event, exit: None, end: time, ending: Ending::NotProbed, track: self.thread.track };
+                let call =
+                    Call { entry: event, exit: None, end: time, ending: Ending::NotProbed, track: self.thread.track };
                 self.decode(attachment, |decoder, context| {
                     decoder.enter(&call.entry, context);
                     decoder.leave(call, context);

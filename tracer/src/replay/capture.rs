@@ -7,9 +7,9 @@ use foldhash::HashMap;
 
 use super::calls::{Attached, Calls};
 use super::{World, plugin};
+use crate::libraries;
 use crate::libraries::communicators::Identity;
 use crate::libraries::decode::Site;
-use crate::libraries;
 use crate::probe::{Description, Hit};
 use crate::recording::{Decoder, Entry, Frame, Record};
 use crate::timeline::snapshot::{Look, Snapshot};
@@ -119,7 +119,8 @@ impl CaptureReplay {
 
     #[inline]
     pub fn hit(&mut self, hit: &Hit, world: &mut World) {
-        let (Some(time), Some(attachment)) = (self.unix(hit.time, world), self.attachments.get_mut(&hit.attachment)) else {
+        let (Some(time), Some(attachment)) = (self.unix(hit.time, world), self.attachments.get_mut(&hit.attachment))
+        else {
             return;
         };
         world.output.builder.meta.events += 1;
@@ -132,7 +133,11 @@ impl CaptureReplay {
 
     /// A record that refers to something unknown is passed over.
     pub fn record(&mut self, record: &Record, world: &mut World) {
-        if record.is_definition() { self.define(record, world) } else { self.happen(record, world) };
+        if record.is_definition() {
+            self.define(record, world)
+        } else {
+            self.happen(record, world)
+        };
     }
 
     fn define(&mut self, record: &Record, world: &mut World) -> Option<()> {
@@ -171,7 +176,8 @@ impl CaptureReplay {
                     )),
                 }
                 let (process, set) = (*process, description.set.clone());
-                self.attachments.insert(*id, Attachment { process, set, on_since: None, paused_since: None, last_loss: None });
+                self.attachments
+                    .insert(*id, Attachment { process, set, on_since: None, paused_since: None, last_loss: None });
             }
             _ => {}
         }
@@ -198,13 +204,23 @@ impl CaptureReplay {
                 self.lose(attachment, (from, to), count, world);
             }
             Record::Gap { process, set, from, to, cause } => {
-                let (from, to, process) = (self.unix(*from, world)?, self.unix(*to, world)?, Some(self.process(*process)?));
-                world.output.builder.meta.gaps.push(Gap { process, set: set.clone(), from, to, cause: *cause, lost: 0 });
+                let (from, to, process) =
+                    (self.unix(*from, world)?, self.unix(*to, world)?, Some(self.process(*process)?));
+                world.output.builder.meta.gaps.push(Gap {
+                    process,
+                    set: set.clone(),
+                    from,
+                    to,
+                    cause: *cause,
+                    lost: 0,
+                });
             }
             &Record::Scheduling { process, time, run_queue_nanos, throttled_nanos } => {
                 let (time, process, output) = (self.unix(time, world)?, self.process(process)?, &mut world.output);
                 let track = output.builder.meta.track(process, TrackKind::Named("counters".into()));
-                for (name, nanos) in [(counters::RUN_QUEUE_DELAY, run_queue_nanos), (counters::CPU_THROTTLED, throttled_nanos)] {
+                for (name, nanos) in
+                    [(counters::RUN_QUEUE_DELAY, run_queue_nanos), (counters::CPU_THROTTLED, throttled_nanos)]
+                {
                     let (name, value) = (output.text(name), nanos.map(|nanos| Body::Counter(nanos as f64 / 1e6)));
                     value.into_iter().for_each(|value| output.push(Item::new(track, time, time, name, value)));
                 }
@@ -276,7 +292,14 @@ impl CaptureReplay {
             _ => {
                 let process = self.processes.get(&attachment.process).map(|calls| calls.process);
                 attachment.last_loss = Some(meta.gaps.len());
-                meta.gaps.push(Gap { process, set: Some(attachment.set.clone()), from, to, cause: GapCause::Lost, lost });
+                meta.gaps.push(Gap {
+                    process,
+                    set: Some(attachment.set.clone()),
+                    from,
+                    to,
+                    cause: GapCause::Lost,
+                    lost,
+                });
             }
         }
     }
@@ -286,7 +309,8 @@ pub fn look_at(process: ProcessId, time: UnixNanos, mut look: Look, world: &mut 
     let (meta, communicators) = (&mut world.output.builder.meta, &mut world.output.communicators);
     for comm in &mut look.nccl {
         let (address, id, rank, size) = (comm.address, Some(comm.id), comm.rank, comm.size);
-        let member = communicators.member(meta, process, Identity { library: CommLibrary::Nccl, address, id, rank, size });
+        let member =
+            communicators.member(meta, process, Identity { library: CommLibrary::Nccl, address, id, rank, size });
         communicators.of(member).is_unique |= !comm.counts.is_empty();
         comm.member = Some(member);
     }

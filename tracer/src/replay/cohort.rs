@@ -35,9 +35,12 @@ pub struct Life {
 /// When the last run of a job began: the latest moment at which a rank came after its namesake had gone.
 pub fn restart<'a>(lives: impl Iterator<Item = &'a Life>) -> Option<UnixNanos> {
     let mut ranks: BTreeMap<_, Vec<&Life>> = BTreeMap::new();
-    lives.filter(|life| life.last_call.is_some()).for_each(|life| ranks.entry(claim(&life.record)).or_default().push(life));
+    lives
+        .filter(|life| life.last_call.is_some())
+        .for_each(|life| ranks.entry(claim(&life.record)).or_default().push(life));
     let restarts = ranks.into_values().filter_map(|namesakes| {
-        let (gone, came) = (namesakes.iter().filter_map(|it| it.exited).min()?, namesakes.iter().filter_map(|it| it.first).max()?);
+        let (gone, came) =
+            (namesakes.iter().filter_map(|it| it.exited).min()?, namesakes.iter().filter_map(|it| it.first).max()?);
         (gone <= came).then_some(came)
     });
     restarts.max()
@@ -100,11 +103,17 @@ impl Census {
     pub fn left_out(&self, choice: &Choice) -> Result<(BTreeSet<Key>, Option<String>), NoSuchJob> {
         const MAX_NAMED: usize = 12;
         let jobs: BTreeSet<_> = self.lives.values().filter_map(Life::job).collect();
-        let others = |job: Option<&String>| jobs.iter().filter(|&&it| Some(it) != job).take(MAX_NAMED).map(|&it| it.clone()).collect::<Vec<_>>();
+        let others = |job: Option<&String>| {
+            jobs.iter().filter(|&&it| Some(it) != job).take(MAX_NAMED).map(|&it| it.clone()).collect::<Vec<_>>()
+        };
         let job = match choice {
             Choice::Job(job) if !jobs.contains(job) => return Err(NoSuchJob { job: job.clone(), known: others(None) }),
             Choice::Job(job) => Some(job),
-            _ => self.lives.values().max_by_key(|life| (life.exited.is_none() && life.last_call.is_some(), life.last_call, life.first)).and_then(Life::job),
+            _ => self
+                .lives
+                .values()
+                .max_by_key(|life| (life.exited.is_none() && life.last_call.is_some(), life.last_call, life.first))
+                .and_then(Life::job),
         };
         let restart = restart(self.lives.values().filter(|life| life.job() == job));
         let left_out = self.lives.iter().filter(|(_, life)| life.job() != job || life.ended_before(restart));

@@ -31,7 +31,8 @@ impl Drift {
         }
         let mut drift = Self::default();
         for members in teams.into_values().filter(|members| members.iter().any(|(_, own)| !own.is_empty())) {
-            let before = |own: &Vec<u64>| own.iter().zip(0..).map(|(seq, earlier)| seq.saturating_sub(earlier)).collect();
+            let before =
+                |own: &Vec<u64>| own.iter().zip(0..).map(|(seq, earlier)| seq.saturating_sub(earlier)).collect();
             let is_whole = meta[members[0].0].size == Some(members.len() as u32);
             drift.teams.push(Team { is_whole, transfers: members.iter().map(|(_, own)| before(own)).collect() });
             drift.members.extend(members.into_iter().map(|(id, own)| (id, (own, drift.teams.len() - 1))));

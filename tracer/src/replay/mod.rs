@@ -78,7 +78,11 @@ impl World {
 }
 
 /// The timeline so far, and what must still be done to its items.
-pub fn load(paths: &[PathBuf], choice: &Choice, tolerate_empty: impl Fn(&Path) -> bool) -> Result<(Builder, Drift), ReplayError> {
+pub fn load(
+    paths: &[PathBuf],
+    choice: &Choice,
+    tolerate_empty: impl Fn(&Path) -> bool,
+) -> Result<(Builder, Drift), ReplayError> {
     let failed = |path: &Path| {
         let path = path.to_owned();
         move |cause: ReadError| ReplayError::Read { path, cause }
@@ -98,7 +102,12 @@ pub fn load(paths: &[PathBuf], choice: &Choice, tolerate_empty: impl Fn(&Path) -
     let mut census = Census::default();
     for (_, _, path) in ordered.iter().filter(|_| *choice != Choice::All) {
         let mut frames = open(path)?;
-        while frames.next_frame().map_err(ReadError::from).map_err(failed(path))?.is_some_and(|frame| census.see(&frame, choice)) {}
+        while frames
+            .next_frame()
+            .map_err(ReadError::from)
+            .map_err(failed(path))?
+            .is_some_and(|frame| census.see(&frame, choice))
+        {}
     }
     let (left_out, note) = census.left_out(choice)?;
     note.into_iter().for_each(|note| world.output.builder.meta.warn(note));
@@ -107,11 +116,16 @@ pub fn load(paths: &[PathBuf], choice: &Choice, tolerate_empty: impl Fn(&Path) -
         let mut frames = open(path)?;
         while let Some(frame) = frames.next_frame().map_err(ReadError::from).map_err(failed(path))? {
             let left_out = left_out.range((frame.capture, 0)..=(frame.capture, u32::MAX)).map(|&(_, process)| process);
-            captures.entry(frame.capture).or_insert_with(|| (CaptureReplay::without(left_out.collect()), path)).0.frame(&frame, &mut world);
+            captures
+                .entry(frame.capture)
+                .or_insert_with(|| (CaptureReplay::without(left_out.collect()), path))
+                .0
+                .frame(&frame, &mut world);
             world.output.failure.take().map_or(Ok(()), Err)?;
         }
         if frames.skipped > 0 {
-            let warning = format!("{} is cut or damaged: {} bytes are in no whole frame", path.display(), frames.skipped);
+            let warning =
+                format!("{} is cut or damaged: {} bytes are in no whole frame", path.display(), frames.skipped);
             world.output.builder.meta.warn(warning);
         }
     }

@@ -57,7 +57,8 @@ impl Plugins {
             return;
         }
         let category = output.text(&event.category);
-        let body = if event.category == "cpu_instant_event" { Body::Instant { category } } else { Body::Span { category } };
+        let body =
+            if event.category == "cpu_instant_event" { Body::Instant { category } } else { Body::Span { category } };
         let mut item = Item::new(track, start, end, output.text(&event.name), body);
         for (key, value) in &event.metadata {
             let json = serde_json::from_str::<serde_json::Value>(value).map(|json| Value::Json(json.to_string()));

@@ -17,7 +17,8 @@ pub fn claim(record: &ProcessRecord) -> Option<Claim> {
 }
 
 pub fn assign(meta: &mut Metadata, records: &BTreeMap<ProcessId, ProcessRecord>) {
-    let by_pid: HashMap<(HostId, u32), ProcessId> = records.iter().map(|(&id, it)| ((meta[id].host, it.pid), id)).collect();
+    let by_pid: HashMap<(HostId, u32), ProcessId> =
+        records.iter().map(|(&id, it)| ((meta[id].host, it.pid), id)).collect();
     for (&id, record) in records {
         let parent = by_pid.get(&(meta[id].host, record.parent_pid)).copied();
         meta[id].parent = parent.filter(|&parent| parent != id && records[&parent].started <= record.started);
@@ -40,7 +41,10 @@ pub fn assign(meta: &mut Metadata, records: &BTreeMap<ProcessId, ProcessRecord>)
         let ranks: Vec<_> = match claim.filter(|_| !is_contested) {
             Some((_, rank, size)) if active.is_empty() => {
                 let idle = rivals.iter().copied().filter(|id| !launchers.contains(id) && !records[id].is_copy);
-                let is_probed = |id: ProcessId| !meta[id].observed.is_empty() || meta.snapshots.iter().any(|it| it.process == id && it.look.has_library);
+                let is_probed = |id: ProcessId| {
+                    !meta[id].observed.is_empty()
+                        || meta.snapshots.iter().any(|it| it.process == id && it.look.has_library)
+                };
                 let best = idle.min_by_key(|&id| (!is_probed(id), meta.ancestors(id).count()));
                 best.map(|id| (id, rank, size)).into_iter().collect()
             }
@@ -84,7 +88,8 @@ mod tests {
         let host = meta.add_host(Host::default());
         for (&(parent_pid, variable, is_copy, rank), pid) in processes.iter().zip(0..) {
             let process = meta.add_process(Process::new(host, pid.into(), "python"));
-            let environment = variable.split_once('=').map(|(key, value)| (key.into(), value.into())).into_iter().collect();
+            let environment =
+                variable.split_once('=').map(|(key, value)| (key.into(), value.into())).into_iter().collect();
             records.insert(process, ProcessRecord { pid, parent_pid, environment, is_copy, ..Default::default() });
             if rank.is_some() {
                 meta.add_member(Member::new(process, CommLibrary::Gloo, rank, Some(2)));

@@ -16,7 +16,8 @@ pub struct Job {
 impl Job {
     /// Eight ranks to a host, at the agent's two hits a collective.
     pub fn record(&self, host: u32, sink: &mut impl Sink) {
-        let clock = ClockReading { monotonic: MonotonicNanos(0), raw: RawNanos(0), wall: UnixNanos(1_800_000_000_000_000_000) };
+        let clock =
+            ClockReading { monotonic: MonotonicNanos(0), raw: RawNanos(0), wall: UnixNanos(1_800_000_000_000_000_000) };
         let [name, boot_id, kernel, arch, tracer] = [&format!("n{host}"), "boot", "", "", ""].map(String::from);
         sink.record(&Record::Host(HostRecord { name, boot_id, kernel, arch, tracer, clock, rolling: false }));
         let site = |name: &str, role: &str, fields: &[&str]| {
@@ -26,13 +27,22 @@ impl Job {
         let fields = ["count", "dtype", "stream", "op", "hash", "rank", "size", "comm", "seq"];
         let sites = vec![site("ncclAllReduce", "allreduce", &fields), site("ncclLaunchKernel", "launch", &["comm"])];
         let facts = [("unique_hashes".into(), 1)].into();
-        let description = Description { library: "nccl".into(), set: "nccl".into(), sites, facts, ..Description::default() };
+        let description =
+            Description { library: "nccl".into(), set: "nccl".into(), sites, facts, ..Description::default() };
         sink.record(&Record::Probes { id: 0, description: Arc::new(description) });
         let ranks = host * 8..self.ranks.min(host * 8 + 8);
         for id in ranks.clone() {
-            let environment = [("RANK", id), ("WORLD_SIZE", self.ranks)].map(|(key, value)| (key.into(), value.to_string())).into();
+            let environment =
+                [("RANK", id), ("WORLD_SIZE", self.ranks)].map(|(key, value)| (key.into(), value.to_string())).into();
             let labels = [("job".into(), format!("made-up-{}", self.ranks))].into();
-            sink.record(&Record::Process(ProcessRecord { id, pid: 100 + id, inner_pid: 100 + id, environment, labels, ..ProcessRecord::default() }));
+            sink.record(&Record::Process(ProcessRecord {
+                id,
+                pid: 100 + id,
+                inner_pid: 100 + id,
+                environment,
+                labels,
+                ..ProcessRecord::default()
+            }));
             sink.record(&Record::Attach { id, process: id, probes: 0 });
             sink.record(&Record::On { attachment: id, time: MonotonicNanos(0) });
         }
@@ -40,10 +50,24 @@ impl Job {
             for rank in ranks.clone() {
                 let jitter = (seq * 1024 + u64::from(rank)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48;
                 let time = seq * STEP_NANOS + jitter + if rank + 1 == self.ranks { 2_000_000 } else { 0 };
-                let values = [1024 + seq % 7, 7, 0x5000, 0, 0xfeed, rank.into(), self.ranks.into(), 0x9000, seq].map(Value::Int);
-                let hit = Hit { attachment: rank, site: 0, tid: 100 + rank, time: MonotonicNanos(time), frame: 0x7000, values: &values };
+                let values =
+                    [1024 + seq % 7, 7, 0x5000, 0, 0xfeed, rank.into(), self.ranks.into(), 0x9000, seq].map(Value::Int);
+                let hit = Hit {
+                    attachment: rank,
+                    site: 0,
+                    tid: 100 + rank,
+                    time: MonotonicNanos(time),
+                    frame: 0x7000,
+                    values: &values,
+                };
                 sink.hit(&hit);
-                sink.hit(&Hit { site: 1, time: MonotonicNanos(time + 3000 + jitter % 512), frame: 0x6000, values: &values[7..8], ..hit });
+                sink.hit(&Hit {
+                    site: 1,
+                    time: MonotonicNanos(time + 3000 + jitter % 512),
+                    frame: 0x6000,
+                    values: &values[7..8],
+                    ..hit
+                });
             }
             sink.tick(MonotonicNanos(seq * STEP_NANOS));
         }
@@ -67,7 +91,8 @@ mod tests {
     fn replay(bytes: &[u8]) -> Option<Outcome> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
-        let timeline = crate::replay::load(&[file.path().into()], &Default::default(), |_| false).ok()?.0.finish().unwrap();
+        let timeline =
+            crate::replay::load(&[file.path().into()], &Default::default(), |_| false).ok()?.0.finish().unwrap();
         let calls = timeline.items().map(Result::unwrap).filter_map(|item| {
             let Body::Collective(call) = item.body else { return None };
             Some((item.start, timeline.meta[call.member?].rank, call.elements_in, call.seq))
@@ -83,13 +108,21 @@ mod tests {
         writer.finish().unwrap();
         let bytes = std::fs::read(file).unwrap();
         let outcome = replay(&bytes).unwrap();
-        assert!(outcome.0.len() == 600 && !outcome.1 && outcome.0.iter().all(|call| call.2 == Some(1024 + call.3.unwrap() % 7)));
+        assert!(
+            outcome.0.len() == 600
+                && !outcome.1
+                && outcome.0.iter().all(|call| call.2 == Some(1024 + call.3.unwrap() % 7))
+        );
         (bytes, outcome)
     });
 
     /// A number may go missing at the edge of a gap, and is never another.
     fn are_true(calls: &Outcome) -> bool {
-        calls.0.iter().all(|call| WHOLE.1.0.iter().any(|real| (real.0, real.1, real.2) == (call.0, call.1, call.2) && call.3.is_none_or(|_| call.3 == real.3)))
+        calls.0.iter().all(|call| {
+            WHOLE.1.0.iter().any(|real| {
+                (real.0, real.1, real.2) == (call.0, call.1, call.2) && call.3.is_none_or(|_| call.3 == real.3)
+            })
+        })
     }
 
     proptest! {

@@ -93,7 +93,10 @@ fn has_distinct_ranks(candidates: &[Candidate]) -> bool {
     ranks.windows(2).all(|pair| pair[0] != pair[1])
 }
 
-fn connected<'a>(all: &[Candidate<'a>], joins: impl Fn(&Candidate<'a>, &Candidate<'a>) -> bool) -> Vec<Vec<Candidate<'a>>> {
+fn connected<'a>(
+    all: &[Candidate<'a>],
+    joins: impl Fn(&Candidate<'a>, &Candidate<'a>) -> bool,
+) -> Vec<Vec<Candidate<'a>>> {
     let (mut left, mut sets) = (all.to_vec(), Vec::new());
     while !left.is_empty() {
         let (mut set, mut next) = (vec![left.remove(0)], 0);
@@ -142,7 +145,8 @@ impl Candidate<'_> {
             }
         }
         let host = |it: &Self| it.meta[it.meta[it.id].process].host;
-        let could_meet = if host(self) == host(other) { least <= 0 && 0 <= most } else { least <= most.saturating_add(DRIFT_NANOS) };
+        let could_meet =
+            if host(self) == host(other) { least <= 0 && 0 <= most } else { least <= most.saturating_add(DRIFT_NANOS) };
         could_meet.then_some(count)
     }
 }
@@ -161,7 +165,10 @@ mod tests {
             let process = meta.add_process(Process::new(host, 1, "rank"));
             let member = Member::new(process, CommLibrary::Ucc, Some(rank), Some(2));
             let sample = Sample { kind: CollectiveKind::Barrier, start: UnixNanos(start), end: UnixNanos(end) };
-            evidence.insert(meta.add_member(member), Evidence { id: Some(7), samples: [(0, sample)].into(), ..Default::default() });
+            evidence.insert(
+                meta.add_member(member),
+                Evidence { id: Some(7), samples: [(0, sample)].into(), ..Default::default() },
+            );
         }
         name(&mut meta, &evidence);
         assert_eq!(meta.warnings.is_empty(), meta.members.iter().all(|member| member.communicator.is_some()));

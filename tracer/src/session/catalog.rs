@@ -47,7 +47,11 @@ pub fn analyse(file: &File, shown: &Path, wanted: &Wanted) -> Result<Vec<Group>,
 }
 
 pub fn unreadable(mapped: &MappedFile, cause: &io::Error) -> String {
-    let fix = if cause.kind() == io::ErrorKind::PermissionDenied { "; run with sudo, or grant CAP_CHECKPOINT_RESTORE" } else { "" };
+    let fix = if cause.kind() == io::ErrorKind::PermissionDenied {
+        "; run with sudo, or grant CAP_CHECKPOINT_RESTORE"
+    } else {
+        ""
+    };
     format!("{} cannot be opened, so it is not probed: {cause}{fix}", mapped.path.display())
 }
 
@@ -74,7 +78,9 @@ impl Catalog {
         for mapped in maps::files_with_code(&process.regions()?) {
             match files::candidates(process, &mapped).next() {
                 Some(Ok(file)) => survey.groups.extend(self.groups(&file, &mapped.path, return_probes).iter().cloned()),
-                Some(Err(cause)) if cause.kind() != io::ErrorKind::Other => survey.unreadable.push(unreadable(&mapped, &cause)),
+                Some(Err(cause)) if cause.kind() != io::ErrorKind::Other => {
+                    survey.unreadable.push(unreadable(&mapped, &cause))
+                }
                 _ => {}
             }
         }

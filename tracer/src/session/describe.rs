@@ -33,10 +33,21 @@ pub fn process(id: u32, process: &Process) -> Option<ProcessRecord> {
     let labels = labels::labels(&environment, &process.text("cgroup").unwrap_or_default());
     environment.retain(|variable, _| labels::is_recorded(variable));
     let program = |process: &Process| fs::metadata(process.path("exe")).ok().map(|file| (file.dev(), file.ino()));
-    let is_copy = Process::open(stat.ppid as u32)
-        .is_ok_and(|parent| program(&parent) == program(process) && parent.environment(labels::is_recorded) == environment);
+    let is_copy = Process::open(stat.ppid as u32).is_ok_and(|parent| {
+        program(&parent) == program(process) && parent.environment(labels::is_recorded) == environment
+    });
     let &Process { pid, inner_pid, started, .. } = process;
-    Some(ProcessRecord { id, pid, inner_pid, parent_pid: stat.ppid as u32, started, name: stat.comm, environment, is_copy, labels })
+    Some(ProcessRecord {
+        id,
+        pid,
+        inner_pid,
+        parent_pid: stat.ppid as u32,
+        started,
+        name: stat.comm,
+        environment,
+        is_copy,
+        labels,
+    })
 }
 
 /// A thread that a probe has reported by its ids in its own pid namespace and in the initial one.
@@ -44,7 +55,10 @@ pub fn thread(id: u32, process: &Process, tid: u32, root_tid: u32) -> Record {
     let outer_tid = match Namespace::own() {
         Some(own) if own == process.namespace => Some(tid),
         Some(own) if own.is_initial() => Some(root_tid),
-        _ => process.threads().into_iter().find(|&outer| process.thread_status(outer).and_then(|it| it.inner_id()) == Some(tid)),
+        _ => process
+            .threads()
+            .into_iter()
+            .find(|&outer| process.thread_status(outer).and_then(|it| it.inner_id()) == Some(tid)),
     };
     let name = outer_tid.and_then(|outer| process.text(format!("task/{outer}/comm")));
     Record::Thread { process: id, tid, outer_tid, name: name.map(|name| name.trim_end().into()) }
@@ -62,7 +76,8 @@ pub fn scheduling(id: u32, process: &Process) -> Record {
         };
         // A limit may be set on any cgroup above.
         let totals = Path::new(path).ancestors().filter_map(|path| {
-            let text = fs::read_to_string(Path::new("/sys/fs/cgroup").join(controllers).join(path).join("cpu.stat")).ok()?;
+            let text =
+                fs::read_to_string(Path::new("/sys/fs/cgroup").join(controllers).join(path).join("cpu.stat")).ok()?;
             text.lines().find_map(|line| line.strip_prefix(key)?.parse::<u64>().ok())
         });
         totals.max().filter(|&total| total > 0).map(|total| total.saturating_mul(unit))

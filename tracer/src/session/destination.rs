@@ -30,7 +30,11 @@ impl Destination {
     /// Fails unless all that it names can be written. It makes a folder that was asked for, and nothing else.
     pub fn new(path: &Path) -> Result<Self, DestinationError> {
         if path == Path::new("-") {
-            return if io::stdout().is_terminal() { Err(DestinationError::Terminal) } else { Ok(Self { recording: None, trace: None }) };
+            return if io::stdout().is_terminal() {
+                Err(DestinationError::Terminal)
+            } else {
+                Ok(Self { recording: None, trace: None })
+            };
         }
         let (recording, trace) = match Format::from_path(path) {
             _ if path.as_os_str().as_encoded_bytes().ends_with(b"/") || path.is_dir() => {
@@ -38,7 +42,9 @@ impl Destination {
                 (path.join(unique_name()), None)
             }
             Some(_) => (split(path).0.with_added_extension("trec"), Some(path.to_owned())),
-            None if path.extension().is_some_and(|it| it == "trec") || path.exists() && !path.is_file() => (path.to_owned(), None),
+            None if path.extension().is_some_and(|it| it == "trec") || path.exists() && !path.is_file() => {
+                (path.to_owned(), None)
+            }
             None => return Err(DestinationError::UnknownFormat(path.to_owned())),
         };
         trace.iter().chain([&recording]).try_for_each(|path| Output::check(path))?;

@@ -38,7 +38,10 @@ impl Held {
         let program = find_program(&command[0]).ok_or_else(|| LaunchError::NotFound(command[0].clone().into()))?;
         let (inherited, gate) = io::pipe()?;
         fcntl_setfd(&inherited, FdFlags::empty()).map_err(io::Error::from)?;
-        let child = Command::new("/proc/self/exe").args([HOLD, &inherited.as_raw_fd().to_string(), "--"]).args(command).spawn()?;
+        let child = Command::new("/proc/self/exe")
+            .args([HOLD, &inherited.as_raw_fd().to_string(), "--"])
+            .args(command)
+            .spawn()?;
         Ok(Self { child, gate, program })
     }
 
@@ -89,14 +92,16 @@ pub fn run_as(command: &mut Command, uid: u32, gid: u32) -> &mut Command {
     // SAFETY: the closure makes three system calls, on data that is ready.
     unsafe {
         command.pre_exec(move || {
-            let failed = libc::setgroups(groups.len(), groups.as_ptr()) != 0 || libc::setgid(gid) != 0 || libc::setuid(uid) != 0;
+            let failed =
+                libc::setgroups(groups.len(), groups.as_ptr()) != 0 || libc::setgid(gid) != 0 || libc::setuid(uid) != 0;
             if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
         })
     }
 }
 
 fn find_program(name: &OsStr) -> Option<PathBuf> {
-    let is_program = |path: &PathBuf| path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
+    let is_program =
+        |path: &PathBuf| path.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0);
     if name.as_bytes().contains(&b'/') {
         return Some(name.into()).filter(is_program);
     }

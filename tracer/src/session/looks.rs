@@ -24,7 +24,9 @@ impl Looks {
     /// which get their numbers from `new_id`.
     pub fn ask(&mut self, known: &[(u32, Arc<Process>)], mut new_id: impl FnMut() -> u32) -> Vec<Record> {
         let roots: Vec<_> = known.iter().map(|(_, process)| process.pid).collect();
-        let is_new = |observers: &[(u32, Observer)], pid| observers.iter().all(|(_, it)| it.process.pid != pid || it.process.has_exited());
+        let is_new = |observers: &[(u32, Observer)], pid| {
+            observers.iter().all(|(_, it)| it.process.pid != pid || it.process.has_exited())
+        };
         let mut records = Vec::new();
         for (id, process) in known {
             if is_new(&self.observers, process.pid) {

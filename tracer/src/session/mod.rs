@@ -101,12 +101,30 @@ pub struct Session<S> {
 }
 
 impl<S: Sink + 'static> Session<S> {
-    pub fn start(loaded: Loaded, sink: S, host: HostRecord, catalog: Catalog, family: Family, settings: Settings) -> Result<Self, CaptureError> {
+    pub fn start(
+        loaded: Loaded,
+        sink: S,
+        host: HostRecord,
+        catalog: Catalog,
+        family: Family,
+        settings: Settings,
+    ) -> Result<Self, CaptureError> {
         let capture = Capture::start(loaded, Screen::new(sink, settings.window))?;
         capture.record(Record::Host(host));
         let (now, (processes, seen, symbolizer)) = (clock::now(), Default::default());
         let placer = Placer::new(capture, catalog, settings);
-        Ok(Self { placer, family, processes, seen, symbolizer, ids: 0, began: now, polled: now, second: (now, 0), scheduled: now })
+        Ok(Self {
+            placer,
+            family,
+            processes,
+            seen,
+            symbolizer,
+            ids: 0,
+            began: now,
+            polled: now,
+            second: (now, 0),
+            scheduled: now,
+        })
     }
 
     pub fn add(&mut self, process: Process) -> Result<(), CaptureError> {
@@ -124,7 +142,11 @@ impl<S: Sink + 'static> Session<S> {
         })
     }
 
-    fn admit(&mut self, process: Process, probe: impl FnOnce(&mut Placer<S>, &mut Traced) -> Result<(), CaptureError>) -> Result<(), CaptureError> {
+    fn admit(
+        &mut self,
+        process: Process,
+        probe: impl FnOnce(&mut Placer<S>, &mut Traced) -> Result<(), CaptureError>,
+    ) -> Result<(), CaptureError> {
         self.ids += 1;
         let Some(mut traced) = Traced::new(self.ids, process, &self.placer.settings) else { return Ok(()) };
         if !self.placer.settings.is_picky {
@@ -219,7 +241,9 @@ impl<S: Sink + 'static> Session<S> {
 
     fn judge(&mut self, share: f64) {
         if share > NOTABLE_SHARE && self.placer.settings.max_overhead.is_none() {
-            self.warn("the default probes take more than 2% of a thread's time; --max-overhead holds them to a share".into());
+            self.warn(
+                "the default probes take more than 2% of a thread's time; --max-overhead holds them to a share".into(),
+            );
         }
     }
 
@@ -229,7 +253,8 @@ impl<S: Sink + 'static> Session<S> {
         let mut warnings = Vec::new();
         for traced in self.processes.iter_mut().filter(|_| settings.is_live) {
             let mut attachments = std::mem::take(&mut traced.attachments);
-            let (wanted, mut unwanted): (Vec<_>, Vec<_>) = attachments.iter_mut().partition(|it| traced.may_run(it, settings));
+            let (wanted, mut unwanted): (Vec<_>, Vec<_>) =
+                attachments.iter_mut().partition(|it| traced.may_run(it, settings));
             if unwanted.iter().any(|it| it.is_on && traced.is_over_budget(it, settings)) {
                 let share = settings.share().unwrap_or(1.0) * 100.0;
                 let option = if settings.sampling.is_some() { "max_overhead" } else { "--max-overhead" };
@@ -335,7 +360,10 @@ impl<S: Sink + 'static> Session<S> {
 
     pub fn finish(self) -> (S, Vec<Seen>, Closing) {
         self.record(Record::Clock(clock::reading()));
-        self.record(Record::End { time: clock::now(), overhead: self.seen.iter().map(|it| it.overhead).reduce(f64::max) });
+        self.record(Record::End {
+            time: clock::now(),
+            overhead: self.seen.iter().map(|it| it.overhead).reduce(f64::max),
+        });
         let (screen, closing) = self.placer.capture.finish();
         (screen.sink, self.seen, closing)
     }

@@ -62,7 +62,13 @@ impl<S: Sink + 'static> Placer<S> {
         failure.filter(|_| !traced.process.has_exited()).map_or(Ok(()), Err)
     }
 
-    fn probe_mapped(&mut self, traced: &mut Traced, mapped: &MappedFile, return_probes: bool, late: Lateness) -> Result<(), CaptureError> {
+    fn probe_mapped(
+        &mut self,
+        traced: &mut Traced,
+        mapped: &MappedFile,
+        return_probes: bool,
+        late: Lateness,
+    ) -> Result<(), CaptureError> {
         let (process, mut problem) = (traced.process.clone(), None);
         for candidate in files::candidates(&process, mapped) {
             let (file, version) = match candidate.and_then(|file| Version::of(&file).map(|version| (file, version))) {
@@ -106,7 +112,9 @@ impl<S: Sink + 'static> Placer<S> {
 
     /// The groups that were waiting for another library to be there.
     fn probe_companions(&mut self, traced: &mut Traced, late: Lateness) -> Result<(), CaptureError> {
-        let is_due = |(_, group): &mut (_, Arc<Group>)| catalog::is_of_use(group, traced.attachments.iter().map(|it| &*it.group));
+        let is_due = |(_, group): &mut (_, Arc<Group>)| {
+            catalog::is_of_use(group, traced.attachments.iter().map(|it| &*it.group))
+        };
         for (file, group) in traced.companions.extract_if(.., is_due).collect::<Vec<_>>() {
             let attachment = self.place_one(traced, &file, &group)?;
             self.announce(traced, attachment, late);
@@ -143,7 +151,14 @@ impl<S: Sink + 'static> Placer<S> {
         }
     }
 
-    fn adopt(&mut self, traced: &mut Traced, (version, file): (Version, Arc<File>), groups: &Groups, placed: Vec<Attachment>, late: Lateness) {
+    fn adopt(
+        &mut self,
+        traced: &mut Traced,
+        (version, file): (Version, Arc<File>),
+        groups: &Groups,
+        placed: Vec<Attachment>,
+        late: Lateness,
+    ) {
         traced.probed.extend((!groups.is_empty()).then_some(version));
         for group in groups.iter() {
             let path = &group.description.path;
@@ -152,7 +167,11 @@ impl<S: Sink + 'static> Placer<S> {
                 && group.warnings.is_empty()
                 && group.only_beside.is_none()
             {
-                let more = if rest.is_empty() { String::new() } else { format!("; `tracer probes` lists {} more", rest.len()) };
+                let more = if rest.is_empty() {
+                    String::new()
+                } else {
+                    format!("; `tracer probes` lists {} more", rest.len())
+                };
                 self.warn(format!("{path}: {name} is not fully traced ({why}){more}"));
             }
         }

@@ -16,7 +16,9 @@ pub enum PreflightError {
     Nothing { what: String, fix: String },
     #[error("{0}")]
     TooMany(String),
-    #[error("{0} needs the `torch` probes, and no target has them\n  Trace a PyTorch process, or give --duration instead.")]
+    #[error(
+        "{0} needs the `torch` probes, and no target has them\n  Trace a PyTorch process, or give --duration instead."
+    )]
     NeedsTorch(&'static str),
 }
 
@@ -36,11 +38,19 @@ pub fn check_size(catalog: &Catalog, surveys: &[Survey]) -> Result<(), Preflight
 }
 
 pub fn has_set(surveys: &[Survey], set: &str) -> bool {
-    surveys.iter().flat_map(|survey| &survey.groups).any(|group| group.description.set == set && !group.sites.is_empty())
+    surveys
+        .iter()
+        .flat_map(|survey| &survey.groups)
+        .any(|group| group.description.set == set && !group.sites.is_empty())
 }
 
 /// Fails if no process has anything to probe, and else gives warnings on what was asked for and is not there.
-pub fn check_found(catalog: &Catalog, processes: &[Process], surveys: &[Survey], family: &Family) -> Result<Vec<String>, PreflightError> {
+pub fn check_found(
+    catalog: &Catalog,
+    processes: &[Process],
+    surveys: &[Survey],
+    family: &Family,
+) -> Result<Vec<String>, PreflightError> {
     let wanted = &catalog.wanted;
     let is_empty = |survey: &Survey| survey.groups.iter().all(|group| group.sites.is_empty());
     if !surveys.iter().all(is_empty) {

@@ -20,6 +20,7 @@ use crate::libraries::Wanted;
 use crate::output::OutputError;
 use crate::plugins::{self, PluginError, Plugins};
 use crate::recording::Writer;
+use crate::snapshot;
 use crate::target::family::Family;
 use crate::target::files::open_regular;
 use crate::target::process::Process;
@@ -62,16 +63,25 @@ pub struct Plan {
     pub plugins: Option<plugins::Options>,
     /// Look at the processes at the start and at the end.
     pub looks: bool,
-    /// Having nothing to probe is no failure.
-    pub may_be_empty: bool,
+    /// It is made for its looks: the duration is the time between them, and having nothing to probe is no failure.
+    pub is_still: bool,
 }
 
 /// What a capture tells its user as it goes.
 pub enum News<'a> {
     Warning(String),
     Waiting(Duration),
-    Live { processes: usize, probes: usize, sets: Vec<&'a str>, backend: Backend },
-    Progress { elapsed: Duration, totals: Totals, bytes: u64 },
+    Live {
+        processes: usize,
+        probes: usize,
+        sets: Vec<&'a str>,
+        backend: Backend,
+    },
+    Progress {
+        elapsed: Duration,
+        totals: Totals,
+        bytes: u64,
+    },
     /// Every window of the job's profiler so far is in the recording.
     WindowClosed,
 }
@@ -95,12 +105,22 @@ impl Recorded {
     }
 }
 
-pub fn record(subject: Subject, plan: Plan, destination: &Destination, tell: impl FnMut(News)) -> Result<Recorded, RecordError> {
+pub fn record(
+    subject: Subject,
+    plan: Plan,
+    destination: &Destination,
+    tell: impl FnMut(News),
+) -> Result<Recorded, RecordError> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(capture(subject, plan, destination, tell))
 }
 
-async fn capture(subject: Subject, plan: Plan, destination: &Destination, mut tell: impl FnMut(News)) -> Result<Recorded, RecordError> {
+async fn capture(
+    subject: Subject,
+    plan: Plan,
+    destination: &Destination,
+    mut tell: impl FnMut(News),
+) -> Result<Recorded, RecordError> {
     let mut stops = Stops::new()?;
     let (mut recorder, held) = Recorder::prepare(subject, &plan, destination, &mut stops, &mut tell).await?;
     recorder.session.go_live();
@@ -114,8 +134,12 @@ async fn capture(subject: Subject, plan: Plan, destination: &Destination, mut te
     if plan.looks {
         recorder.session.look(&mut recorder.looks, |_| true);
     }
+    let mut since = began;
     while recorder.tick(began, &mut tell) {
-        let left = plan.duration.map_or(TICK, |duration| duration.saturating_sub(began.elapsed()));
+        if plan.is_still && !recorder.looks.is_idle() && began.elapsed() < snapshot::PATIENCE {
+            since = Instant::now();
+        }
+        let left = plan.duration.map_or(TICK, |duration| duration.saturating_sub(since.elapsed()));
         if left.is_zero() || command.as_mut().is_some_and(|child| !matches!(child.try_wait(), Ok(None))) {
             break;
         }
@@ -134,7 +158,8 @@ async fn capture(subject: Subject, plan: Plan, destination: &Destination, mut te
 
 fn is_in_foreground() -> bool {
     let stat = std::fs::read("/proc/self/stat").ok();
-    stat.and_then(|stat| <procfs::process::Stat as procfs::FromRead>::from_read(&stat[..]).ok()).is_some_and(|stat| stat.tpgid == stat.pgrp)
+    stat.and_then(|stat| <procfs::process::Stat as procfs::FromRead>::from_read(&stat[..]).ok())
+        .is_some_and(|stat| stat.tpgid == stat.pgrp)
 }
 
 /// The signals that end a capture.
@@ -189,7 +214,8 @@ impl Recorder {
         let loaded = Loaded::new(capture::Options { ring_bytes: plan.ring_bytes, idle_wait: TICK, empty_programs })?;
         let backend = loaded.backend();
         let mut catalog = Catalog::new(Wanted { many_probes: backend == Backend::Multi, ..plan.wanted.clone() });
-        let warnings = if held.is_none() { check(&mut catalog, &processes, &selector, &family, plan)? } else { Vec::new() };
+        let warnings =
+            if held.is_none() { check(&mut catalog, &processes, &selector, &family, plan)? } else { Vec::new() };
         let mut plugins = plan.plugins.as_ref().map(Plugins::load).transpose()?;
         if let Some(wait) = plan.start_at.and_then(|time| time.duration_since(SystemTime::now()).ok()) {
             tell(News::Waiting(wait));
@@ -202,7 +228,8 @@ impl Recorder {
         let paths = held.as_ref().map(Held::files);
         for process in processes {
             match &paths {
-                Some(paths) => session.add_held(process, paths.iter().filter_map(|it| Some((open_regular(it).ok()?, &**it))).collect()),
+                Some(paths) => session
+                    .add_held(process, paths.iter().filter_map(|it| Some((open_regular(it).ok()?, &**it))).collect()),
                 None => session.add(process),
             }?;
         }
@@ -228,7 +255,13 @@ impl Recorder {
         !is_done && !self.session.processes.is_empty()
     }
 
-    fn finish(mut self, began: Instant, plan: &Plan, destination: &Destination, tell: &mut impl FnMut(News)) -> Recorded {
+    fn finish(
+        mut self,
+        began: Instant,
+        plan: &Plan,
+        destination: &Destination,
+        tell: &mut impl FnMut(News),
+    ) -> Recorded {
         self.session.stop();
         let (elapsed, totals) = (began.elapsed(), self.session.totals());
         if plan.looks {
@@ -237,7 +270,7 @@ impl Recorder {
         let (traces, warnings) = self.plugins.map(Plugins::finish).unwrap_or_default();
         traces.into_iter().chain(self.looks.wait()).for_each(|record| self.session.record(record));
         warnings.into_iter().for_each(|warning| self.session.warn(warning));
-        if self.session.seen.is_empty() && !plan.may_be_empty {
+        if self.session.seen.is_empty() && !plan.is_still {
             self.session.warn("nothing to probe turned up while tracing".into());
         }
         self.session.take_news().into_iter().for_each(|warning| tell(News::Warning(warning)));
@@ -247,16 +280,24 @@ impl Recorder {
     }
 }
 
-fn check(catalog: &mut Catalog, processes: &[Process], selector: &Selector, family: &Family, plan: &Plan) -> Result<Vec<String>, PreflightError> {
+fn check(
+    catalog: &mut Catalog,
+    processes: &[Process],
+    selector: &Selector,
+    family: &Family,
+    plan: &Plan,
+) -> Result<Vec<String>, PreflightError> {
     let surveys = preflight::survey(catalog, processes)?;
     preflight::check_size(catalog, &surveys)?;
     let warnings = match preflight::check_found(catalog, processes, &surveys, family) {
-        Err(_) if plan.may_be_empty || matches!(selector, Selector::Trees(_)) => return Ok(Vec::new()),
+        Err(_) if plan.is_still || matches!(selector, Selector::Trees(_)) => return Ok(Vec::new()),
         found => found?,
     };
     match plan.window {
         Window::Steps(_) if !preflight::has_set(&surveys, "torch") => Err(PreflightError::NeedsTorch("--steps")),
-        Window::Profiler if !preflight::has_set(&surveys, "torch") => Err(PreflightError::NeedsTorch("--follow-profiler")),
+        Window::Profiler if !preflight::has_set(&surveys, "torch") => {
+            Err(PreflightError::NeedsTorch("--follow-profiler"))
+        }
         _ => Ok(warnings),
     }
 }

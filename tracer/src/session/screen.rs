@@ -57,7 +57,16 @@ pub struct Screen<S> {
 impl<S: Sink> Screen<S> {
     pub fn new(sink: S, window: Window) -> Self {
         let (unnamed, probes, attachments, processes) = Default::default();
-        Self { sink, unnamed, windows_closed: 0, window, is_needed: window != Window::Always, probes, attachments, processes }
+        Self {
+            sink,
+            unnamed,
+            windows_closed: 0,
+            window,
+            is_needed: window != Window::Always,
+            probes,
+            attachments,
+            processes,
+        }
     }
 
     /// Whether every process that takes steps has taken those that were asked for.
@@ -86,7 +95,8 @@ impl<S: Sink> Screen<S> {
     fn inspect(&mut self, hit: &Hit) {
         let Some(&Attached { process, ref description, .. }) = self.attachments.get(&hit.attachment) else { return };
         let Some(site) = description.sites.get(hit.site as usize) else { return };
-        let (watched, mut values) = (self.processes.entry(process).or_default(), SmallVec::<[Value; 24]>::from(hit.values));
+        let (watched, mut values) =
+            (self.processes.entry(process).or_default(), SmallVec::<[Value; 24]>::from(hit.values));
         let mut cue = None;
         match (&*description.set, hit.values) {
             ("torch", _) => cue = watched.cues.see(site, hit),
@@ -120,19 +130,24 @@ impl<S: Sink> Sink for Screen<S> {
     fn record(&mut self, record: &Record) {
         let about = match *record {
             Record::Probes { id, ref description } => {
-                self.is_needed |= description.set == "cuda" || description.sites.iter().any(|site| site.name.starts_with("Hccl"));
+                self.is_needed |=
+                    description.set == "cuda" || description.sites.iter().any(|site| site.name.starts_with("Hccl"));
                 self.probes.insert(id, description.clone());
                 None
             }
             Record::Attach { id, process, probes } => {
-                let attached = |description: &Arc<Description>| (id, Attached { process, description: description.clone(), is_on: false });
+                let attached = |description: &Arc<Description>| {
+                    (id, Attached { process, description: description.clone(), is_on: false })
+                };
                 self.attachments.extend(self.probes.get(&probes).map(attached));
                 None
             }
-            Record::On { attachment, .. } | Record::Off { attachment, .. } => self.attachments.get_mut(&attachment).map(|it| {
-                it.is_on = matches!(record, Record::On { .. });
-                it.process
-            }),
+            Record::On { attachment, .. } | Record::Off { attachment, .. } => {
+                self.attachments.get_mut(&attachment).map(|it| {
+                    it.is_on = matches!(record, Record::On { .. });
+                    it.process
+                })
+            }
             Record::Loss { attachment, .. } => self.attachments.get(&attachment).map(|it| it.process),
             Record::Gap { process, .. } | Record::Scheduling { process, .. } => Some(process),
             Record::Exit { process, .. } => {

@@ -28,13 +28,14 @@ pub fn take(
     if may_probe && Loaded::new(trial).is_ok() {
         let wanted = Wanted { sets: ["nccl", "ucc", "acl", "torch", "sync"].into(), lean: true, ..Wanted::default() };
         let (duration, ring_bytes) = (Some(interval), RING_BYTES);
-        let plan = Plan { wanted, duration, start_at, ring_bytes, looks: true, may_be_empty: true, ..Plan::default() };
+        let plan = Plan { wanted, duration, start_at, ring_bytes, looks: true, is_still: true, ..Plan::default() };
         let recorded = recorder::record(Subject::Running(selector), plan, destination, |_| {})?;
         return recorded.failure.map_or(Ok(Some(recorded.closing)), |failure| Err(failure.into()));
     }
     let processes: Vec<_> = (1..).zip(selector.resolve(&Family::now())?.into_iter().map(Arc::new)).collect();
     std::thread::sleep(start_at.and_then(|time| time.duration_since(SystemTime::now()).ok()).unwrap_or_default());
-    let (mut looks, mut ids, mut records) = (Looks::default(), processes.len() as u32 + 1.., vec![Record::Host(describe::host())]);
+    let (mut looks, mut ids, mut records) =
+        (Looks::default(), processes.len() as u32 + 1.., vec![Record::Host(describe::host())]);
     records.extend(processes.iter().filter_map(|(id, process)| describe::process(*id, process)).map(Record::Process));
     for pause in [interval, Duration::ZERO] {
         records.extend(looks.ask(&processes, || ids.next().unwrap_or(0)));
@@ -42,7 +43,10 @@ pub fn take(
         std::thread::sleep(pause);
     }
     let mut writer = destination.open()?;
-    records.iter().chain([&Record::End { time: clock::now(), overhead: None }]).for_each(|record| writer.record(record));
+    records
+        .iter()
+        .chain([&Record::End { time: clock::now(), overhead: None }])
+        .for_each(|record| writer.record(record));
     writer.finish().map_err(OutputError::at(destination.shown()))?;
     Ok(None)
 }

@@ -83,7 +83,9 @@ impl Traced {
 
     /// Records it again if it has become another program.
     pub fn redescribe(&mut self, capture: &Capture<impl Sink + 'static>) {
-        if let Some(record) = describe::process(self.id, &self.process).filter(|record| record.name != self.record.name || record.environment != self.record.environment) {
+        if let Some(record) = describe::process(self.id, &self.process)
+            .filter(|record| record.name != self.record.name || record.environment != self.record.environment)
+        {
             self.record = record;
             if std::mem::take(&mut self.is_announced) {
                 self.announce(capture);

@@ -16,7 +16,7 @@ use crate::target::symbolize::{Module, Symbolizer};
 use crate::timeline::snapshot::{Look, RunState, ThreadLook};
 
 /// Reading a process's memory waits for a lock that a stuck driver can hold for good.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_THREADS: usize = 2048;
 
 /// Keeps what it has learnt of one process from one look to the next. It works on a thread of its own.
@@ -97,7 +97,9 @@ impl Subject {
             if self.modules.iter().any(|module| module.mapped.inode == file.inode) {
                 continue;
             }
-            let Some(module) = files.0.lock().unwrap_or_else(PoisonError::into_inner).open(process, file) else { continue };
+            let Some(module) = files.0.lock().unwrap_or_else(PoisonError::into_inner).open(process, file) else {
+                continue;
+            };
             self.unwinder.add(&module);
             self.python.is_there |= module.binary.function("Py_Initialize").is_some();
             self.has_torch |= torch::is_in(&module.binary);

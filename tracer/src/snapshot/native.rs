@@ -3,7 +3,9 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use framehop::{CacheNative, ExplicitModuleSectionInfo, FrameAddress, MayAllocateDuringUnwind, Unwinder as _, UnwinderNative};
+use framehop::{
+    CacheNative, ExplicitModuleSectionInfo, FrameAddress, MayAllocateDuringUnwind, Unwinder as _, UnwinderNative,
+};
 
 use super::registers::Position;
 use crate::libraries::function::bare_name;
@@ -53,7 +55,8 @@ impl Unwinder {
             text_segment_svma: None,
             text_segment: None,
         };
-        let mut code = module.mapped.regions.iter().filter(|region| region.executable).map(|region| region.range.clone());
+        let mut code =
+            module.mapped.regions.iter().filter(|region| region.executable).map(|region| region.range.clone());
         if let Some(first) = code.next() {
             let range = first.start..code.next_back().unwrap_or(first).end;
             self.tables.add_module(framehop::Module::new(String::new(), range, module.bias, sections));
@@ -74,7 +77,8 @@ impl Unwinder {
             (Registers::new_with_ptr_auth_mask(mask, position.link, position.sp, position.fp), Registers::fp)
         };
         let mut read = |address: u64| {
-            let copied = address.checked_sub(position.sp).and_then(|into| position.stack.get(into as usize..)?.first_chunk());
+            let copied =
+                address.checked_sub(position.sp).and_then(|into| position.stack.get(into as usize..)?.first_chunk());
             // The outer frames of a deep stack stand still while the inner ones run.
             copied.map(|word| u64::from_ne_bytes(*word)).or_else(|| process.peek(address)).ok_or(())
         };
@@ -117,7 +121,8 @@ pub fn library_call(frames: &[NativeFrame]) -> Option<String> {
         ["nccl", "pnccl", "cuda", "cu", "aclrt", "Hccl", "rt", "MPI_", "PMPI_", "c10_npu::Repository::"];
     const NAMESPACES: [&str; 4] = ["ucc_", "ucp_worker_", "c10d::", "gloo::"];
     let is_call = |name: &&str| {
-        let starts_a_word = |prefix| name.strip_prefix(prefix).is_some_and(|rest: &str| rest.starts_with(char::is_uppercase));
+        let starts_a_word =
+            |prefix| name.strip_prefix(prefix).is_some_and(|rest: &str| rest.starts_with(char::is_uppercase));
         PREFIXES.into_iter().any(starts_a_word) || NAMESPACES.iter().any(|namespace| name.starts_with(namespace))
     };
     let name = frames.iter().rev().filter_map(|frame| frame.function.as_deref()).find(is_call)?;

@@ -23,15 +23,19 @@ impl Interpreter {
             return;
         }
         // A running interpreter changes under the reader, so a read can fail by chance.
-        let mut attempt = || catch_unwind(AssertUnwindSafe(|| self.traces(process))).unwrap_or_else(|_| Err("it panicked".into()));
+        let mut attempt =
+            || catch_unwind(AssertUnwindSafe(|| self.traces(process))).unwrap_or_else(|_| Err("it panicked".into()));
         let traces = match attempt().or_else(|_| attempt()).or_else(|_| attempt()) {
             Ok(traces) => traces,
             Err(cause) => return look.notes.push(format!("its Python stacks could not be read: {cause}")),
         };
-        let inner: Vec<_> = look.threads.iter().map(|it| process.thread_status(it.tid as u32).and_then(|it| it.inner_id())).collect();
+        let inner: Vec<_> =
+            look.threads.iter().map(|it| process.thread_status(it.tid as u32).and_then(|it| it.inner_id())).collect();
         let text = |text: &str| text.chars().take(MAX_TEXT_CHARS).collect();
         for trace in traces {
-            let Some(thread) = thread_of(process, &trace, &inner).map(|index| &mut look.threads[index]) else { continue };
+            let Some(thread) = thread_of(process, &trace, &inner).map(|index| &mut look.threads[index]) else {
+                continue;
+            };
             let frames = trace.frames.iter().take(MAX_FRAMES).map(|frame| PythonFrame {
                 function: text(&frame.name),
                 file: text(&frame.filename),

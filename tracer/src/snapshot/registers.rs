@@ -38,7 +38,8 @@ pub fn read(process: &Process, tid: u32) -> Option<Position> {
 fn blocked(process: &Process, tid: u32) -> Option<Position> {
     let line = || process.text(format!("task/{tid}/syscall"));
     let text = line()?;
-    let number = |word: &str| word.strip_prefix("0x").map_or(word.parse().ok(), |hex| u64::from_str_radix(hex, 16).ok());
+    let number =
+        |word: &str| word.strip_prefix("0x").map_or(word.parse().ok(), |hex| u64::from_str_radix(hex, 16).ok());
     let words: Vec<u64> = text.split_whitespace().map(|word| number(word).unwrap_or(u64::MAX)).collect();
     let &[.., sp, pc] = &words[..] else { return None };
     let mut stack = vec![0; BLOCKED_STACK_BYTES];
@@ -67,7 +68,8 @@ fn sampled(tid: u32, patience: Duration) -> Option<Position> {
     fence(Ordering::Acquire);
     let words: &[u64] = bytemuck::cast_slice(&ring[page..]);
     let (&[header, abi], rest) = words.split_first_chunk()?;
-    (ready > 0 && header as u32 == perf::PERF_RECORD_SAMPLE && abi == u64::from(perf::PERF_SAMPLE_REGS_ABI_64)).then_some(())?;
+    (ready > 0 && header as u32 == perf::PERF_RECORD_SAMPLE && abi == u64::from(perf::PERF_SAMPLE_REGS_ABI_64))
+        .then_some(())?;
     let (registers, rest) = rest.split_at(REGISTERS.count_ones() as usize);
     let (stack, rest) = rest[1..].split_at_checked(rest[0] as usize / 8)?;
     let stack = bytemuck::cast_slice(stack).get(..*rest.first()? as usize)?.to_vec();

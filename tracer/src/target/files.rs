@@ -20,7 +20,12 @@ pub struct Version {
 impl Version {
     pub fn of(file: &File) -> io::Result<Self> {
         let found = file.metadata()?;
-        Ok(Self { device: found.dev(), inode: found.ino(), size: found.len(), changed: (found.ctime(), found.ctime_nsec()) })
+        Ok(Self {
+            device: found.dev(),
+            inode: found.ino(),
+            size: found.len(),
+            changed: (found.ctime(), found.ctime_nsec()),
+        })
     }
 }
 
@@ -72,7 +77,8 @@ fn lower_layers(mountinfo: &str, path: &Path) -> Vec<PathBuf> {
         Some((point.components().count(), inner, source.split(' ').nth(1)?))
     });
     let Some((_, inner, options)) = overlays.max_by_key(|overlay| overlay.0) else { return Vec::new() };
-    let layers = options.split(',').filter_map(|option| option.strip_prefix("lowerdir=").or(option.strip_prefix("lowerdir+=")));
+    let layers =
+        options.split(',').filter_map(|option| option.strip_prefix("lowerdir=").or(option.strip_prefix("lowerdir+=")));
     layers.flat_map(|layers| layers.split(':')).map(|layer| unescape(layer).join(&inner)).collect()
 }
 

@@ -19,7 +19,9 @@ const MAX_PROC_BYTES: u64 = 64 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ProcessError {
-    #[error("there is no process {0}\n  Check the pid with `ps`. A container has pids of its own: use those of the place where tracer runs.")]
+    #[error(
+        "there is no process {0}\n  Check the pid with `ps`. A container has pids of its own: use those of the place where tracer runs."
+    )]
     Missing(u32),
     #[error("{tid} is a thread of process {pid}, and all threads are traced together\n  Try: --pid {pid}")]
     Thread { tid: u32, pid: u32 },
@@ -27,9 +29,13 @@ pub enum ProcessError {
     Exited(u32),
     #[error("{0} is tracer itself\n  Name the job's process.")]
     Own(u32),
-    #[error("no permission to look into process {0}\n  Run with sudo, or grant CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH.")]
+    #[error(
+        "no permission to look into process {0}\n  Run with sudo, or grant CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH."
+    )]
     Denied(u32),
-    #[error("/proc belongs to another pid namespace than tracer's\n  Mount this namespace's own: mount -t proc proc /proc")]
+    #[error(
+        "/proc belongs to another pid namespace than tracer's\n  Mount this namespace's own: mount -t proc proc /proc"
+    )]
     ForeignProc,
     #[error("cannot read process {pid}: {cause}")]
     Io { pid: u32, cause: io::Error },
@@ -114,7 +120,8 @@ impl Process {
         let pidfd = pidfd_open(raw, PidfdFlags::empty()).map_err(|errno| failed(errno.into()))?;
         // Read through the folder after the pidfd is had, so both are of one process.
         let namespace = Namespace::at(&inside("ns/pid")).map_err(failed)?;
-        let mut process = Self { pid, inner_pid: status.inner_id().unwrap_or(pid), namespace, started: 0, pidfd, folder };
+        let mut process =
+            Self { pid, inner_pid: status.inner_id().unwrap_or(pid), namespace, started: 0, pidfd, folder };
         process.started = process.stat("stat").ok_or(ProcessError::Missing(pid))?.starttime;
         Ok(process)
     }

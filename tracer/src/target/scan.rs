@@ -37,7 +37,9 @@ fn search(process: &Process, look: impl Fn(u64, &[u64], &mut Vec<u64>)) -> (Vec<
         return (Vec::new(), false);
     };
     let is_heap = |path: &[u8]| path.is_empty() || path == b"[heap]" || path.starts_with(b"[anon:");
-    regions.retain(|it| it.writable && it.private && it.inode.is_none() && is_heap(it.path.as_os_str().as_encoded_bytes()));
+    regions.retain(|it| {
+        it.writable && it.private && it.inode.is_none() && is_heap(it.path.as_os_str().as_encoded_bytes())
+    });
     regions.sort_by_key(|region| (region.path.as_os_str().is_empty(), region.range.end - region.range.start));
     let spent = || clock_gettime(ClockId::ThreadCPUTime);
     let seconds = |time: rustix::time::Timespec| time.tv_sec as f64 + time.tv_nsec as f64 / 1e9;
@@ -54,7 +56,8 @@ fn search(process: &Process, look: impl Fn(u64, &[u64], &mut Vec<u64>)) -> (Vec<
             let mut address = start;
             for run in entries.chunk_by(|a, b| a & PRESENT == b & PRESENT) {
                 if run[0] & PRESENT != 0 {
-                    let length = process.read_memory(address, &mut bytemuck::cast_slice_mut(&mut buffer)[..run.len() * page]);
+                    let length =
+                        process.read_memory(address, &mut bytemuck::cast_slice_mut(&mut buffer)[..run.len() * page]);
                     look(address, &buffer[..length / 8], &mut found);
                     read += length as u64;
                 }

@@ -23,9 +23,13 @@ pub enum Selector {
 pub enum SelectionError {
     #[error(transparent)]
     Process(#[from] ProcessError),
-    #[error("no process on this host belongs to Slurm job {0}\n  Run on its nodes: srun --overlap --jobid {0} --ntasks-per-node 1 sudo tracer …")]
+    #[error(
+        "no process on this host belongs to Slurm job {0}\n  Run on its nodes: srun --overlap --jobid {0} --ntasks-per-node 1 sudo tracer …"
+    )]
     SlurmJob(String),
-    #[error("no process that tracer can see belongs to pod {0}\n  Run as root on the pod's node, in the host's pid namespace, or give the pod's uid.")]
+    #[error(
+        "no process that tracer can see belongs to pod {0}\n  Run as root on the pod's node, in the host's pid namespace, or give the pod's uid."
+    )]
     Pod(String),
     #[error("no process is in the cgroup {}\n  Give its path as /proc/PID/cgroup shows it, or its folder under /sys/fs/cgroup.", .0.display())]
     Cgroup(PathBuf),
@@ -119,7 +123,9 @@ mod tests {
     #[test]
     fn a_cgroup_holds_those_below_it_and_not_its_namesakes() {
         let cgroups = "4:cpu,cpuacct:/jobs/a\n0::/train.slice/job_1/step_0\n";
-        for inside in ["/train.slice", "train.slice/job_1/", "/sys/fs/cgroup/train.slice", "/sys/fs/cgroup/cpu,cpuacct/jobs"] {
+        for inside in
+            ["/train.slice", "train.slice/job_1/", "/sys/fs/cgroup/train.slice", "/sys/fs/cgroup/cpu,cpuacct/jobs"]
+        {
             assert!(is_in_cgroup(cgroups, Path::new(inside)), "{inside}");
         }
         for outside in ["/train", "/train.slice/job_12", "/job_1"] {

@@ -42,7 +42,8 @@ impl Symbolizer {
         // A region's first page may start before its segment does, and its last may end after.
         let code = mapped.regions.iter().find(|region| region.executable)?;
         let bias = (0..code.range.end - code.range.start).step_by(16).take(1 << 13).find_map(|into| {
-            let address = binary.address_of(FileOffset(code.offset.checked_add(into)?)).filter(|&it| binary.is_code(it))?;
+            let address =
+                binary.address_of(FileOffset(code.offset.checked_add(into)?)).filter(|&it| binary.is_code(it))?;
             Some((code.range.start + into).wrapping_sub(address.0))
         })?;
         Some(Module { mapped: mapped.clone(), binary, bias })

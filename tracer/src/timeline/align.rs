@@ -65,10 +65,17 @@ impl Correction {
             values.sort_unstable();
             values[values.len() / 2]
         }
-        let around = |index: usize| samples[index.saturating_sub(WINDOW / 2).min(samples.len().saturating_sub(WINDOW))..].iter().take(WINDOW);
+        let around = |index: usize| {
+            samples[index.saturating_sub(WINDOW / 2).min(samples.len().saturating_sub(WINDOW))..].iter().take(WINDOW)
+        };
         let smoothed = |index| middle(around(index).map(|sample| sample.ahead));
         let mut points: Vec<_> = (samples.iter().enumerate())
-            .map(|(index, sample)| (sample.at, self.apply(UnixNanos(sample.at.0.saturating_add(smoothed(index)))).0.saturating_sub(sample.at.0)))
+            .map(|(index, sample)| {
+                (
+                    sample.at,
+                    self.apply(UnixNanos(sample.at.0.saturating_add(smoothed(index)))).0.saturating_sub(sample.at.0),
+                )
+            })
             .collect();
         points.sort_unstable();
         let errors = (0..samples.len()).map(|index| {
@@ -84,7 +91,11 @@ pub fn align(mut timeline: Timeline) -> Result<Timeline, SpillError> {
     let meta = &timeline.meta;
     // Hosts that share a boot id are one machine under several names.
     let mut machines = HashMap::default();
-    let machine: Vec<_> = (0..).map(HostId).zip(&meta.hosts).map(|(id, host)| *machines.entry(host.boot_id.as_ref().unwrap_or(&host.name)).or_insert(id)).collect();
+    let machine: Vec<_> = (0..)
+        .map(HostId)
+        .zip(&meta.hosts)
+        .map(|(id, host)| *machines.entry(host.boot_id.as_ref().unwrap_or(&host.name)).or_insert(id))
+        .collect();
     if machines.len() < 2 {
         return Ok(timeline);
     }
@@ -92,7 +103,9 @@ pub fn align(mut timeline: Timeline) -> Result<Timeline, SpillError> {
     let mut corrections = BTreeMap::from([(HostId(0), Correction::default())]);
     let mut queue = VecDeque::from([HostId(0)]);
     while let Some(known) = queue.pop_front() {
-        for (&(_, other), samples) in edges.range((known, HostId(0))..=(known, HostId(u32::MAX))).filter(|(_, it)| it.kept.len() >= 3) {
+        for (&(_, other), samples) in
+            edges.range((known, HostId(0))..=(known, HostId(u32::MAX))).filter(|(_, it)| it.kept.len() >= 3)
+        {
             if !corrections.contains_key(&other) {
                 corrections.insert(other, corrections[&known].beyond(&samples.kept));
                 queue.push_back(other);
@@ -107,10 +120,14 @@ pub fn align(mut timeline: Timeline) -> Result<Timeline, SpillError> {
     if corrections.len() == 1 {
         return Ok(timeline);
     }
-    let by_process: Vec<_> = meta.processes.iter().map(|process| corrections.get(&machine[process.host.0 as usize])).collect();
-    let shift = |process: super::ProcessId, time: UnixNanos| by_process[process.0 as usize].map_or(time, |it| it.apply(time));
+    let by_process: Vec<_> =
+        meta.processes.iter().map(|process| corrections.get(&machine[process.host.0 as usize])).collect();
+    let shift =
+        |process: super::ProcessId, time: UnixNanos| by_process[process.0 as usize].map_or(time, |it| it.apply(time));
     meta.shift(shift);
-    timeline.rewrite(|item, builder| builder.push(&Item { start: shift(builder.meta[item.track].process, item.start), ..item }))
+    timeline.rewrite(|item, builder| {
+        builder.push(&Item { start: shift(builder.meta[item.track].process, item.start), ..item })
+    })
 }
 
 /// For each two machines, samples of how far the first is ahead of the second.
@@ -125,7 +142,11 @@ fn measure(timeline: &Timeline, machine: &[HostId]) -> Result<BTreeMap<(HostId, 
         let process = meta[item.track].process;
         let completed = match &item.body {
             Body::Collective(it) => {
-                let key = it.member.zip(it.seq).filter(|_| it.kind.synchronizes() && it.is_meeting()).map(|(member, seq)| (member, it.kind, seq, it.stream));
+                let key = it
+                    .member
+                    .zip(it.seq)
+                    .filter(|_| it.kind.synchronizes() && it.is_meeting())
+                    .map(|(member, seq)| (member, it.kind, seq, it.stream));
                 if it.timing != Timing::HostCompletion {
                     enqueued.remove(&process);
                     enqueued.extend(key.map(|key| (process, key)));
@@ -141,7 +162,9 @@ fn measure(timeline: &Timeline, machine: &[HostId]) -> Result<BTreeMap<(HostId, 
             }
             _ => None,
         };
-        let Some((name, kind, seq)) = completed.filter(|_| item.ending == Ending::Seen).and_then(|it| Some((name_of(meta, it.0)?, it.1, it.2))) else {
+        let Some((name, kind, seq)) =
+            completed.filter(|_| item.ending == Ending::Seen).and_then(|it| Some((name_of(meta, it.0)?, it.1, it.2)))
+        else {
             continue;
         };
         if open.len() >= MAX_OPEN {

@@ -60,8 +60,13 @@ impl HostClock {
         let next = self.readings.partition_point(|reading| reading.raw <= raw);
         let before = self.readings.get(next.saturating_sub(1))?;
         let distance = |reading: &ClockReading| i128::from(reading.monotonic.0) - i128::from(reading.raw.0);
-        let (into, after) = (i128::from(raw.0) - i128::from(before.raw.0), self.readings.get(next).filter(|after| next > 0 && after.raw > before.raw));
-        let drift = after.map_or(0, |after| (distance(after) - distance(before)).saturating_mul(into) / i128::from(after.raw.0 - before.raw.0));
+        let (into, after) = (
+            i128::from(raw.0) - i128::from(before.raw.0),
+            self.readings.get(next).filter(|after| next > 0 && after.raw > before.raw),
+        );
+        let drift = after.map_or(0, |after| {
+            (distance(after) - distance(before)).saturating_mul(into) / i128::from(after.raw.0 - before.raw.0)
+        });
         Some(self.unix(MonotonicNanos((i128::from(raw.0) + distance(before) + drift).try_into().ok()?)))
     }
 

@@ -111,7 +111,8 @@ impl Metadata {
 
     /// The stretches of time in which any process was observed.
     pub fn windows(&self) -> Vec<(UnixNanos, UnixNanos)> {
-        let mut windows: Vec<_> = self.processes.iter().flat_map(|it| &it.observed).map(|it| (it.from, it.to)).collect();
+        let mut windows: Vec<_> =
+            self.processes.iter().flat_map(|it| &it.observed).map(|it| (it.from, it.to)).collect();
         windows.sort_unstable();
         windows.dedup_by(|later, earlier| {
             let overlaps = later.0 <= earlier.1;

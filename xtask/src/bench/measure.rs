@@ -7,12 +7,12 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use tracer_tests::job::Job;
+use tracer_tests::tracer::Capture;
 
 /// What one run of a program took.
 pub struct Usage {
     pub seconds: f64,
-    /// User and system time.
-    pub cpu_seconds: f64,
     /// The most memory that was resident, in units of 10^6 bytes.
     pub peak_mb: f64,
     pub stdout: String,
@@ -32,13 +32,7 @@ pub fn usage(command: &mut Command) -> Result<Usage> {
     // SAFETY: `wait4` succeeded, so it filled the structure.
     let usage = unsafe { usage.assume_init() };
     ensure!(status == 0, "{command:?} failed:\n{}", text(stderr)?);
-    let time = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
-    Ok(Usage {
-        seconds,
-        cpu_seconds: time(usage.ru_utime) + time(usage.ru_stime),
-        peak_mb: usage.ru_maxrss as f64 * 1024.0 / 1e6,
-        stdout: text(stdout)?,
-    })
+    Ok(Usage { seconds, peak_mb: usage.ru_maxrss as f64 * 1024.0 / 1e6, stdout: text(stdout)? })
 }
 
 fn text(mut file: fs::File) -> Result<String> {
@@ -53,6 +47,40 @@ pub fn median(runs: usize, mut run: impl FnMut() -> Result<f64>) -> Result<f64> 
     let mut values = (0..runs).map(|_| run()).collect::<Result<Vec<_>>>()?;
     values.sort_by(f64::total_cmp);
     Ok(values[runs / 2])
+}
+
+/// The time of one turn of a rank's loop.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    pub wall_ns: f64,
+    pub cpu_ns: f64,
+}
+
+/// The best of several runs of a `repeat` on the first rank, since noise only ever adds.
+pub fn best_turn(job: &mut Job, runs: usize, line: &str) -> Result<Turn> {
+    let mut best = Turn { wall_ns: f64::MAX, cpu_ns: f64::MAX };
+    for _ in 0..runs {
+        let timing = job.run(line)?[0];
+        let each = |nanos: u64| nanos as f64 / timing.iterations as f64;
+        best = Turn { wall_ns: best.wall_ns.min(each(timing.wall_ns)), cpu_ns: best.cpu_ns.min(each(timing.cpu_ns)) };
+    }
+    Ok(best)
+}
+
+/// The events that a capture which has ended says it recorded, and lost.
+pub fn events(capture: &Capture) -> Result<(f64, f64)> {
+    let printed = capture.process.stdout() + &capture.process.stderr();
+    let line = printed.lines().find(|line| line.starts_with("Recorded")).context("the capture printed no summary")?;
+    let before = |word: &str| line.split(word).next()?.rsplit(' ').next()?.replace(',', "").parse().ok();
+    before(" event").zip(before(" lost")).with_context(|| format!("cannot read `{line}`"))
+}
+
+/// A line of a process's status that is in kB, in units of 10^6 bytes.
+pub fn memory_mb(pid: u32, key: &str) -> Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let kilobytes =
+        status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().nth(1)?.parse::<f64>().ok());
+    Ok(kilobytes.with_context(|| format!("no {key}"))? * 1024.0 / 1e6)
 }
 
 /// A line that says where the figures were taken.

@@ -2,17 +2,19 @@
 //!
 //! A benchmark runs as root, and `tracer_tests::tracer` gives it a release build with the `lab` feature.
 
-mod measure;
+mod agent;
+mod calls;
+mod capture;
+mod files;
+pub mod measure;
+mod pytorch;
 mod table;
-
-use std::env;
 
 use anyhow::{Result, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use tracer_tests::command::announce;
-use tracer_tests::tracer::build;
 
-use crate::root::{self, Root};
+use crate::root;
 use table::Table;
 
 /// Its name, what it measures, and the function that adds its rows.
@@ -20,6 +22,16 @@ type Benchmark = (&'static str, &'static str, fn(&mut Table) -> Result<()>);
 
 #[rustfmt::skip]
 const BENCHMARKS: &[Benchmark] = &[
+    ("calls", "the time added to a call, beside empty programs and bpftrace", calls::run),
+    ("queue", "the same for an operator in torch_npu's queue", calls::queue),
+    ("pytorch", "a DDP step with the default probes, and `aten` beside torch.profiler", pytorch::run),
+    ("capture", "starting, stopping, losses, the budget and the path to disk", capture::run),
+    ("export", "writing traces of 2 and 20 million spans", files::export),
+    ("analyze", "a verdict on a hung job, and on 1,024 ranks", files::analyze),
+    ("import", "reading and merging Kineto traces", files::kineto),
+    ("correlate", "linking 1 and 10 million Ascend device tasks", files::correlate),
+    ("agent", "the agent on 8 ranks", agent::host),
+    ("fleet", "verdicts from two ClickHouse shards", agent::fleet),
 ];
 
 #[derive(clap::Args)]
@@ -36,11 +48,7 @@ fn names() -> PossibleValuesParser {
 /// A missed target is a result and not a failure. A benchmark that cannot run is one, but does not stop the others.
 pub fn run(Options { names }: Options) -> Result<()> {
     if !root::is_ready() {
-        let tracer = match env::var_os("TRACER_BIN") {
-            Some(path) => path.into(),
-            None => build(&["--release", "--package=tracer"])?,
-        };
-        return Root::new(&tracer)?.rerun(&[]);
+        return root::rerun_with(&["--release", "--package=tracer"]);
     }
 
     let mut table = Table::default();

@@ -47,8 +47,13 @@ impl Sink for Valve {
 
 /// Prints the events, and the seconds of CPU time that all threads together took for them.
 pub fn run(Args { pid, output }: Args) -> anyhow::Result<()> {
-    let loaded = Loaded::new(capture::Options { ring_bytes: 256 << 20, idle_wait: Duration::from_millis(10), empty_programs: false })?;
-    let (is_open, catalog) = (Arc::new(AtomicBool::new(false)), Catalog::new(Wanted { sets: ["nccl"].into(), ..Wanted::default() }));
+    let loaded = Loaded::new(capture::Options {
+        ring_bytes: 256 << 20,
+        idle_wait: Duration::from_millis(10),
+        empty_programs: false,
+    })?;
+    let (is_open, catalog) =
+        (Arc::new(AtomicBool::new(false)), Catalog::new(Wanted { sets: ["nccl"].into(), ..Wanted::default() }));
     let valve = Valve(Writer::new(Stream(File::create(output)?))?, is_open.clone());
     let mut session = Session::start(loaded, valve, describe::host(), catalog, Family::default(), Settings::default())?;
     session.add(Process::open(pid)?)?;

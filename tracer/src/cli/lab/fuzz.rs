@@ -23,7 +23,8 @@ pub struct Args {
     seed: u64,
 }
 
-const NUMBERS: [&str; 8] = ["0", "-1", "4294967295", "9223372036854775807", "18446744073709551615", "-9223372036854775808", "1e308", "null"];
+const NUMBERS: [&str; 8] =
+    ["0", "-1", "4294967295", "9223372036854775807", "18446744073709551615", "-9223372036854775808", "1e308", "null"];
 
 struct Random(u64);
 
@@ -37,12 +38,18 @@ impl Random {
     fn spoil(&mut self, bytes: &mut Vec<u8>, may_resize: bool) {
         for _ in 0..=self.below(6) {
             let at = self.below(bytes.len());
-            let number = bytes[at..].windows(2).position(|pair| pair[0] == b':' && pair[1].is_ascii_digit()).map(|into| at + into + 1);
+            let number = bytes[at..]
+                .windows(2)
+                .position(|pair| pair[0] == b':' && pair[1].is_ascii_digit())
+                .map(|into| at + into + 1);
             match (self.below(4), number) {
                 (0, _) => bytes[at] ^= 1 << self.below(8),
                 (1, _) if !may_resize => bytes[at] = [0, 0x7f, 0x80, 0xff][self.below(4)],
                 (_, Some(start)) => {
-                    let (end, new) = (start + bytes[start..].iter().take_while(|it| it.is_ascii_digit()).count(), NUMBERS[self.below(NUMBERS.len())]);
+                    let (end, new) = (
+                        start + bytes[start..].iter().take_while(|it| it.is_ascii_digit()).count(),
+                        NUMBERS[self.below(NUMBERS.len())],
+                    );
                     let new = if may_resize { new.into() } else { ["9", "1"][self.below(2)].repeat(end - start) };
                     bytes.splice(start..end, new.into_bytes());
                 }
@@ -78,7 +85,11 @@ pub fn run(Args { sample, scratch, duration, seed }: Args) -> anyhow::Result<()>
         if let Ok(timeline) = input::load(std::slice::from_ref(&path), &input::Options::default()) {
             analysis::html::page(&analysis::analyze(&timeline, None)?);
             let format = [export::Format::Json, export::Format::Pftrace, export::Format::Param][runs % 3];
-            let _ = export::write(&timeline, &scratch.join(format!("{format:?}")), &export::Options { format: Some(format), ..Default::default() });
+            let _ = export::write(
+                &timeline,
+                &scratch.join(format!("{format:?}")),
+                &export::Options { format: Some(format), ..Default::default() },
+            );
         }
     }
     crate::cli::print(format_args!("{}: {runs} runs", sample.display()))
@@ -93,8 +104,15 @@ fn binary(original: &[u8], path: &Path, random: &mut Random) -> anyhow::Result<(
         _ => random.below(original.len().min(400_000)),
     };
     let places: Vec<_> = (0..1 << random.below(10)).map(|_| place(random)).collect();
-    places.iter().try_for_each(|&at| file.write_all_at(&[[0, 0xff, 0x80, random.below(256) as u8][random.below(4)]], at as u64))?;
-    let wanted = Wanted { sets: DEFAULT_SETS.into_iter().chain(HOT_SETS).collect(), functions: vec!["*c*_c*".into()], return_probes: true, ..Wanted::default() };
+    places.iter().try_for_each(|&at| {
+        file.write_all_at(&[[0, 0xff, 0x80, random.below(256) as u8][random.below(4)]], at as u64)
+    })?;
+    let wanted = Wanted {
+        sets: DEFAULT_SETS.into_iter().chain(HOT_SETS).collect(),
+        functions: vec!["*c*_c*".into()],
+        return_probes: true,
+        ..Wanted::default()
+    };
     let _ = catalog::analyse(&file, path, &wanted);
     Ok(places.iter().try_for_each(|&at| file.write_all_at(&original[at..=at], at as u64))?)
 }

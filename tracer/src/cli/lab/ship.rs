@@ -20,7 +20,11 @@ pub struct Args {
 
 pub fn run(Args { url, recordings, ranks, collectives }: Args) -> anyhow::Result<()> {
     let (client, mut batch) = (Client::new(&Server::at(&url))?, Batch::default());
-    let send = |batch: &mut Batch| batch.take().try_for_each(|rows| client.insert(rows.table.name, &rows.compressed()?).map_err(anyhow::Error::from));
+    let send = |batch: &mut Batch| {
+        batch
+            .take()
+            .try_for_each(|rows| client.insert(rows.table.name, &rows.compressed()?).map_err(anyhow::Error::from))
+    };
     let gather = |mut live: Live, batch: &mut Batch| live.harvest(None).iter().for_each(|it| it.write(true, batch));
     for host in 0..ranks.div_ceil(8) {
         let mut live = Live::default();

@@ -25,7 +25,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let (mut frames, mut writer, mut first) = (Frames::new(File::open(&args.input)?)?, Writer::new(Stream(File::create(&args.output)?))?, None);
+    let (mut frames, mut writer, mut first) =
+        (Frames::new(File::open(&args.input)?)?, Writer::new(Stream(File::create(&args.output)?))?, None);
     let skew = |time: u64, first: Option<u64>| {
         let into = first.map_or(0, |first| time.saturating_sub(first));
         time + into * args.drift_ppm / 1_000_000 + if into > 1_000_000_000 { args.step_ms * 1_000_000 } else { 0 }
@@ -34,7 +35,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let mut decoder = Decoder::new(&frame.content);
         while let Some(entry) = decoder.next_entry() {
             match entry {
-                Entry::Hit(hit) => writer.hit(&Hit { time: MonotonicNanos(skew(hit.time.0, Some(*first.get_or_insert(hit.time.0)))), ..hit }),
+                Entry::Hit(hit) => writer.hit(&Hit {
+                    time: MonotonicNanos(skew(hit.time.0, Some(*first.get_or_insert(hit.time.0)))),
+                    ..hit
+                }),
                 Entry::Record(Record::Host(mut host)) => {
                     (host.name, host.boot_id) = (args.host.clone(), args.host.clone());
                     host.clock.wall.0 += args.offset_ms * 1_000_000;
@@ -43,7 +47,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
                 Entry::Record(record) => {
                     let mut json = serde_json::to_value(record)?;
                     for pointer in ["/time", "/from", "/to", "/monotonic", "/look/at"] {
-                        json.pointer_mut(pointer).into_iter().for_each(|time| *time = Value::from(skew(time.as_u64().unwrap_or(0), first)));
+                        json.pointer_mut(pointer)
+                            .into_iter()
+                            .for_each(|time| *time = Value::from(skew(time.as_u64().unwrap_or(0), first)));
                     }
                     writer.record(&serde_json::from_value(json)?);
                 }

@@ -30,23 +30,37 @@ fn reference(path: &Path) -> Result<(i64, u64), String> {
     read.map_err(|cause| format!("{} cannot be read: {cause}", path.display()))?;
     let fields = Fields::parse(&text[start(&text)..]);
     let values = fields.scalar("collectionTimeBegin").int().zip(fields.scalar("clockMonotonicRaw").int());
-    values.filter(|&(wall, raw)| wall > 0 && raw > 0).ok_or_else(|| format!("{} has no collectionTimeBegin and clockMonotonicRaw", path.display()))
+    values
+        .filter(|&(wall, raw)| wall > 0 && raw > 0)
+        .ok_or_else(|| format!("{} has no collectionTimeBegin and clockMonotonicRaw", path.display()))
 }
 
 impl Clock {
     /// `launchers` are the threads that launched tasks, and `extent` is the profile's own.
-    pub fn new(profile: &Profile, meta: &Metadata, launchers: &HashSet<i64>, pid: Option<i64>, extent: (i64, i64)) -> Self {
+    pub fn new(
+        profile: &Profile,
+        meta: &Metadata,
+        launchers: &HashSet<i64>,
+        pid: Option<i64>,
+        extent: (i64, i64),
+    ) -> Self {
         let reference = profile.start_info.as_deref().map_or(Err("there is no start_info".into()), reference);
         let mut clock = Self { owner: None, reference, host: None, has_marks: profile.has_marks };
-        let threads = meta.tracks.iter().filter(|track| matches!(track.kind, TrackKind::Thread(tid) if launchers.contains(&tid)));
-        let mut owners: Vec<_> = threads.map(|track| track.process).filter(|&id| !meta[id].observed.is_empty() && !profile.has_marks).collect();
+        let threads =
+            meta.tracks.iter().filter(|track| matches!(track.kind, TrackKind::Thread(tid) if launchers.contains(&tid)));
+        let mut owners: Vec<_> = threads
+            .map(|track| track.process)
+            .filter(|&id| !meta[id].observed.is_empty() && !profile.has_marks)
+            .collect();
         owners.sort_unstable();
         owners.dedup();
         // Containers and hosts repeat thread ids.
         let is_near = |id: &ProcessId| {
             let readings = &meta[meta[*id].host].clock.readings;
             let bounds = clock.raw(extent.0).zip(clock.raw(extent.1)).zip(readings.first().zip(readings.last()));
-            bounds.is_some_and(|((from, to), (first, last))| from.0 <= last.raw.0.saturating_add(NEAR_NANOS) && first.raw.0 <= to.0.saturating_add(NEAR_NANOS))
+            bounds.is_some_and(|((from, to), (first, last))| {
+                from.0 <= last.raw.0.saturating_add(NEAR_NANOS) && first.raw.0 <= to.0.saturating_add(NEAR_NANOS)
+            })
         };
         for clue in [&is_near as &dyn Fn(&ProcessId) -> bool, &|id| Some(meta[*id].inner_pid) == pid] {
             if owners.iter().any(clue) {

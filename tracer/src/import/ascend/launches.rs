@@ -65,7 +65,10 @@ fn row_of(event: &Event) -> u64 {
 impl Launches {
     fn advance(&mut self, time: i64) -> Result<(), SpillError> {
         if std::mem::replace(&mut self.current.0, time) != time {
-            self.current.1.drain(..).try_for_each(|(_, task)| Self::by_connection(&mut self.by_connection, Box::new(task)))?;
+            self.current
+                .1
+                .drain(..)
+                .try_for_each(|(_, task)| Self::by_connection(&mut self.by_connection, Box::new(task)))?;
         }
         Ok(())
     }
@@ -104,11 +107,19 @@ impl Launches {
         side.map_or(Ok(()), |side| put(&mut self.by_flow, flow_key(event), side))
     }
 
-    pub fn resolve(mut self, clock: &Clock, rows: &mut Rows, builder: &mut Builder, tasks: &mut Tasks, diagnostics: &mut Diagnostics) -> Result<(), ImportError> {
+    pub fn resolve(
+        mut self,
+        clock: &Clock,
+        rows: &mut Rows,
+        builder: &mut Builder,
+        tasks: &mut Tasks,
+        diagnostics: &mut Diagnostics,
+    ) -> Result<(), ImportError> {
         self.advance(i64::MIN)?;
         let (owner, first_launch) = (rows.owner(&mut builder.meta), tasks.reserve_launches(self.count));
         let mut emit = |Waiting { item, connection }: Waiting, launch: Option<Launch>, method: &str| {
-            let (meta, kernel, number) = (&mut builder.meta, tasks.new_kernel(), launch.map(|it| first_launch + it.number));
+            let (meta, kernel, number) =
+                (&mut builder.meta, tasks.new_kernel(), launch.map(|it| first_launch + it.number));
             diagnostics.record("KERNEL_RESOLVE", || {
                 let stream = if let Body::Device(task) = &item.body { task.stream } else { None };
                 json!({
@@ -124,11 +135,19 @@ impl Launches {
                 json!({"launch": number, "source_ns": launch.time, "raw_ns": raw, "converted_ns": converted, "reason": clock.failure()})
             });
             let Some(time) = time else { return builder.push(&item) };
-            ["successful_clock_conversions", "converted_launches"].into_iter().for_each(|counter| diagnostics.count(counter));
+            ["successful_clock_conversions", "converted_launches"]
+                .into_iter()
+                .for_each(|counter| diagnostics.count(counter));
             diagnostics.record("HOST_TO_DEVICE", || {
                 json!({"stage": "converted_launch", "kernel": kernel, "launch": number, "thread": launch.thread, "time_ns": time.0})
             });
-            tasks.push(&Task { item, kernel, launch: number, track: meta.track(owner, TrackKind::Thread(launch.thread)), time })
+            tasks.push(&Task {
+                item,
+                kernel,
+                launch: number,
+                track: meta.track(owner, TrackKind::Thread(launch.thread)),
+                time,
+            })
         };
         join(self.by_flow, |task, launch| match launch {
             Some(_) => emit(*task, launch, "HostToDevice"),
@@ -139,7 +158,10 @@ impl Launches {
 }
 
 /// Hands over each task with the launch of its id, unless there are rivals for that.
-fn join(sorter: Sorter<(Key, Side)>, mut take: impl FnMut(Box<Waiting>, Option<Launch>) -> Result<(), SpillError>) -> Result<(), SpillError> {
+fn join(
+    sorter: Sorter<(Key, Side)>,
+    mut take: impl FnMut(Box<Waiting>, Option<Launch>) -> Result<(), SpillError>,
+) -> Result<(), SpillError> {
     let (sorted, mut current, mut best, mut has_rival) = (sorter.finish()?, None, None::<Launch>, false);
     for entry in sorted.iter() {
         let (id, side) = entry?;

@@ -38,7 +38,12 @@ pub struct Profile {
 /// Above the ids that a recording's operators get.
 const FIRST_IMPORTED_ID: u64 = 2 * FIRST_OWN_EXTERNAL_ID;
 
-pub fn read(profile: &Profile, builder: &mut Builder, tasks: &mut Tasks, diagnostics: &mut Diagnostics) -> Result<(), ImportError> {
+pub fn read(
+    profile: &Profile,
+    builder: &mut Builder,
+    tasks: &mut Tasks,
+    diagnostics: &mut Diagnostics,
+) -> Result<(), ImportError> {
     let (mut order, mut rows) = (Sorter::<(i64, u64, u32, Excerpt, bool)>::default(), Rows::default());
     let (mut launchers, mut extent) = (HashSet::default(), (i64::MAX, i64::MIN));
     for (document, file) in profile.documents.iter().zip(0..) {
@@ -54,9 +59,12 @@ pub fn read(profile: &Profile, builder: &mut Builder, tasks: &mut Tasks, diagnos
             extent = (extent.0.min(time), extent.1.max(time));
             let fields = [event.name, event.pid, event.tid, event.id].map(|field| field.text());
             // Samples of one counter at one time differ only in their values.
-            let values = (phase == b'C').then(|| event.args()).map(|args| args.0.iter().map(|(key, _)| args.scalar(key).text()).collect::<Vec<_>>());
+            let values = (phase == b'C')
+                .then(|| event.args())
+                .map(|args| args.0.iter().map(|(key, _)| args.scalar(key).text()).collect::<Vec<_>>());
             // A task comes just before the flow that ends on it.
-            let digest = FixedState::default().hash_one((fields, values, phase, event.dur.nanos())) >> 1 | u64::from(phase != b'X') << 63;
+            let digest = FixedState::default().hash_one((fields, values, phase, event.dur.nanos())) >> 1
+                | u64::from(phase != b'X') << 63;
             Ok(order.push((time, digest), &(time, digest, file, excerpt, strict))?)
         })?;
     }
@@ -64,7 +72,8 @@ pub fn read(profile: &Profile, builder: &mut Builder, tasks: &mut Tasks, diagnos
     clock.report(profile, &mut builder.meta, diagnostics);
     rows.adopt(clock.owner, &profile.documents[0].source.path);
 
-    let (mut reader, mut launches) = (Rereader::new(profile.documents.iter().map(|it| &it.source)), Launches::default());
+    let (mut reader, mut launches) =
+        (Rereader::new(profile.documents.iter().map(|it| &it.source)), Launches::default());
     let (order, mut last) = (order.finish()?, None);
     for entry in order.iter() {
         let (time, digest, file, excerpt, strict) = entry?;
@@ -80,7 +89,10 @@ pub fn read(profile: &Profile, builder: &mut Builder, tasks: &mut Tasks, diagnos
         if category == "HostToDevice" {
             let (phase, thread) = (event.ph.text(), event.tid.int::<i64>());
             diagnostics.count("raw_host_to_device");
-            diagnostics.record("HOST_TO_DEVICE", || json!({"stage": "raw", "phase": phase, "id": id, "thread": thread, "time_ns": time}));
+            diagnostics.record(
+                "HOST_TO_DEVICE",
+                || json!({"stage": "raw", "phase": phase, "id": id, "thread": thread, "time_ns": time}),
+            );
             launches.flow(&event, time)?;
         } else {
             convert(&event, time, &clock, &mut rows, &mut launches, builder, tasks)?;
@@ -89,7 +101,15 @@ pub fn read(profile: &Profile, builder: &mut Builder, tasks: &mut Tasks, diagnos
     launches.resolve(&clock, &mut rows, builder, tasks, diagnostics)
 }
 
-fn convert(event: &Event, time: i64, clock: &Clock, rows: &mut Rows, launches: &mut Launches, builder: &mut Builder, tasks: &mut Tasks) -> Result<(), ImportError> {
+fn convert(
+    event: &Event,
+    time: i64,
+    clock: &Clock,
+    rows: &mut Rows,
+    launches: &mut Launches,
+    builder: &mut Builder,
+    tasks: &mut Tasks,
+) -> Result<(), ImportError> {
     let (phase, name, category, args) = (event.phase(), event.name.text(), event.cat.text(), event.args());
     // The other flows are made again from what they join.
     if !matches!(phase, b'X' | b'C' | b'i' | b'I') {
@@ -100,7 +120,8 @@ fn convert(event: &Event, time: i64, clock: &Clock, rows: &mut Rows, launches: &
     let end: UnixNanos = start.plus(event.dur.nanos().unwrap_or(0).max(0) as u64);
     if phase == b'C' {
         for (key, value) in args.0.iter().filter_map(|(key, _)| Some((key, args.scalar(key).int::<f64>()?))) {
-            let name = builder.meta.texts.intern(&if args.0.len() == 1 { name.to_string() } else { format!("{name} {key}") });
+            let name =
+                builder.meta.texts.intern(&if args.0.len() == 1 { name.to_string() } else { format!("{name} {key}") });
             builder.push(&Item::new(track, start, start, name, Body::Counter(value)))?;
         }
         return Ok(());
@@ -108,16 +129,21 @@ fn convert(event: &Event, time: i64, clock: &Clock, rows: &mut Rows, launches: &
     let queue = |side| Body::Queue(QueueTask { side, number: args.scalar("correlation_id").int(), external_id: None });
     let mut own_id = || args.scalar("External id").int().or_else(|| Some(FIRST_IMPORTED_ID + tasks.new_operator()));
     let body = match (phase, &*category) {
-        (b'X', "cpu_op") if Phase::of_range(&name).is_some() => Body::Range { external_id: own_id(), phase: Phase::of_range(&name) },
+        (b'X', "cpu_op") if Phase::of_range(&name).is_some() => {
+            Body::Range { external_id: own_id(), phase: Phase::of_range(&name) }
+        }
         (b'X', "cpu_op") => Body::Operator { external_id: own_id() },
         (b'X', "enqueue") => queue(QueueSide::Enqueue),
         (b'X', "dequeue") => queue(QueueSide::Dequeue),
         (b'X', _) if role == Role::Device || role == Role::Communication && name.starts_with("hcom_") => {
-            let stream = ["Physic Stream Id", "Stream Id"].iter().find_map(|key| args.scalar(key).int()).or(event.tid.int());
+            let stream =
+                ["Physic Stream Id", "Stream Id"].iter().find_map(|key| args.scalar(key).int()).or(event.tid.int());
             let kind = kind_of(role, &name, &args.scalar("Task Type").text());
             Body::Device(DeviceTask { kind, stream, external_id: None, collective: None })
         }
-        (b'X', "") => Body::Span { category: meta.texts.intern(if role == Role::Api { "privateuse1_runtime" } else { "ascend" }) },
+        (b'X', "") => {
+            Body::Span { category: meta.texts.intern(if role == Role::Api { "privateuse1_runtime" } else { "ascend" }) }
+        }
         (b'X', _) => Body::Span { category: meta.texts.intern(&category) },
         _ => Body::Instant { category: meta.texts.intern(&category) },
     };

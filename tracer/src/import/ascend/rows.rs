@@ -59,7 +59,8 @@ impl Rows {
 
     /// The profiled process, as far as the rows' numbers tell: it is a hint, and never the only evidence.
     pub fn host_pid(&self) -> Option<i64> {
-        let pid = |role| self.rows.iter().find(|(_, row)| row.role() == role).and_then(|(pid, _)| pid.parse::<i64>().ok());
+        let pid =
+            |role| self.rows.iter().find(|(_, row)| row.role() == role).and_then(|(pid, _)| pid.parse::<i64>().ok());
         pid(Role::Job).or(pid(Role::Device).map(|pid| pid >> 10))
     }
 
@@ -86,13 +87,19 @@ impl Rows {
         }
         let (owner, tid) = (self.owner(meta), event.tid.text());
         let row = self.rows.entry(event.pid.text().into()).or_default();
-        let is_job = row.name.is_empty() && matches!(&*event.cat.text(), "cpu_op" | "enqueue" | "dequeue" | "python_function");
+        let is_job =
+            row.name.is_empty() && matches!(&*event.cat.text(), "cpu_op" | "enqueue" | "dequeue" | "python_function");
         let role = if is_job { Role::Job } else { row.role() };
         let process = *row.process.get_or_insert_with(|| {
             let number = row.label.strip_prefix("NPU").and_then(|number| number.trim().parse().ok());
-            let device = (role != Role::Api).then(|| number.or(event.pid.int::<i64>().map(|pid| pid & 31)).unwrap_or(0));
+            let device =
+                (role != Role::Api).then(|| number.or(event.pid.int::<i64>().map(|pid| pid & 31)).unwrap_or(0));
             let name = number.map_or(row.name.clone(), |number| format!("{} (NPU {number})", row.name));
-            let new = Process { parent: Some(owner), device, ..Process::new(meta[owner].host, event.pid.int().unwrap_or(-1), name) };
+            let new = Process {
+                parent: Some(owner),
+                device,
+                ..Process::new(meta[owner].host, event.pid.int().unwrap_or(-1), name)
+            };
             if role == Role::Job { owner } else { meta.add_process(new) }
         });
         let kind = match (tid.parse(), role) {

@@ -6,7 +6,7 @@ use super::acl::STREAM;
 use crate::libraries::Wanted;
 use crate::libraries::communicators::{Identity, digest};
 use crate::libraries::decode::{Call, Context};
-use crate::probe::{Field, Edge, Group, Hit, Key, SiteDescription, Spec, Value as Raw, arg};
+use crate::probe::{Edge, Field, Group, Hit, Key, SiteDescription, Spec, Value as Raw, arg};
 use crate::target::binary::Binary;
 use crate::timeline::CollectiveKind::{self, *};
 use crate::timeline::{Api, Body, CallRole, Collective, CommLibrary, Member, MemberId, Timing, Value};
@@ -46,8 +46,24 @@ const COLLECTIVES: [Row; 14] = [
 ];
 
 const DTYPES: [&str; 18] = [
-    "Char", "Short", "Int", "Half", "Float", "Long", "UInt64", "Byte", "UInt16", "UInt32", "Double", "BFloat16",
-    "Int128", "", "HiFloat8", "Float8_e4m3fn", "Float8_e5m2", "Float8_e8m0fnu",
+    "Char",
+    "Short",
+    "Int",
+    "Half",
+    "Float",
+    "Long",
+    "UInt64",
+    "Byte",
+    "UInt16",
+    "UInt32",
+    "Double",
+    "BFloat16",
+    "Int128",
+    "",
+    "HiFloat8",
+    "Float8_e4m3fn",
+    "Float8_e5m2",
+    "Float8_e8m0fnu",
 ];
 const OPS: [&str; 4] = ["sum", "prod", "max", "min"];
 /// A probe cannot know how long an array of counts is, so it reads this many, and [`Trimmer`] keeps the true ones.
@@ -61,7 +77,11 @@ pub fn add(binary: &Binary, wanted: &Wanted, group: &mut Group) {
             SEND_COUNTS | RECV_COUNTS => arg(index).bytes(key, 8 * MAX_COUNTS),
             _ => arg(index).u32(key),
         });
-        group.add_named(binary, symbol, call(kind.name()).with(fields).with([arg(comm).u64(COMM), arg(comm + 1).u64(STREAM)]));
+        group.add_named(
+            binary,
+            symbol,
+            call(kind.name()).with(fields).with([arg(comm).u64(COMM), arg(comm + 1).u64(STREAM)]),
+        );
     }
     let mut creator = |symbol, fields: &[Field], out: u8| {
         let spec = call("create").with(fields.to_vec());

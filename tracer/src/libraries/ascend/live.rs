@@ -44,7 +44,8 @@ impl Layout {
             Action::Call { callee, arguments, .. } if arguments[0] == this => callee.function(binary),
             _ => None,
         });
-        let all: Vec<Function> = methods.chain([reader.clone(), repository.enqueue.clone(), repository.dequeue.clone()]).collect();
+        let all: Vec<Function> =
+            methods.chain([reader.clone(), repository.enqueue.clone(), repository.dequeue.clone()]).collect();
         let others = all.iter().flat_map(|function| actions(binary, function)).filter_map(|action| {
             let Action::Compare(left, right) = action else { return None };
             let pair = [field(left)?, field(right)?];
@@ -69,7 +70,8 @@ impl Finder {
         };
         let queues = self.queues.get_or_insert_with(|| {
             let (found, is_whole) = scan::word(process, table);
-            look.notes.extend((found.is_empty() && !is_whole).then(|| "not all memory was searched for task queues".into()));
+            look.notes
+                .extend((found.is_empty() && !is_whole).then(|| "not all memory was searched for task queues".into()));
             found
         });
         look.queues.extend(queues.iter().filter_map(|&queue| read(process, queue, layout)));
@@ -83,7 +85,8 @@ fn read(process: &Process, queue: u64, layout: Layout) -> Option<TaskQueue> {
     let depth = write.wrapping_sub(read) % CAPACITY;
     let mut found = TaskQueue { depth: depth.into(), capacity: Some(CAPACITY.into()), ..TaskQueue::default() };
     // A slot that has been used points at its own payload, so the second such place gives the size of one.
-    let is_slot = |slot: u64| process.peek(slot.wrapping_add(task::PAYLOAD.into())) == Some(slot.wrapping_add(HEADER_BYTES));
+    let is_slot =
+        |slot: u64| process.peek(slot.wrapping_add(task::PAYLOAD.into())) == Some(slot.wrapping_add(HEADER_BYTES));
     let size = (HEADER_BYTES..4096).step_by(8).find(|size| is_slot(slots.wrapping_add(*size)));
     let oldest = size.or((read == 0).then_some(0)).map(|size| slots.wrapping_add(size * u64::from(read)));
     if let Some(oldest) = oldest.filter(|&oldest| depth > 0 && is_slot(oldest)) {

@@ -6,7 +6,6 @@ pub mod live;
 mod locator;
 mod queue;
 
-
 pub use hccl::Trimmer;
 
 use super::{Library, Wanted};

@@ -75,7 +75,11 @@ pub fn find(binary: &Binary) -> Group {
             let source = arg(2).at(0);
             let string = source.at(task::PAYLOAD).at(0).at(0).text(STRING, task::NAME_BYTES);
             let string = string.when(source.at(task::KIND).is_one_of(&[8]));
-            group.add_named(binary, COPY_THUNK, Spec::point("copy").named("copy thunk").with(task_fields(&source)).with([string]));
+            group.add_named(
+                binary,
+                COPY_THUNK,
+                Spec::point("copy").named("copy thunk").with(task_fields(&source)).with([string]),
+            );
         }
     }
     group
@@ -241,7 +245,8 @@ fn pair(mut enqueue: Item, mut dequeue: Item, output: &mut Output) {
     if let Body::Queue(task) = &enqueue.body {
         set_operator(&mut dequeue, task.external_id);
     }
-    if let Some(name) = output.builder.meta.texts[enqueue.name].strip_prefix("Enqueue@").filter(|name| *name != "task") {
+    if let Some(name) = output.builder.meta.texts[enqueue.name].strip_prefix("Enqueue@").filter(|name| *name != "task")
+    {
         dequeue.name = output.text(&format!("Dequeue@{name}"));
     }
     enqueue.args.clone_from(&dequeue.args);
@@ -269,7 +274,9 @@ impl Decoder for Tasks {
                 self.dequeued(side, track, time, Ending::Seen, context.output);
             }
             // A worker also copies each task that it has finished, to release it.
-            ("copy", _) if lane.ran.is_none() && context.output.builder.meta[track].name.as_deref() != Some("acl_thread") => {
+            ("copy", _)
+                if lane.ran.is_none() && context.output.builder.meta[track].name.as_deref() != Some("acl_thread") =>
+            {
                 self.enqueued(Side::of(&entry, context.owner()), track, time, Ending::NotProbed, context.output);
             }
             _ => {}
@@ -277,7 +284,8 @@ impl Decoder for Tasks {
     }
 
     fn cut(&mut self, time: UnixNanos, ending: Ending, output: &mut Output) {
-        let mut lanes: Vec<_> = self.lanes.iter_mut().map(|(&track, it)| (track, it.enqueue.take(), it.dequeue.take())).collect();
+        let mut lanes: Vec<_> =
+            self.lanes.iter_mut().map(|(&track, it)| (track, it.enqueue.take(), it.dequeue.take())).collect();
         lanes.sort_by_key(|(track, ..)| *track);
         for (track, enqueue, dequeue) in lanes {
             enqueue.into_iter().for_each(|side| self.enqueued(side, track, time, ending, output));

@@ -77,7 +77,8 @@ fn work() -> Vec<Row> {
 
 fn find(binary: &Binary, wanted: &Wanted) -> Vec<Group> {
     // NCCL's own copy of the runtime serves only NCCL, whose calls are recorded as such.
-    let is_private = || super::nccl::is_in(binary) && !binary.exports("cudaStreamSynchronize") && !super::torch::is_in(binary);
+    let is_private =
+        || super::nccl::is_in(binary) && !binary.exports("cudaStreamSynchronize") && !super::torch::is_in(binary);
     let marks = ["cudaStreamSynchronize", "cudaLaunchKernel", "cuStreamSynchronize", "cuLaunchKernel"];
     if marks.iter().all(|symbol| binary.function(symbol).is_none()) || is_private() {
         return Vec::new();

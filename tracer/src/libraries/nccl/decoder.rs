@@ -14,7 +14,17 @@ use crate::timeline::{
 };
 
 const DTYPES: [&str; 12] = [
-    "Char", "Byte", "Int", "UInt32", "Long", "UInt64", "Half", "Float", "Double", "BFloat16", "Float8_e4m3fn",
+    "Char",
+    "Byte",
+    "Int",
+    "UInt32",
+    "Long",
+    "UInt64",
+    "Half",
+    "Float",
+    "Double",
+    "BFloat16",
+    "Float8_e4m3fn",
     "Float8_e5m2",
 ];
 const OPS: [&str; 5] = ["sum", "prod", "max", "min", "avg"];
@@ -203,7 +213,8 @@ impl Comm {
             let length = self.unlaunched.partition_point(|call| call.series == series);
             let calls = self.unlaunched.drain(..length).map(|call| call.item);
             let series = series.map(|index| &mut self.series[index]);
-            let count = count.or_else(|| series.as_ref().filter(|_| self.is_seen_whole).map(|series| series.own_count()));
+            let count =
+                count.or_else(|| series.as_ref().filter(|_| self.is_seen_whole).map(|series| series.own_count()));
             match series.zip(count) {
                 Some((series, count)) => series.add(calls, count, self.is_in_step, |item, seq| emit(item, seq, output)),
                 None => calls.for_each(|item| output.push(item)),

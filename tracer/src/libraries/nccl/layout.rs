@@ -60,7 +60,9 @@ fn version(binary: &Binary) -> Option<u64> {
 /// The field of the communicator that an accessor copies to its second argument.
 fn accessed(binary: &Binary, accessor: &str) -> Option<u32> {
     unanimous(actions_of(binary, accessor).into_iter().filter_map(|action| match action {
-        Action::Store { at, value, width: 4 } if at == Value::argument(1) => value.source()?.field_of(Value::argument(0)),
+        Action::Store { at, value, width: 4 } if at == Value::argument(1) => {
+            value.source()?.field_of(Value::argument(0))
+        }
         _ => None,
     }))
 }

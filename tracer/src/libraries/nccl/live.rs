@@ -20,7 +20,11 @@ impl Finder {
     pub fn new(module: &Module) -> Option<Self> {
         let place = |symbol| module.binary.data_symbol(symbol).map(|address| module.in_process(address));
         let registry = || place("ncclComms").zip(place("nNcclComms"));
-        super::is_in(&module.binary).then(|| Self { layout: Layout::derive(&module.binary), registry: registry(), scanned: None })
+        super::is_in(&module.binary).then(|| Self {
+            layout: Layout::derive(&module.binary),
+            registry: registry(),
+            scanned: None,
+        })
     }
 
     pub fn look(&mut self, process: &Process, look: &mut Look) {
@@ -57,7 +61,8 @@ impl Finder {
         let at = |offset: u32| address.wrapping_add(offset.into());
         let is_live = |(magic, end)| [0, end].iter().all(|&offset| process.peek(at(offset)) == Some(magic));
         let identity = self.layout.identity.filter(|_| address != 0 && self.layout.magic.is_none_or(is_live))?;
-        let (id, rank, size) = (process.peek(at(identity.hash))?, process.peek(at(identity.rank))?, process.peek(at(identity.size))?);
+        let (id, rank, size) =
+            (process.peek(at(identity.hash))?, process.peek(at(identity.rank))?, process.peek(at(identity.size))?);
         let counts: Option<[u64; COUNTED.len()]> = self.layout.counts.and_then(|counts| process.peek(at(counts)));
         let counts = COUNTED.iter().map(|kind| kind.name().to_owned()).zip(counts.into_iter().flatten()).collect();
         (rank < size && id != 0).then_some(NcclCommunicator { id, address, rank, size, counts, member: None })

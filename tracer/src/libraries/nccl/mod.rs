@@ -130,7 +130,8 @@ fn calls(binary: &Binary, wanted: &Wanted) -> Group {
 }
 
 fn identity(layout: &Layout, comm: &Place) -> Vec<Field> {
-    let fields = layout.identity.map(|at| [comm.at(at.hash).u64(HASH), comm.at(at.rank).u32(RANK), comm.at(at.size).u32(SIZE)]);
+    let fields =
+        layout.identity.map(|at| [comm.at(at.hash).u64(HASH), comm.at(at.rank).u32(RANK), comm.at(at.size).u32(SIZE)]);
     fields.into_iter().flatten().chain([comm.u64(COMM)]).collect()
 }
 
@@ -147,10 +148,12 @@ fn describe(group: &mut Group, layout: &Layout) {
     layout.version.into_iter().for_each(|version| group.fact("version", version));
     group.fact("unique_hashes", layout.has_unique_hashes());
     if layout.identity.is_none() {
-        let text = "its communicator's layout failed the checks, so Rank, Group size, Communicator and Seq are left out";
+        let text =
+            "its communicator's layout failed the checks, so Rank, Group size, Communicator and Seq are left out";
         group.warnings.push(text.into());
     } else if layout.counts.is_none() && layout.should_have_counts() {
-        let text = "its counts of collectives were not found, so Seq is given only for communicators made while tracing";
+        let text =
+            "its counts of collectives were not found, so Seq is given only for communicators made while tracing";
         group.warnings.push(text.into());
     }
 }

@@ -58,12 +58,14 @@ impl Part {
         let stride = u16::try_from(next.checked_sub(channel)?).ok().filter(|&stride| channel < stride.into())?;
         let is_own = |offset: &u32| *offset < stride.into();
         // The event has the rank and a pid before the channel, and the peer and a count of steps after it.
-        let earlier: Vec<_> = copies(&start, 0, 4).into_iter().filter(|copy| copy.0 < slot).map(|copy| copy.1).collect();
+        let earlier: Vec<_> =
+            copies(&start, 0, 4).into_iter().filter(|copy| copy.0 < slot).map(|copy| copy.1).collect();
         let loads = actions_given(binary, &start, 0).into_iter().filter_map(|action| match action {
             Action::Load { at, width: 4 } => field(at).filter(is_own),
             _ => None,
         });
-        let peer = unanimous(loads.filter(|offset| !earlier.contains(offset) && ![channel, channel + 4].contains(offset)));
+        let peer =
+            unanimous(loads.filter(|offset| !earlier.contains(offset) && ![channel, channel + 4].contains(offset)));
         let bytes = unanimous(copies(record, 0, 8).into_iter().map(|copy| copy.1).filter(is_own));
         Some(Self { stride, channel, peer, bytes })
     }
@@ -89,7 +91,9 @@ pub fn find(binary: &Binary) -> Group {
             state = (state.with([part.at(channel).u32(CHANNEL)]).with(peer.map(|peer| part.at(peer).u32(PEER))))
                 .with(bytes.map(|bytes| part.at(bytes).u64(BYTES)));
         }
-        None => group.warnings.push("its proxy's layout failed the checks, so steps have no channel, peer or size".into()),
+        None => {
+            group.warnings.push("its proxy's layout failed the checks, so steps have no channel, peer or size".into())
+        }
     }
     group.add(binary, &record, state);
     group.add(binary, &stop, step("stop").named("ncclProfilerStopProxyStepEvent"));

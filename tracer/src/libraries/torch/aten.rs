@@ -16,8 +16,22 @@ const OPERATORS: &str = "_ZN2at4_ops";
 
 /// What a kernel without multi-uprobe links gets, where each probe takes a tenth of a second to close.
 const USUAL: [&str; 16] = [
-    "mm", "addmm", "bmm", "matmul", "linear", "convolution", "convolution_backward", "embedding", "native_layer_norm",
-    "scaled_dot_product_attention", "_softmax", "gelu", "relu", "copy_", "_to_copy", "_local_scalar_dense",
+    "mm",
+    "addmm",
+    "bmm",
+    "matmul",
+    "linear",
+    "convolution",
+    "convolution_backward",
+    "embedding",
+    "native_layer_norm",
+    "scaled_dot_product_attention",
+    "_softmax",
+    "gelu",
+    "relu",
+    "copy_",
+    "_to_copy",
+    "_local_scalar_dense",
 ];
 
 pub fn find(binary: &Binary, wanted: &Wanted) -> Group {
@@ -29,7 +43,8 @@ pub fn find(binary: &Binary, wanted: &Wanted) -> Group {
             Some((name.strip_prefix("create_")?.strip_suffix("_typed_handle")?, function))
         })
         .collect();
-    let mut globs: Vec<_> = wanted.operators.iter().map(|glob| WildMatch::new(glob.trim_start_matches("aten::"))).collect();
+    let mut globs: Vec<_> =
+        wanted.operators.iter().map(|glob| WildMatch::new(glob.trim_start_matches("aten::"))).collect();
     let mut group = Group::new(LIBRARY.name, "aten");
     if globs.is_empty() && !wanted.many_probes {
         globs.extend(USUAL.map(WildMatch::new));

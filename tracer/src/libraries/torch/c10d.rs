@@ -57,8 +57,22 @@ const METHODS: [(&str, CollectiveKind, Share); 23] = [
 
 /// `c10::ScalarType`, as far as it has been the same in every release.
 const DTYPES: [&str; 16] = [
-    "Byte", "Char", "Short", "Int", "Long", "Half", "Float", "Double", "ComplexHalf", "ComplexFloat", "ComplexDouble",
-    "Bool", "", "", "", "BFloat16",
+    "Byte",
+    "Char",
+    "Short",
+    "Int",
+    "Long",
+    "Half",
+    "Float",
+    "Double",
+    "ComplexHalf",
+    "ComplexFloat",
+    "ComplexDouble",
+    "Bool",
+    "",
+    "",
+    "",
+    "BFloat16",
 ];
 
 const GLOO: &str = "_ZN4c10d16ProcessGroupGloo";
@@ -150,7 +164,8 @@ pub fn add(binary: &Binary, wanted: &Wanted, group: &mut Group) {
             let fields = layout.fields(|index| after_result(binary, index), method, kind, share);
             group.add(binary, function, Spec::span(kind.name()).named(format!("gloo_{}", kind.name())).with(fields));
         }
-        let offsets = [("rank_", layout.rank), ("pg_uid_", layout.name), ("counter", layout.count), ("dtype", layout.dtype)];
+        let offsets =
+            [("rank_", layout.rank), ("pg_uid_", layout.name), ("counter", layout.count), ("dtype", layout.dtype)];
         offsets.iter().for_each(|&(name, offset)| offset.into_iter().for_each(|offset| group.fact(name, offset)));
     }
     if wanted.lean {

@@ -49,7 +49,8 @@ impl Ranges {
         let text = call.entry.text(TEXT).unwrap_or("record_function".into());
         let external_id = self.profiler_ids.remove(&call.track).unwrap_or_else(|| context.output.new_external_id());
         let phase = Phase::of_range(&text).filter(|phase| {
-            let is_same = |open: &OpenRange| matches!(open.item.body, Body::Range { phase: Some(own), .. } if own == *phase);
+            let is_same =
+                |open: &OpenRange| matches!(open.item.body, Body::Range { phase: Some(own), .. } if own == *phase);
             // One optimizer may wrap another.
             !context.thread.ranges.iter().any(is_same)
         });
@@ -83,7 +84,8 @@ impl Decoder for Ranges {
             "range" => {}
             "range_id" => self.profiler_ids.extend(entry.u64(ID).map(|id| (call.track, id))),
             "range_end" => {
-                let is_it = |open: &OpenRange| !open.is_call && (open.handle.is_none() || open.handle == entry.u64(HANDLE));
+                let is_it =
+                    |open: &OpenRange| !open.is_call && (open.handle.is_none() || open.handle == entry.u64(HANDLE));
                 if let Some(at) = ranges.iter().rposition(is_it) {
                     context.output.push(ranges.remove(at).ended(entry.time, Ending::Seen));
                 }

@@ -28,8 +28,24 @@ const TYPES: [(CollectiveKind, &str); 16] = [
 ];
 
 const DTYPES: [&str; 18] = [
-    "Char", "Short", "Int", "Long", "Int128", "Byte", "UInt16", "UInt32", "UInt64", "UInt128", "Half", "Float",
-    "Double", "BFloat16", "Float128", "ComplexFloat", "ComplexDouble", "ComplexFloat128",
+    "Char",
+    "Short",
+    "Int",
+    "Long",
+    "Int128",
+    "Byte",
+    "UInt16",
+    "UInt32",
+    "UInt64",
+    "UInt128",
+    "Half",
+    "Float",
+    "Double",
+    "BFloat16",
+    "Float128",
+    "ComplexFloat",
+    "ComplexDouble",
+    "ComplexFloat128",
 ];
 const OPS: [&str; 13] =
     ["sum", "prod", "max", "min", "land", "lor", "lxor", "band", "bor", "bxor", "maxloc", "minloc", "avg"];
@@ -66,7 +82,8 @@ pub fn decode(post: &Event, place: Option<(u32, u32)>, output: &mut Output) -> O
     let is_root = rank.zip(collective.root).map(|(rank, root)| rank == root);
     let sizes = Sizes { post, place, is_wide: flags & COUNT_64BIT != 0, was_wide: stored_flags & COUNT_64BIT != 0 };
     if let Some(dtype) = sizes.fill(&mut collective, is_root, flags & IN_PLACE != 0) {
-        let after = [&SOURCE, &DESTINATION].into_iter().flat_map(|it| [(it.dtype, it.dtype_v), (it.dtype_v, it.memory_v)]);
+        let after =
+            [&SOURCE, &DESTINATION].into_iter().flat_map(|it| [(it.dtype, it.dtype_v), (it.dtype_v, it.memory_v)]);
         collective.is_on_host = { after }.any(|(own, memory)| own == dtype && post.u32(memory) == Some(0));
         // The low bits mark a type that the user defined.
         collective.dtype = output.dtype(&DTYPES, post.u64(dtype).filter(|dtype| dtype % 8 == 0).map(|dtype| dtype / 8));

@@ -117,7 +117,8 @@ fn seq(init: &[Action]) -> Option<(u32, u32)> {
         })
     };
     let team = Value::argument(2);
-    let count = unanimous(stores().filter(|&(at, value)| value == at.load().plus(1)).filter_map(|it| it.0.field_of(team)))?;
+    let count =
+        unanimous(stores().filter(|&(at, value)| value == at.load().plus(1)).filter_map(|it| it.0.field_of(team)))?;
     let copies = stores().filter(|&(at, value)| value == team.plus(count.into()).load() && at.base() != Value::STACK);
     Some((unanimous(copies.filter_map(|(at, _)| at.field_of(at.base())))?, count))
 }

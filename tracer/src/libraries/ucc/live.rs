@@ -21,7 +21,8 @@ impl Finder {
     pub fn look(&self, process: &Process, look: &mut Look) {
         let Some(at) = self.0.team else { return look.notes.push("UCC's layout failed its checks".into()) };
         // A team keeps the parameters that it was made with, and among them a pointer to itself.
-        let points_back = |place: u64, word: u64| (at.rank / 2..at.rank).contains(&(place.wrapping_sub(word).min(1 << 20) as u32));
+        let points_back =
+            |place: u64, word: u64| (at.rank / 2..at.rank).contains(&(place.wrapping_sub(word).min(1 << 20) as u32));
         let (places, is_whole) = scan::words(process, points_back);
         look.notes.extend((!is_whole).then(|| "not all memory was searched for UCC teams".into()));
         let mut teams: Vec<_> = places.into_iter().filter_map(|place| self.team(process, at, place)).collect();

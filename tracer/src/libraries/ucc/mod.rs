@@ -90,11 +90,15 @@ fn find(binary: &Binary, wanted: &Wanted) -> Vec<Group> {
     let post = |task| Spec::point("post").with(request(&layout, &task)).remembering(REQUEST);
     group.add_named(binary, "ucc_collective_post", post(arg(0)));
     group.add_named(binary, "ucc_collective_triggered_post", post(arg(1).at(24)));
-    let ending = |role, status| Spec::point(role).with([arg(0).u64(REQUEST), arg(0).at(status).u32(STATUS)]).recalling(0);
+    let ending =
+        |role, status| Spec::point(role).with([arg(0).u64(REQUEST), arg(0).at(status).u32(STATUS)]).recalling(0);
     let notify = ending("complete", layout::STATUS).with([arg(1).u32(EVENT)]);
-    let sees_completion = group.add_named(binary, "ucc_event_manager_notify", notify.only_if(arg(1).is_one_of(&[COMPLETED, FAILED])));
+    let sees_completion =
+        group.add_named(binary, "ucc_event_manager_notify", notify.only_if(arg(1).is_one_of(&[COMPLETED, FAILED])));
     if !sees_completion {
-        group.warnings.push("it has no ucc_event_manager_notify, so a collective ends only when it is finalized".into());
+        group
+            .warnings
+            .push("it has no ucc_event_manager_notify, so a collective ends only when it is finalized".into());
     }
     // A post that is refused, or a failure that comes up from a sub-task, ends a request with no notice.
     if !wanted.lean || !sees_completion {
