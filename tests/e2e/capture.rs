@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tracer_tests::job::{Job, Launch, plugged};
 use tracer_tests::process::{Signal, wait_for};
 use tracer_tests::trace::Trace;

@@ -18,6 +18,9 @@ use crate::verdicts::{assert_only, verdicts};
 
 const JOB: &str = "it's \"7\"; \\' OR 1=1 --é";
 
+/// What each rank is to run.
+type Line<'a> = &'a dyn Fn(usize) -> String;
+
 fn ask(server: &ClickHouse, job: &str) -> Result<Value> {
     json(&mut tracer(["analyze", "--clickhouse", &server.url(0), "--job", job]))
 }
@@ -90,7 +93,7 @@ fn both_engines_give_the_findings_of_the_local_path() -> Result<()> {
     };
     let (nccl, ucc) = (Launch::nccl(NCCL_NEWEST, 4)?, Launch::ucc(UCC_NEWEST, 4)?);
     let halves = |rank: usize| format!("team name=half id=7 members={}", ["0,1", "2,3"][rank / 2]);
-    let cases: [(&str, &Launch, &dyn Fn(usize) -> String, &str); 6] = [
+    let cases: [(_, _, Line, _); 6] = [
         (
             "count",
             &nccl,

@@ -9,7 +9,9 @@ import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile, record_function
 
 torch.set_num_threads(1)
-dist.init_process_group("gloo", init_method=f"file://{script.DIR}/store?rank={script.RANK}&world_size={os.environ['WORLD_SIZE']}")
+dist.init_process_group(
+    "gloo", init_method=f"file://{script.DIR}/store?rank={script.RANK}&world_size={os.environ['WORLD_SIZE']}"
+)
 WIDTH = int(os.environ.get("WIDTH", 16))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.ReLU()))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

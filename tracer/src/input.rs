@@ -14,7 +14,7 @@ use crate::replay::cohort::Choice;
 use crate::replay::{self, ReplayError};
 use crate::target::process::path_of;
 use crate::timeline::sorter::SpillError;
-use crate::timeline::{Timeline, align};
+use crate::timeline::{Item, Timeline, align};
 
 const MAX_DEPTH: usize = 16;
 
@@ -23,6 +23,8 @@ pub struct Options {
     /// The folder for a record of each step of the Ascend correlation.
     pub diagnostics: Option<PathBuf>,
     pub choice: Choice,
+    /// The items that are needed, where no other tool's trace has to be linked to them.
+    pub filter: Option<fn(&Item) -> bool>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -58,8 +60,9 @@ pub fn load(paths: &[PathBuf], options: &Options) -> Result<Timeline, InputError
             return Err(InputError::EmptyFolder(path.clone()));
         }
     }
+    let filter = options.filter.filter(|_| found.kineto.is_empty() && found.profiles.is_empty());
     let (mut builder, drift) =
-        replay::load(&found.recordings, &options.choice, |path| !paths.iter().any(|named| named == path))?;
+        replay::load(&found.recordings, &options.choice, filter, |path| !paths.iter().any(|named| named == path))?;
     let (mut diagnostics, mut tasks, mut imported) =
         (Diagnostics::new(options.diagnostics.as_deref()), Tasks::default(), kineto::Imported::default());
     for (shown, path) in &found.kineto {

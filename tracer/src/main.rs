@@ -1,6 +1,7 @@
 //! Attach to a running training job, trace it, and name the rank at fault.
 
 mod agent;
+mod ahead;
 mod analysis;
 mod capture;
 mod cli;

@@ -86,7 +86,6 @@ pub struct Activity {
 #[derive(Clone, Debug)]
 pub struct OpenCall {
     pub name: String,
-    pub start: UnixNanos,
     pub is_teardown: bool,
     /// With its `Seq`.
     pub collective: Option<(MemberId, CollectiveKind, Option<u64>)>,

@@ -51,9 +51,12 @@ fn in_flight(meta: &Metadata, situation: &Situation) -> Vec<Disagreement> {
     meetings.into_iter().map(|((_, seq), members)| Disagreement { seq, members }).collect()
 }
 
+/// One field of a signature as text, where it is known.
+type Field<'a> = &'a dyn Fn(&Signature) -> Option<String>;
+
 fn collective(meta: &Metadata, Disagreement { seq, members }: &Disagreement) -> Vec<Finding> {
     let text = |text: Option<_>| text.map(|text| meta.texts[text].to_owned());
-    let fields: [(&'static str, &dyn Fn(&Signature) -> Option<String>); 6] = [
+    let fields: [(_, Field); 6] = [
         ("kind", &|it| Some(it.kind.name().into())),
         ("order", &|it| it.after.map(|(kind, seq)| format!("after {} #{seq}", kind.name()))),
         ("count", &|it| it.count.map(|count| count.to_string())),

@@ -80,8 +80,11 @@ pub fn find(facts: &Facts, baseline: Option<&Facts>, caveats: &mut Vec<String>) 
 
 /// The split that best parts short steps from long ones. Logarithms keep one very long step from deciding it.
 fn turning_point(steps: &[(UnixNanos, f64)]) -> Option<usize> {
-    let sums: Vec<f64> =
-        steps.iter().scan(0.0, |sum, step| Some(*sum += step.1.max(1.0).ln()).map(|()| *sum)).collect();
+    let sums = steps.iter().scan(0.0, |sum, step| {
+        *sum += step.1.max(1.0).ln();
+        Some(*sum)
+    });
+    let sums: Vec<f64> = sums.collect();
     let (count, total) = (steps.len() as f64, *sums.last()?);
     let score = |&at: &usize| (at as f64 * total / count - sums[at - 1]) / (at as f64 * (count - at as f64)).sqrt();
     let least = MIN_STEPS.max(steps.len() / 10);

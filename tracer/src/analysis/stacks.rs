@@ -182,7 +182,7 @@ fn has_moved(first: &Look, last: &Look) -> bool {
     let is_polling = |look: &Look| look.ucc.iter().any(|team| !team.in_flight.is_empty());
     let (own, other) = (signature(before), signature(after));
     let is_same = own == other || before.python.is_empty() && (own.ends_with(&other) || other.ends_with(&own));
-    was_woken || !is_same && !(is_polling(first) && is_polling(last))
+    was_woken || !(is_same || is_polling(first) && is_polling(last))
 }
 
 /// A thread's place, innermost first, without what changes while it waits there.
@@ -250,6 +250,7 @@ fn frames(thread: &ThreadLook) -> Vec<String> {
         Some(function) => format!("{function} ({})", frame.module),
         None => format!("{}+{:#x}", frame.module, frame.address),
     });
+    let native = native.filter(|frame| !frame.starts_with("std::_") && !frame.starts_with("void std::_"));
     // The interpreter's own frames say less than the Python ones that they run.
     let is_interpreter =
         |frame: &String| frame.contains("(python") || frame.contains("(libpython") || frame.starts_with("python");

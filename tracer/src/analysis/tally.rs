@@ -124,7 +124,7 @@ impl Fold<'_> {
         let open = &mut self.tally.facts.activity[process.0 as usize].open;
         if item.ending == Ending::Unfinished && open.len() < MAX_OPEN {
             let collective = collective.and_then(|it| Some((it.member?, it.kind, it.seq)));
-            open.push(OpenCall { name: self.meta.texts[item.name].into(), start: item.start, is_teardown, collective });
+            open.push(OpenCall { name: self.meta.texts[item.name].into(), is_teardown, collective });
         }
     }
 

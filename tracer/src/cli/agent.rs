@@ -18,7 +18,7 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let config = Config::read(&args.config)?;
     if !args.check {
-        agent::run(config, &args.config, |line| super::note(line))?;
+        agent::run(config, &args.config, super::note)?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -44,7 +44,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         output::refuse_inputs(page, &[&args.inputs[..], &args.baseline].concat())?;
         Output::check(page)?;
     }
-    let load = |paths: &[PathBuf], choice| input::load(paths, &input::Options { choice, ..Default::default() });
+    let load = |paths: &[PathBuf], choice| {
+        input::load(paths, &input::Options { choice, filter: Some(analysis::fold::matters), diagnostics: None })
+    };
     let baseline = (!args.baseline.is_empty()).then(|| load(&args.baseline, Choice::Latest)).transpose()?;
     let report = match args.clickhouse.as_ref().zip(args.job.as_ref()) {
         Some((url, job)) => fleet::analyze(&Client::new(&Server::at(url))?, job, args.last, baseline.as_ref())?,

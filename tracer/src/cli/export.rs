@@ -40,8 +40,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let Args { inputs, output, format, from, to, ranks, job, diagnostics } = args;
     let options = export::Options { format, from, to, ranks, inputs };
     options.check(&output)?;
-    let timeline =
-        input::load(&options.inputs, &input::Options { diagnostics, choice: job.map_or(Choice::All, Choice::Job) })?;
+    let timeline = input::load(
+        &options.inputs,
+        &input::Options { diagnostics, choice: job.map_or(Choice::All, Choice::Job), filter: None },
+    )?;
     timeline.meta.warnings.iter().for_each(warn);
     let written = export::write(&timeline, &output, &options)?;
     written.warnings.iter().for_each(warn);

@@ -27,6 +27,7 @@ use selection::Selection;
 pub use selection::{Moment, Ranks};
 use spool::Spool;
 
+use crate::ahead;
 use crate::output::{self, Output, OutputError};
 use crate::timeline::sorter::SpillError;
 use crate::timeline::{Item, Metadata, RereadError, Timeline};
@@ -212,16 +213,14 @@ impl Export<'_> {
             take(item)
         };
         let mut gaps = self.gaps.iter().peekable();
-        for item in self.timeline.items() {
-            let item = item?;
-            if item.start > self.selection.to {
-                break;
-            }
+        let to = self.selection.to;
+        let items = self.timeline.items().take_while(|item| !item.as_ref().is_ok_and(|item| item.start > to));
+        ahead::try_for_each(items, |item| {
             while let Some(gap) = gaps.next_if(|gap| gap.start < item.start) {
                 offer(gap.clone())?;
             }
-            offer(item)?;
-        }
+            offer(item)
+        })?;
         gaps.cloned().try_for_each(offer)?;
         Ok(count)
     }

@@ -9,6 +9,7 @@ use serde_json::value::RawValue;
 
 use super::event::Event;
 use super::{Document, ImportError};
+use crate::ahead;
 use crate::timeline::Excerpt;
 
 /// A hundred times the largest event that a profiler writes, and far deeper than any nests.
@@ -126,30 +127,38 @@ impl<'a> Cursor<'a> {
         take: &mut impl FnMut(&Event, Excerpt, bool) -> Result<(), ImportError>,
     ) -> Result<(), ImportError> {
         self.expect(b'[')?;
-        let mut released = self.at;
-        while self.has_more(b']')? {
-            let (offset, rest) = (self.at, self.rest());
-            let mut stream =
-                serde_json::Deserializer::from_slice(&rest[..rest.len().min(MAX_VALUE_BYTES)]).into_iter::<Event>();
-            let event = stream.next().and_then(Result::ok).filter(|_| rest[0] == b'{');
-            // What the parser skips, it does not check.
-            match event.filter(|_| str::from_utf8(&rest[..stream.byte_offset()]).is_ok()) {
-                Some(event) => {
-                    self.at += stream.byte_offset();
-                    take(&event, Excerpt { offset: offset as u64, len: (self.at - offset) as u32 }, true)?;
-                }
-                None if rest[0] != b'{' => return Err(self.damaged("an event is not an object")),
-                None => {
-                    let excerpt = self.value()?;
-                    let repaired = repair(self.slice(excerpt));
-                    take(&serde_json::from_slice(&repaired).map_err(|error| self.damaged(error))?, excerpt, false)?;
-                }
+        let (document, mut released) = (self.document, self.at);
+        ahead::try_for_each(std::iter::from_fn(|| self.event().transpose()), |(event, excerpt)| {
+            let place = Cursor { document, at: excerpt.offset as usize };
+            if place.at - released > RELEASE_BYTES {
+                document.text.release(std::mem::replace(&mut released, place.at)..place.at);
             }
-            if self.at - released > RELEASE_BYTES {
-                self.document.text.release(std::mem::replace(&mut released, self.at)..self.at);
-            }
-        }
+            let Some(event) = event else {
+                let repaired = repair(place.slice(excerpt));
+                return take(&serde_json::from_slice(&repaired).map_err(|error| place.damaged(error))?, excerpt, false);
+            };
+            take(&event, excerpt, true)
+        })?;
         if self.document.text.was_cut() { Err(self.cut()) } else { Ok(()) }
+    }
+
+    /// Moves past the next event. Returns its place, and the event itself if it is strict JSON.
+    fn event(&mut self) -> Result<Option<(Option<Event<'a>>, Excerpt)>, ImportError> {
+        if !self.has_more(b']')? {
+            return Ok(None);
+        }
+        let (offset, rest) = (self.at as u64, self.rest());
+        if rest[0] != b'{' {
+            return Err(self.damaged("an event is not an object"));
+        }
+        let mut stream = serde_json::Deserializer::from_slice(&rest[..rest.len().min(MAX_VALUE_BYTES)]).into_iter();
+        let (event, length) = (stream.next().and_then(Result::ok), stream.byte_offset());
+        // What the parser skips, it does not check.
+        if event.is_none() || str::from_utf8(&rest[..length]).is_err() {
+            return Ok(Some((None, self.value()?)));
+        }
+        self.at += length;
+        Ok(Some((event, Excerpt { offset, len: length as u32 })))
     }
 }
 
@@ -192,25 +201,26 @@ impl<'a> Fields<'a> {
     }
 }
 
+#[derive(serde::Deserialize)]
+struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
+
+impl<'de> Visitor<'de> for Fields<'de> {
+    type Value = Self;
+
+    fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some((Key(key), value)) = map.next_entry()? {
+            self.0.push((key, value));
+        }
+        Ok(self)
+    }
+}
+
 impl<'de> Deserialize<'de> for Fields<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(serde::Deserialize)]
-        struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
-
-        impl<'de> Visitor<'de> for Fields<'de> {
-            type Value = Self;
-
-            fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
-                out.write_str("an object")
-            }
-
-            fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-                while let Some((Key(key), value)) = map.next_entry()? {
-                    self.0.push((key, value));
-                }
-                Ok(self)
-            }
-        }
         deserializer.deserialize_map(Fields(Vec::with_capacity(16)))
     }
 }

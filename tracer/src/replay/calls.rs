@@ -13,8 +13,10 @@ const STACK_BYTES: u64 = 8 << 20;
 /// Bounds what a thread holds when the exits of its calls are never seen.
 const MAX_DEPTH: usize = 4096;
 
+pub type Sites = Arc<[Arc<Site>]>;
+
 pub struct Attached {
-    pub sites: Arc<[Arc<Site>]>,
+    pub sites: Sites,
     pub decoder: Box<dyn Decoder>,
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::calls::{Attached, Calls};
+use super::calls::{Attached, Calls, Sites};
 use super::{World, plugin};
 use crate::libraries;
 use crate::libraries::communicators::Identity;
@@ -42,7 +42,7 @@ pub struct CaptureReplay {
     /// Frames are missing from here until the next moment on record.
     damaged_since: Option<UnixNanos>,
     processes: HashMap<u32, Calls>,
-    probes: HashMap<u32, (Arc<Description>, Arc<[Arc<Site>]>)>,
+    probes: HashMap<u32, (Arc<Description>, Sites)>,
     attachments: BTreeMap<u32, Attachment>,
     plugins: plugin::Plugins,
     left_out: Vec<u32>,

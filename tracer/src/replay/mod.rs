@@ -22,7 +22,7 @@ use foldhash::HashMap;
 use crate::libraries::decode::Output;
 use crate::recording::{Frames, HostRecord, ProcessRecord, ReadError};
 use crate::timeline::sorter::SpillError;
-use crate::timeline::{Builder, Host, HostId, Process, ProcessId};
+use crate::timeline::{Builder, Host, HostId, Item, Process, ProcessId};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReplayError {
@@ -81,6 +81,7 @@ impl World {
 pub fn load(
     paths: &[PathBuf],
     choice: &Choice,
+    filter: Option<fn(&Item) -> bool>,
     tolerate_empty: impl Fn(&Path) -> bool,
 ) -> Result<(Builder, Drift), ReplayError> {
     let failed = |path: &Path| {
@@ -89,6 +90,7 @@ pub fn load(
     };
     let open = |path: &Path| File::open(path).map_err(ReadError::from).and_then(Frames::new).map_err(failed(path));
     let mut world = World::default();
+    world.output.builder.filter = filter;
     // The segments of a capture go in order, however they were named.
     let mut ordered = Vec::new();
     for path in paths {

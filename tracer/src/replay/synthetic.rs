@@ -92,7 +92,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
         let timeline =
-            crate::replay::load(&[file.path().into()], &Default::default(), |_| false).ok()?.0.finish().unwrap();
+            crate::replay::load(&[file.path().into()], &Default::default(), None, |_| false).ok()?.0.finish().unwrap();
         let calls = timeline.items().map(Result::unwrap).filter_map(|item| {
             let Body::Collective(call) = item.body else { return None };
             Some((item.start, timeline.meta[call.member?].rank, call.elements_in, call.seq))
@@ -141,7 +141,10 @@ mod tests {
             let (mut bytes, at) = (WHOLE.0.clone(), at.index(WHOLE.0.len()));
             bytes[at] ^= change;
             // Bytes 4 to 7 are the format's version.
-            let Some(outcome) = replay(&bytes) else { return Ok(assert!((4..8).contains(&at))) };
+            let Some(outcome) = replay(&bytes) else {
+                prop_assert!((4..8).contains(&at));
+                return Ok(());
+            };
             prop_assert!(outcome.1 && are_true(&outcome) && outcome.0.len() >= 600 - 102, "{} calls", outcome.0.len());
         }
     }

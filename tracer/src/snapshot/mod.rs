@@ -38,7 +38,7 @@ impl Observer {
         // Without the thread there is no look, which is reported like a process that does not answer.
         let _ = std::thread::Builder::new().name("look".into()).spawn(move || {
             let mut subject = Subject::default();
-            inbox.iter().try_for_each(|()| outbox.send(subject.look(&own, &files)))
+            inbox.iter().try_for_each(|()| outbox.send(subject.look(&own, &files)).ok())
         });
         Self { process, requests, looks, owed: 0 }
     }

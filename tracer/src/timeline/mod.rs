@@ -22,16 +22,20 @@ use sorter::{Sorted, Sorter, SpillError};
 pub use source::*;
 pub use text::*;
 
+use crate::ahead;
+
 /// Collects items in any order, from any number of inputs.
 #[derive(Default)]
 pub struct Builder {
     pub meta: Metadata,
+    /// Keeps only the items that this accepts.
+    pub filter: Option<fn(&Item) -> bool>,
     items: Sorter<Item>,
 }
 
 impl Builder {
     pub fn new(meta: Metadata) -> Self {
-        Self { meta, items: Sorter::default() }
+        Self { meta, ..Self::default() }
     }
 
     pub fn push(&mut self, item: &Item) -> Result<(), SpillError> {
@@ -39,6 +43,9 @@ impl Builder {
         if let Body::Collective(collective) = &item.body {
             self.meta.has_unnumbered |= collective.seq.is_none() && collective.is_meeting();
             collective.member.into_iter().for_each(|member| self.meta[member].has_calls = true);
+        }
+        if self.filter.is_some_and(|accepts| !accepts(item)) {
+            return Ok(());
         }
         // Of two spans that start together, the longer is the parent and goes first.
         self.items.push((item.start.0, u64::MAX - item.duration), item)
@@ -71,9 +78,7 @@ impl Timeline {
         mut pass: impl FnMut(Item, &mut Builder) -> Result<(), E>,
     ) -> Result<Timeline, E> {
         let mut builder = Builder::new(self.meta);
-        for item in self.items.iter() {
-            pass(item?, &mut builder)?;
-        }
+        ahead::try_for_each(self.items.iter(), |item| pass(item, &mut builder))?;
         Ok(builder.finish()?)
     }
 }

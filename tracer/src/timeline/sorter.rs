@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::marker::PhantomData;
 use std::os::unix::fs::FileExt;
+use std::thread::{self, JoinHandle};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -14,7 +15,7 @@ use serde::de::DeserializeOwned;
 pub type Key = (i64, u64);
 
 /// Bytes held before a run goes to disk.
-const RUN_BYTES: usize = 24 << 20;
+const RUN_BYTES: usize = 16 << 20;
 /// A merge holds one block of each run.
 const BLOCK_BYTES: usize = 64 << 10;
 /// A row in a block starts with its key and its length.
@@ -54,76 +55,92 @@ struct Block {
     expanded: usize,
 }
 
+/// Rows in memory.
+#[derive(Default)]
+struct Run {
+    rows: Vec<Row>,
+    bytes: Vec<u8>,
+}
+
+/// Runs on disk.
+struct Spill {
+    file: File,
+    runs: Vec<Vec<Block>>,
+}
+
 pub struct Sorter<T> {
     run_bytes: usize,
-    sorted: Sorted<T>,
+    run: Run,
+    /// Writes the run before this one meanwhile, and then hands its buffers back.
+    spilling: Option<JoinHandle<io::Result<(Spill, Run)>>>,
+    element: PhantomData<fn() -> T>,
 }
 
 /// The outcome of a sort, which can be read any number of times.
 pub struct Sorted<T> {
-    rows: Vec<Row>,
-    bytes: Vec<u8>,
-    file: Option<File>,
-    runs: Vec<Vec<Block>>,
+    run: Run,
+    spill: Option<Spill>,
     element: PhantomData<fn() -> T>,
 }
 
 impl<T> Default for Sorter<T> {
     fn default() -> Self {
-        let sorted = Sorted { rows: Vec::new(), bytes: Vec::new(), file: None, runs: Vec::new(), element: PhantomData };
-        Self { run_bytes: RUN_BYTES, sorted }
+        Self { run_bytes: RUN_BYTES, run: Run::default(), spilling: None, element: PhantomData }
     }
 }
 
 impl<T: Serialize> Sorter<T> {
     pub fn push(&mut self, key: Key, value: &T) -> Result<(), SpillError> {
-        let held = &mut self.sorted;
-        let start = held.bytes.len() as u32;
-        held.bytes = postcard::to_extend(value, std::mem::take(&mut held.bytes))?;
-        held.rows.push(Row { key, start, end: held.bytes.len() as u32 });
-        if held.bytes.len() + held.rows.len() * size_of::<Row>() >= self.run_bytes {
-            held.spill()?;
+        let Run { rows, bytes } = &mut self.run;
+        let start = bytes.len() as u32;
+        *bytes = postcard::to_extend(value, std::mem::take(bytes))?;
+        rows.push(Row { key, start, end: bytes.len() as u32 });
+        if bytes.len() + rows.len() * size_of::<Row>() >= self.run_bytes {
+            let first = || Ok((Spill { file: tempfile::tempfile()?, runs: Vec::new() }, Run::default()));
+            let (mut spill, empty) = self.spilled().unwrap_or_else(first)?;
+            let mut run = std::mem::replace(&mut self.run, empty);
+            self.spilling = Some(thread::Builder::new().spawn(move || spill.add(&mut run).map(|()| (spill, run)))?);
         }
         Ok(())
     }
 
-    pub fn finish(self) -> Result<Sorted<T>, SpillError> {
-        let mut sorted = self.sorted;
-        if sorted.file.is_some() {
-            sorted.spill()?;
-            (sorted.rows, sorted.bytes) = Default::default();
+    fn spilled(&mut self) -> Option<io::Result<(Spill, Run)>> {
+        Some(self.spilling.take()?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    }
+
+    pub fn finish(mut self) -> Result<Sorted<T>, SpillError> {
+        let mut spill = self.spilled().transpose()?.map(|(spill, _)| spill);
+        if let Some(spill) = &mut spill {
+            spill.add(&mut std::mem::take(&mut self.run))?;
         }
-        sorted.rows.sort_by_key(|row| row.key);
-        Ok(sorted)
+        self.run.rows.sort_by_key(|row| row.key);
+        Ok(Sorted { run: self.run, spill, element: PhantomData })
     }
 }
 
-impl<T> Sorted<T> {
-    fn spill(&mut self) -> io::Result<()> {
-        self.rows.sort_by_key(|row| row.key);
-        let file = match &mut self.file {
-            Some(file) => file,
-            none => none.insert(tempfile::tempfile()?),
-        };
-        let mut offset = file.metadata()?.len();
+impl Spill {
+    /// Leaves the run empty.
+    fn add(&mut self, Run { rows, bytes }: &mut Run) -> io::Result<()> {
+        rows.sort_by_key(|row| row.key);
+        let mut offset = self.file.metadata()?.len();
         let mut compressor = zstd::bulk::Compressor::new(-1)?;
         let (mut run, mut block) = (Vec::new(), Vec::new());
-        for (index, row) in self.rows.iter().enumerate() {
+        for (index, row) in rows.iter().enumerate() {
             block.extend_from_slice(&row.key.0.to_ne_bytes());
             block.extend_from_slice(&row.key.1.to_ne_bytes());
             block.extend_from_slice(&(row.end - row.start).to_ne_bytes());
-            block.extend_from_slice(&self.bytes[row.start as usize..row.end as usize]);
-            if block.len() >= BLOCK_BYTES || index + 1 == self.rows.len() {
+            block.extend_from_slice(&bytes[row.start as usize..row.end as usize]);
+            if block.len() >= BLOCK_BYTES || index + 1 == rows.len() {
                 let stored = compressor.compress(&block)?;
-                file.write_all(&stored)?;
+                self.file.write_all(&stored)?;
                 run.push(Block { offset, stored: stored.len(), expanded: block.len() });
                 offset += stored.len() as u64;
                 block.clear();
             }
         }
         self.runs.push(run);
-        self.rows.clear();
-        self.bytes.clear();
+        rows.clear();
+        bytes.clear();
         Ok(())
     }
 }
@@ -132,9 +149,12 @@ impl<T: DeserializeOwned> Sorted<T> {
     /// The values in order of key; those with equal keys in the order they were pushed.
     pub fn iter(&self) -> impl Iterator<Item = Result<T, SpillError>> + Send + '_ {
         // All rows are either in memory or on disk, so one of the two halves is empty.
-        let held =
-            self.rows.iter().map(|row| Ok(postcard::from_bytes(&self.bytes[row.start as usize..row.end as usize])?));
-        let mut merge = self.file.as_ref().map(|file| Merge::new(file, &self.runs));
+        let held = self
+            .run
+            .rows
+            .iter()
+            .map(|row| Ok(postcard::from_bytes(&self.run.bytes[row.start as usize..row.end as usize])?));
+        let mut merge = self.spill.as_ref().map(|spill| Merge::new(&spill.file, &spill.runs));
         held.chain(std::iter::from_fn(move || merge.as_mut()?.next().transpose()))
     }
 }

@@ -25,6 +25,8 @@ struct Subject<'a> {
     calls: f64,
     /// How many of those one turn of the loop makes.
     per_turn: f64,
+    /// Some hits are dropped in the kernel, so the recording does not show all.
+    traps: u8,
     /// For bpftrace: each probe, and what it prints after the time and the thread.
     peer: Vec<(String, Vec<String>)>,
 }
@@ -53,6 +55,7 @@ pub fn run(table: &mut Table) -> Result<()> {
         line: "log on=0; repeat times=20000; allreduce count=0",
         calls: 2e4,
         per_turn: 1.0,
+        traps: 2,
         peer,
     };
     compare(table, &mut Launch::nccl(NCCL_NEWEST, 1)?.start()?, &subject)?;
@@ -72,6 +75,7 @@ pub fn run(table: &mut Table) -> Result<()> {
     ];
     let subject = Subject {
         name: "UCC allreduce",
+        traps: 3,
         option: "--probes=ucc",
         line: "log on=0; repeat times=20000; allreduce count=1",
         peer,
@@ -91,7 +95,7 @@ pub fn run(table: &mut Table) -> Result<()> {
         compare(
             table,
             &mut Launch::functions(1)?.start()?,
-            &Subject { name: &name, option: &option, line: &line, peer, calls: 2e4, per_turn: 1.0 },
+            &Subject { name: &name, option: &option, line: &line, peer, calls: 2e4, per_turn: 1.0, traps: 2 },
         )?;
     }
     Ok(())
@@ -112,6 +116,7 @@ pub fn queue(table: &mut Table) -> Result<()> {
         line: "repeat(step, 1000); drain()",
         calls: 3e3,
         per_turn: 3.0,
+        traps: 5,
         peer,
     };
     compare(table, &mut Launch::npu()?.start()?, &subject)
@@ -143,7 +148,9 @@ fn compare(table: &mut Table, job: &mut Job, subject: &Subject) -> Result<()> {
     }
     let ([empty, own, peer], name) = ([1, 2, 3].map(|which| best[which] - best[0]), subject.name);
     table.row(format!("{name}: empty programs"), empty, "ns");
-    table.row(format!("{name}: tracer"), own, "ns").note(format!("{hits:.0} traps a call, as for the empty programs"));
+    table
+        .row(format!("{name}: tracer"), own, "ns")
+        .note(format!("{} traps a call, as for the empty programs; {hits:.0} recorded", subject.traps));
     table.row(format!("{name}: bpftrace"), peer, "ns").note(format!("{} probes", subject.peer.len()));
     table.row(format!("{name}: against empty"), own / empty, "times").at_most(1.3);
     table.row(format!("{name}: against bpftrace"), own / peer, "times").at_most(0.333);

@@ -1,12 +1,12 @@
 //! What the benchmarks measure with.
 
 use std::fs;
-use std::io::{self, Read, Seek};
-use std::mem::MaybeUninit;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use tracer_tests::assets::system;
+use tracer_tests::command::CommandExt;
 use tracer_tests::job::Job;
 use tracer_tests::tracer::Capture;
 
@@ -20,26 +20,12 @@ pub struct Usage {
 
 /// Runs a command to its end, quietly, and fails unless it succeeds.
 pub fn usage(command: &mut Command) -> Result<Usage> {
-    let (stdout, stderr) = (tempfile::tempfile()?, tempfile::tempfile()?);
-    command.stdin(Stdio::null()).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
-    let start = Instant::now();
-    let pid = command.spawn().with_context(|| format!("cannot start {command:?}"))?.id();
-    let (mut status, mut usage) = (0, MaybeUninit::<libc::rusage>::uninit());
-    // SAFETY: both pointers are valid for writes, and nothing else waits for this child.
-    let waited = unsafe { libc::wait4(pid.try_into()?, &mut status, 0, usage.as_mut_ptr()) };
-    let seconds = start.elapsed().as_secs_f64();
-    ensure!(waited > 0, io::Error::last_os_error());
-    // SAFETY: `wait4` succeeded, so it filled the structure.
-    let usage = unsafe { usage.assume_init() };
-    ensure!(status == 0, "{command:?} failed:\n{}", text(stderr)?);
-    Ok(Usage { seconds, peak_mb: usage.ru_maxrss as f64 * 1024.0 / 1e6, stdout: text(stdout)? })
-}
-
-fn text(mut file: fs::File) -> Result<String> {
-    let mut bytes = Vec::new();
-    file.rewind()?;
-    file.read_to_end(&mut bytes)?;
-    Ok(String::from_utf8_lossy(&bytes).into_owned())
+    // A child of this process would start with this process's peak as its own.
+    system(&["time"])?;
+    let (peak, mut timed, start) = (tempfile::NamedTempFile::new()?, Command::new("/usr/bin/time"), Instant::now());
+    timed.args(["--format=%M", "--output"]).arg(peak.path()).arg(command.get_program()).args(command.get_args());
+    let (stdout, seconds) = (timed.read()?, start.elapsed().as_secs_f64());
+    Ok(Usage { seconds, peak_mb: fs::read_to_string(peak)?.trim().parse::<f64>()? * 1024.0 / 1e6, stdout })
 }
 
 /// The median of `runs` runs.

@@ -48,7 +48,9 @@ pub struct Options {
 
 pub fn run(Options { machines, tests, workloads }: Options) -> Result<()> {
     if workloads {
-        (functions().build()?, plugged().build()?, Launch::ucc(UCC, 1)?);
+        functions().build()?;
+        plugged().build()?;
+        Launch::ucc(UCC, 1)?;
         println!("{}", assets::ucc(UCC)?.display());
         return Ok(());
     }
