@@ -14,8 +14,6 @@ fn all_sixteen_types_are_traced_in_every_form() -> Result<()> {
     for (version, backend) in ucc_versions().into_iter().zip(backends().into_iter().cycle()) {
         let mut job = Launch::ucc(&version, 4)?.start()?;
         job.run("allreduce persistent req=early idle")?;
-        // No transport between processes has a scatter.
-        job.run_each(|rank| format!("team name=self id={} members={rank}", 10 + rank))?;
         job.take_log()?;
         let mut capture = Capture::start(attach(&job.pids()).env("TRACER_ATTACH", backend))?;
         for form in ["root=1", "root=2 wide dtype=Long op=max count=5"] {
@@ -25,13 +23,12 @@ fn all_sixteen_types_are_traced_in_every_form() -> Result<()> {
             "allreduce inplace; allgather inplace; allgatherv inplace; reduce_scatter inplace; reduce_scatterv inplace",
         )?;
         job.run("gather inplace; gatherv inplace; reduce inplace root=3; scatterv inplace")?;
-        // From 1.8 it takes a second collective to check the types, which a team of one cannot make.
-        job.run(if *version < *"1.8" { "scatter team=self" } else { "" })?;
         job.run("repeat times=3; post req=early; wait req=early")?;
         job.run(
             "allreduce triggered; allreduce req=a; bcast req=b; barrier req=c; wait req=c; wait req=a; wait req=b",
         )?;
-        job.run("allreduce count=0; barrier")?;
+        // No transport on the CPU has a scatter, but an empty one needs none.
+        job.run("allreduce count=0; scatter count=0; barrier")?;
         job.run_each(|rank| format!("{} peer={} count=9; barrier", ["send", "recv"][rank % 2], rank ^ 1))?;
         assert_trace_equals_log(&capture.stop()?, &job.pids(), &job.take_log()?, &[]);
     }

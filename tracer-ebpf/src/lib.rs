@@ -1,6 +1,7 @@
 //! Programs that run capture plans. They know no library: a probe's cookie names its plan.
 
 #![no_std]
+#![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch))]
 #![cfg_attr(target_arch = "bpf", feature(core_intrinsics), expect(internal_features, reason = "BPF's atomic add"))]
 
 mod maps;

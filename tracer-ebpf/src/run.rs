@@ -177,11 +177,19 @@ struct Record {
     class: Class,
 }
 
-/// `value`, or `most` if that is less, in a form whose bound the verifier of Linux 5.10 can follow.
+/// `value`, or `most` if that is less. The compiler may test one copy of a value and then use another, whose bound the
+/// verifier of Linux 5.10 does not know.
 #[inline(always)]
-fn at_most(value: usize, most: usize) -> usize {
-    let value = core::hint::black_box(value);
-    if value > most { most } else { value }
+fn at_most(mut value: usize, most: usize) -> usize {
+    // SAFETY: it changes only its own output, and jumps only to its own end.
+    #[cfg(target_arch = "bpf")]
+    unsafe {
+        core::arch::asm!("if {0} <= {1} goto +1", "{0} = {1}", inout(reg) value, in(reg) most, options(nomem, nostack));
+    }
+    if cfg!(not(target_arch = "bpf")) {
+        value = value.min(most);
+    }
+    value
 }
 
 impl Record {

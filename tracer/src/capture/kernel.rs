@@ -145,7 +145,7 @@ fn explained(code: &[bpf_insn], attach_type: u32) -> io::Result<OwnedFd> {
         let mut log = vec![0; (1 << 24) - 1];
         let _ = sys::load(code, attach_type, &mut log);
         let log = String::from_utf8_lossy(&log[..memchr::memchr(0, &log).unwrap_or(0)]);
-        let lines: Vec<_> = log.lines().collect();
+        let lines: Vec<_> = log.lines().filter(|line| !line.contains(" R10=fp0")).collect();
         match &lines[lines.len().saturating_sub(4)..] {
             [] => error,
             last => io::Error::other(format!("{error}; the verifier says: {}", last.join("; "))),

@@ -50,6 +50,7 @@ pub fn run(Options { machines, tests, workloads }: Options) -> Result<()> {
     if workloads {
         functions().build()?;
         plugged().build()?;
+        plugged().arg("-O0").build()?;
         Launch::ucc(UCC, 1)?;
         println!("{}", assets::ucc(UCC)?.display());
         return Ok(());
