@@ -27,12 +27,8 @@ pub struct Options {
 
 pub fn run(Options { duration, seed }: Options) -> Result<()> {
     if !root::is_ready() {
-        // An overflow is a fault too, though a release would wrap.
-        return root::rerun_with(&[
-            "--release",
-            "--package=tracer",
-            "--config=profile.release.package.tracer.overflow-checks=true",
-        ]);
+        // In this build an overflow is a fault too, where a release would wrap.
+        return root::rerun_with(&["--workspace"]);
     }
     let (folder, mut failed) = (tempfile::tempdir_in(cache_dir()?)?, Vec::new());
     let samples = samples(folder.path().into())?;

@@ -83,6 +83,7 @@ impl Launch {
         let launch = Self::new(repository().join("tests/workloads").join(script), ranks);
         Ok(launch
             .under([assets::pytorch()?.join("bin/python")])
+            .env("PYTHONDONTWRITEBYTECODE", "")
             .env("PYTHONPYCACHEPREFIX", assets::cache_dir()?.join("pycache")))
     }
 

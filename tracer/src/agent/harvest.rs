@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::analysis::facts::{Facts, Signature};
+use crate::analysis::fold;
 use crate::analysis::numbering::Numbering;
 use crate::analysis::tally::Tally;
 use crate::fleet::{Batch, CallRow, MemberState, Note, State};
@@ -88,6 +89,7 @@ impl Subject {
             members,
             gaps_told: 0,
         };
+        subject.world.output.builder.filter = Some(fold::matters);
         subject.record(&Record::Host(host.clone()));
         subject
     }

@@ -216,7 +216,7 @@ impl<S: Sink + 'static> Session<S> {
         gone.iter().filter(|it| it.is_announced).for_each(|it| self.record(Record::Exit { process: it.id, time: now }));
         self.follow_libraries(now);
         self.follow_processes(before);
-        if now.0 - self.scheduled.0 >= SECOND / 4 {
+        if now.0 - self.scheduled.0 >= if self.placer.settings.sampling.is_some() { SECOND } else { SECOND / 4 } {
             self.scheduled = now;
             let probed = self.processes.iter().filter(|traced| traced.events > 0);
             probed.for_each(|traced| self.record(describe::scheduling(traced.id, &traced.process)));
