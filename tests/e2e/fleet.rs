@@ -112,7 +112,7 @@ fn both_engines_give_the_findings_of_the_local_path() -> Result<()> {
         (
             "slower",
             &nccl,
-            &|_| ["sleep ms=10; allreduce; sync; ".repeat(15), "sleep ms=70; allreduce; sync; ".repeat(15)].concat(),
+            &|_| ["sleep ms=10; allreduce; sync; ".repeat(15), "sleep ms=100; allreduce; sync; ".repeat(15)].concat(),
             "slowdown",
         ),
         (

@@ -268,7 +268,7 @@ fn a_lasting_slowdown_is_found_within_a_recording_and_against_a_baseline() -> Re
             .try_for_each(|ms| job.run(&format!("repeat times=15; sleep ms={ms}; allreduce count=1")).map(drop))?;
         capture.interrupt().map(|()| capture)
     };
-    let (good, bad, turning) = (record(&[20])?, record(&[60])?, record(&[20, 60])?);
+    let (good, bad, turning) = (record(&[20])?, record(&[100])?, record(&[20, 100])?);
     assert_only(&analyze(&[&turning.path("x.trec")])?, "slowdown", &[]);
     assert_only(
         &json(tracer(["analyze"]).arg(bad.path("x.trec")).arg("--baseline").arg(good.path("x.trec")))?,

@@ -1,7 +1,7 @@
 //! What the evidence cannot show, what it rules out, and what to try next.
 
 use super::facts::Facts;
-use super::report::{Finding, Kind, named, ranks};
+use super::report::{Kind, named, ranks};
 use super::stacks::Situation;
 use crate::timeline::{GapCause, Metadata};
 use crate::units::show_nanos;
@@ -61,7 +61,8 @@ pub fn of(meta: &Metadata, facts: &Facts) -> Vec<String> {
     caveats
 }
 
-pub fn ruled_out(facts: &Facts, situation: &Situation, findings: &[Finding]) -> Vec<String> {
+/// `open` are the kinds that were found, or that a caveat leaves in doubt.
+pub fn ruled_out(facts: &Facts, situation: &Situation, open: &[Kind]) -> Vec<String> {
     let meetings = facts.lateness.iter().map(|it| it.meetings).max().unwrap_or(0);
     let (steps, tasks) = (super::slowdown::series(facts).len(), facts.queues.values().map(|it| it.tasks).sum::<u64>());
     let is_active = facts.activity.iter().any(|it| it.last.is_some());
@@ -77,8 +78,7 @@ pub fn ruled_out(facts: &Facts, situation: &Situation, findings: &[Finding]) -> 
         (Kind::HostBound, tasks >= 50, "a host-bound queue: it was mostly busy".into()),
         (Kind::Error, is_active, "errors: no call reported one".into()),
     ];
-    let clear =
-        checks.into_iter().filter(|(kind, is_known, _)| *is_known && findings.iter().all(|it| it.kind != *kind));
+    let clear = checks.into_iter().filter(|(kind, is_known, _)| *is_known && !open.contains(kind));
     clear.map(|(.., text)| text).collect()
 }
 

@@ -52,8 +52,9 @@ pub fn judge(meta: &Metadata, facts: &Facts, baseline: Option<&Facts>) -> Report
     }
     findings.extend(queue_stall::find(meta, facts, &situation));
     findings.extend(error::find(meta, facts));
-    let mut stragglers = straggler::find(meta, facts, &mut caveats);
-    match (slowdown::find(facts, baseline, &mut caveats), stragglers.first_mut()) {
+    let mut doubts = [(Kind::Straggler, Vec::new()), (Kind::Slowdown, Vec::new())];
+    let mut stragglers = straggler::find(meta, facts, &mut doubts[0].1);
+    match (slowdown::find(facts, baseline, &mut doubts[1].1), stragglers.first_mut()) {
         (Some(Finding { summary, .. }), Some(straggler)) if baseline.is_none() => {
             straggler.summary += &format!(" {summary}")
         }
@@ -61,9 +62,11 @@ pub fn judge(meta: &Metadata, facts: &Facts, baseline: Option<&Facts>) -> Report
     }
     findings.extend(stragglers);
     findings.extend(host_bound::find(meta, facts));
-    caveats.extend(meta.warnings.iter().cloned());
+    let doubted = doubts.iter().filter(|(_, doubts)| !doubts.is_empty()).map(|(kind, _)| *kind);
+    let open: Vec<_> = findings.iter().map(|finding| finding.kind).chain(doubted).collect();
+    caveats.extend(doubts.into_iter().flat_map(|(_, doubts)| doubts).chain(meta.warnings.iter().cloned()));
     Report {
-        ruled_out: caveats::ruled_out(facts, &situation, &findings),
+        ruled_out: caveats::ruled_out(facts, &situation, &open),
         next: findings.is_empty().then(|| caveats::next(meta, facts)),
         findings,
         collectives: tables::collectives(facts, baseline),

@@ -13,6 +13,9 @@ const MIN_STEPS: usize = 5;
 const MIN_RATIO: f64 = 1.3;
 const MIN_RATIO_TO_BASELINE: f64 = 1.2;
 const MIN_NANOS: f64 = 4e6;
+/// A change that has lasted less than this may be any passing spell. A scheduler can be unkind for longer.
+const MIN_LASTED_NANOS: f64 = 5e8;
+const SCHEDULER_NANOS: f64 = 5e9;
 /// Collectives may recur many times a step at uneven distances, so at most this many means of them stand for steps.
 const MAX_MEANS: usize = 64;
 
@@ -59,11 +62,12 @@ pub fn find(facts: &Facts, baseline: Option<&Facts>, caveats: &mut Vec<String>) 
         let lasts = is_slower(before, &after[after.len() - MIN_STEPS..], MIN_RATIO).is_some();
         if let Some(lengths) = is_slower(before, after, MIN_RATIO).filter(|_| lasts) {
             let when = humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_nanos(after[0].0.0.max(0) as u64));
-            let into = show_nanos(after[0].0.since(steps[0].0) as f64);
-            return Some(Finding::new(
-                Kind::Slowdown,
-                format!("Steps slowed {} at {when}, {into} in, and stayed so.", change(lengths)),
-            ));
+            let (into, change) = (show_nanos(after[0].0.since(steps[0].0) as f64), change(lengths));
+            let Some(doubt) = doubt(facts, after, lengths) else {
+                let summary = format!("Steps slowed {change} at {when}, {into} in, and stayed so.");
+                return Some(Finding::new(Kind::Slowdown, summary));
+            };
+            caveats.push(format!("steps slowed {change} {doubt}; a longer recording would show whether that lasts"));
         }
     }
     let usual = series(baseline?);
@@ -76,6 +80,19 @@ pub fn find(facts: &Facts, baseline: Option<&Facts>, caveats: &mut Vec<String>) 
         change(is_slower(&usual, &steps, MIN_RATIO_TO_BASELINE)?)
     );
     Some(Finding::new(Kind::Slowdown, summary))
+}
+
+/// Why the slow steps at the end may be only a spell.
+fn doubt(facts: &Facts, slow: &[(UnixNanos, f64)], (old, new): (f64, f64)) -> Option<String> {
+    let (first, last) = (slow.first()?, slow.last()?);
+    let lasted = last.0.since(first.0) as f64 + last.1;
+    let run_queue = facts.activity.iter().filter_map(|it| it.run_queue).max().unwrap_or(0) as f64;
+    let span = format!("for the last {}", show_nanos(lasted));
+    if lasted < MIN_LASTED_NANOS {
+        return Some(span);
+    }
+    (lasted < SCHEDULER_NANOS && run_queue * 1.5 >= lasted * (1.0 - old / new))
+        .then(|| format!("{span}, which waits for a CPU can explain"))
 }
 
 /// The split that best parts short steps from long ones. Logarithms keep one very long step from deciding it.
@@ -95,13 +112,30 @@ fn turning_point(steps: &[(UnixNanos, f64)]) -> Option<usize> {
 mod tests {
     use super::*;
 
+    use crate::analysis::facts::Activity;
+
     fn verdict(milliseconds: &[&[i64]]) -> Option<String> {
+        under_contention(milliseconds, 0).0
+    }
+
+    fn under_contention(milliseconds: &[&[i64]], run_queue_ms: u64) -> (Option<String>, Vec<String>) {
         let beats = milliseconds
             .concat()
             .into_iter()
             .scan(0, |time, length| Some(UnixNanos(std::mem::replace(time, *time + length * 1_000_000))));
-        find(&Facts { beats: beats.collect(), ..Facts::default() }, None, &mut Vec::new())
-            .map(|finding| finding.summary)
+        let activity = vec![Activity { run_queue: Some(run_queue_ms * 1_000_000), ..Activity::default() }];
+        let (facts, mut caveats) = (Facts { beats: beats.collect(), activity, ..Facts::default() }, Vec::new());
+        (find(&facts, None, &mut caveats).map(|finding| finding.summary), caveats)
+    }
+
+    #[test]
+    fn a_change_that_is_brief_or_that_a_busy_host_explains_is_a_caveat_until_it_has_lasted() {
+        let (finding, caveats) = under_contention(&[&[5; 20], &[12; 20]], 0);
+        assert!(finding.is_none() && caveats[0].contains("for the last 228.0 ms;"), "{caveats:?}");
+        let (finding, caveats) = under_contention(&[&[32; 20], &[56; 20]], 1200);
+        assert!(finding.is_none() && caveats[0].contains("waits for a CPU"), "{caveats:?}");
+        assert!(under_contention(&[&[32; 20], &[56; 20]], 100).0.is_some());
+        assert!(under_contention(&[&[32; 20], &[56; 100]], 4000).0.is_some());
     }
 
     #[test]
