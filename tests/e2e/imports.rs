@@ -89,6 +89,25 @@ fn every_nccl_kernel_of_a_real_trace_gets_its_bandwidth() -> Result<()> {
 }
 
 #[test]
+fn a_kineto_trace_reads_the_same_with_its_numbers_as_text_or_with_a_point() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let analyze = |number: fn(u64) -> Value, dtype: &str| {
+        let args = json!({"Collective name": "allreduce", "Group size": number(4), "dtype": dtype, "In msg nelems": number(900), "Out msg nelems": number(900)});
+        let kernel = json!({"ph": "X", "cat": "kernel", "name": "ncclKernel", "pid": number(0), "tid": number(7), "ts": number(5), "dur": number(10), "args": args});
+        let trace = json!({"distributedInfo": {"rank": number(3), "world_size": number(4)}, "traceEvents": [kernel]});
+        fs::write(folder.path().join("in.json"), trace.to_string())?;
+        tracer_tests::tracer::json(tracer(["analyze", "in.json"]).current_dir(&folder))
+    };
+    let spellings: [fn(u64) -> Value; 3] = [|it| json!(it), |it| json!(it.to_string()), |it| json!(it as f64)];
+    for number in spellings {
+        let report = analyze(number, "Float")?;
+        assert_eq!([&report["ranks"][0]["rank"], &report["collectives"][0]["bytes"]], [3, 3600]);
+    }
+    assert!(analyze(spellings[0], "Float3")?["caveats"].to_string().contains("Float3"));
+    Ok(())
+}
+
+#[test]
 fn a_late_rank_is_found_from_kineto_traces_alone_whatever_its_clock() -> Result<()> {
     let folder = tempfile::tempdir()?;
     for rank in 0..4 {

@@ -35,7 +35,7 @@ pub fn run(Options { output }: Options) -> Result<()> {
     let mut job = Launch::ucc(UCC_NEWEST, RANKS)?.start()?;
     job.run("log on=0")?;
     for rank in 0..RANKS {
-        job.send(rank, &format!("repeat; {}", training_step(if rank == LATE_RANK { 50 } else { 20 })))?;
+        job.send(rank, &format!("repeat; {}", training_step(if rank == LATE_RANK { 90 } else { 20 })))?;
     }
     let pids = job.pids();
     announce(format_args!("\n$ tracer attach --pid {} --duration {DURATION} -o {}", pid_list(&pids), output.display()));

@@ -53,9 +53,11 @@ impl<'a> Scalar<'a> {
         }
     }
 
+    /// A tool that has passed a trace through floats writes `7.0`.
     #[inline]
     pub fn int<T: std::str::FromStr>(self) -> Option<T> {
-        self.text().parse().ok()
+        let text = self.text();
+        text.parse().ok().or_else(|| text.trim_end_matches('0').strip_suffix('.')?.parse().ok())
     }
 
     /// Microseconds as nanoseconds, exactly, and rounded past three decimals.
@@ -83,6 +85,13 @@ impl<'a> Scalar<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_whole_number_may_be_text_or_have_a_point() {
+        let int = |text| serde_json::from_str::<Scalar>(text).unwrap().int::<i64>();
+        assert_eq!(["700", "\"700\"", "700.0", "\"700.00\""].map(int), [Some(700); 4]);
+        assert_eq!(["700.5", "700.50", "null", "\".0\""].map(int), [None; 4]);
+    }
 
     #[test]
     fn times_are_exact_in_every_spelling() {

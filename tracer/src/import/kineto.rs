@@ -1,9 +1,8 @@
 //! Kineto's traces. Each event becomes an item that points back at its own text, so that an export can repeat it.
 
 use foldhash::HashMap;
-use serde::Deserialize;
 
-use super::event::Event;
+use super::event::{Event, Scalar};
 use super::json::Fields;
 use super::{Document, ImportError};
 use crate::timeline::CollectiveKind::{self, *};
@@ -11,6 +10,8 @@ use crate::timeline::{
     Api, Body, Builder, Call, CallRole, Collective, CommLibrary, DeviceTask, DeviceTaskKind, Dtype, Host, HostId, Item,
     Member, MemberId, Origin, Phase, Process, ProcessId, Source, Text, Timing, TrackId, TrackKind, UnixNanos,
 };
+
+const MAX_WARNINGS: usize = 64;
 
 /// Where and when a profiler saw something.
 pub type Interval = (TrackId, UnixNanos, UnixNanos);
@@ -24,8 +25,6 @@ pub struct Imported {
     pub covered: HashMap<(TrackId, Text), Vec<(UnixNanos, UnixNanos)>>,
 }
 
-#[derive(Deserialize, Default)]
-#[serde(default)]
 struct DistributedInfo {
     rank: Option<u32>,
     world_size: Option<u32>,
@@ -53,9 +52,12 @@ struct Reader<'a> {
 }
 
 pub fn read(document: &Document, builder: &mut Builder, imported: &mut Imported) -> Result<(), ImportError> {
-    let (number, base) = (builder.meta.sources.len() as u32, document.value("baseTimeNanoseconds").unwrap_or(0));
+    let base = document.value("baseTimeNanoseconds").and_then(Scalar::int).unwrap_or(0);
+    let (number, info) =
+        (builder.meta.sources.len() as u32, document.value::<Fields>("distributedInfo").unwrap_or_default());
     let source = Source { file: document.source.clone(), process: None, base, keys: Vec::new(), flow_ids: 0 };
-    let (info, host_name) = (document.value("distributedInfo").unwrap_or_default(), document.value("host_name"));
+    let info = DistributedInfo { rank: info.scalar("rank").int(), world_size: info.scalar("world_size").int() };
+    let host_name = document.value("host_name");
     let (host, processes, tracks, members, covered, launches, requests, kernels, steps, loose, first) =
         Default::default();
     let mut reader = Reader {
@@ -218,9 +220,14 @@ impl Reader<'_> {
                     ..Member::new(meta[item.track].process, CommLibrary::Nccl, rank, size)
                 })
             });
+            let name = args.scalar("dtype").text();
+            let dtype = Dtype::named(&name, &mut meta.texts);
+            if dtype.is_none() && !name.is_empty() && meta.warnings.len() < MAX_WARNINGS {
+                meta.warn(format!("the size of the dtype {name:?} is unknown, so its collectives add no bytes"));
+            }
             task.collective = Some(Box::new(Collective {
                 member: Some(member),
-                dtype: Dtype::named(&args.scalar("dtype").text(), &mut meta.texts),
+                dtype,
                 elements_in: args.scalar("In msg nelems").int(),
                 elements_out: args.scalar("Out msg nelems").int(),
                 ..Collective::new(CommLibrary::Nccl, kind, Timing::Device)

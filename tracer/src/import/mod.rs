@@ -91,7 +91,7 @@ impl Document {
     }
 
     /// The value of a top-level key, which may come after the events that depend on it.
-    fn value<T: serde::de::DeserializeOwned>(&self, key: &str) -> Option<T> {
+    fn value<'a, T: serde::Deserialize<'a>>(&'a self, key: &str) -> Option<T> {
         let quoted = format!("\"{key}\"");
         let rest = self.text[self.find(&quoted)? + quoted.len()..].trim_ascii_start().strip_prefix(b":")?;
         serde_json::Deserializer::from_slice(rest).into_iter().next()?.ok()
