@@ -64,6 +64,13 @@ impl<'a> Scalar<'a> {
     #[inline]
     pub fn nanos(self) -> Option<i64> {
         let text = self.text();
+        if let Some((whole, [b'.', fraction @ ..])) = text.as_bytes().split_last_chunk::<4>()
+            && whole.len() <= 15
+            && whole.iter().chain(fraction).all(u8::is_ascii_digit)
+        {
+            // Kineto's own spelling.
+            return Some(whole.iter().chain(fraction).fold(0, |sum, digit| sum * 10 + i64::from(digit - b'0')));
+        }
         let (mantissa, exponent) =
             text.split_once(['e', 'E']).map_or((&*text, Some(0)), |(mantissa, it)| (mantissa, it.parse::<i8>().ok()));
         let (sign, digits) = mantissa.strip_prefix('-').map_or((1, mantissa), |digits| (-1, digits));
@@ -102,8 +109,8 @@ mod tests {
             assert_eq!(nanos(text), Some(1_736_405_443_876_953_511), "{text}");
         }
         assert_eq!(
-            [nanos("7"), nanos("-0.5"), nanos("2e-05"), nanos("996.9599375")],
-            [7000, -500, 0, 996_960].map(Some)
+            [nanos("7"), nanos("-0.5"), nanos("2e-05"), nanos("996.9599375"), nanos("12.345"), nanos("-1.250")],
+            [7000, -500, 0, 996_960, 12_345, -1250].map(Some)
         );
         assert_eq!([nanos("null"), nanos("\"soon\""), nanos("1e30"), nanos("\"\"")], [None; 4]);
     }

@@ -16,6 +16,8 @@ use crate::timeline::Excerpt;
 const MAX_VALUE_BYTES: usize = 64 << 20;
 const MAX_DEPTH: usize = 128;
 const RELEASE_BYTES: usize = 4 << 20;
+/// UTF-8 is checked this much at a time, which costs far less than a token at a time.
+const CHECKED_BYTES: usize = 128 << 10;
 
 /// Where the text starts, past a byte-order mark and white space.
 pub fn start(text: &[u8]) -> usize {
@@ -128,7 +130,8 @@ impl<'a> Cursor<'a> {
     ) -> Result<(), ImportError> {
         self.expect(b'[')?;
         let (document, mut released) = (self.document, self.at);
-        ahead::try_for_each(std::iter::from_fn(|| self.event().transpose()), |(event, excerpt)| {
+        let mut checked = (0, "");
+        ahead::try_for_each(std::iter::from_fn(|| self.event(&mut checked).transpose()), |(event, excerpt)| {
             let place = Cursor { document, at: excerpt.offset as usize };
             if place.at - released > RELEASE_BYTES {
                 document.text.release(std::mem::replace(&mut released, place.at)..place.at);
@@ -143,7 +146,8 @@ impl<'a> Cursor<'a> {
     }
 
     /// Moves past the next event. Returns its place, and the event itself if it is strict JSON.
-    fn event(&mut self) -> Result<Option<(Option<Event<'a>>, Excerpt)>, ImportError> {
+    /// `checked` is a stretch of valid UTF-8, and where that starts.
+    fn event(&mut self, checked: &mut (usize, &'a str)) -> Result<Option<(Option<Event<'a>>, Excerpt)>, ImportError> {
         if !self.has_more(b']')? {
             return Ok(None);
         }
@@ -151,14 +155,22 @@ impl<'a> Cursor<'a> {
         if rest[0] != b'{' {
             return Err(self.damaged("an event is not an object"));
         }
-        let mut stream = serde_json::Deserializer::from_slice(&rest[..rest.len().min(MAX_VALUE_BYTES)]).into_iter();
-        let (event, length) = (stream.next().and_then(Result::ok), stream.byte_offset());
-        // What the parser skips, it does not check.
-        if event.is_none() || str::from_utf8(&rest[..length]).is_err() {
-            return Ok(Some((None, self.value()?)));
+        if self.at >= checked.0 + checked.1.len() {
+            let window = &rest[..rest.len().min(CHECKED_BYTES)];
+            let valid = str::from_utf8(window).or_else(|error| str::from_utf8(&window[..error.valid_up_to()]));
+            *checked = (self.at, valid.unwrap_or_default());
         }
-        self.at += length;
-        Ok(Some((event, Excerpt { offset, len: length as u32 })))
+        let parse = |text: &'a str| {
+            let mut stream = serde_json::Deserializer::from_str(text).into_iter();
+            Some((Some(stream.next()?.ok()?), Excerpt { offset, len: stream.byte_offset() as u32 }))
+        };
+        if let Some(parsed) = checked.1.get(self.at - checked.0..).and_then(parse) {
+            self.at += parsed.1.len as usize;
+            return Ok(Some(parsed));
+        }
+        // It may only reach past what has been checked.
+        let excerpt = self.value()?;
+        Ok(str::from_utf8(self.slice(excerpt)).ok().and_then(parse).or(Some((None, excerpt))))
     }
 }
 

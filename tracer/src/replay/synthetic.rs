@@ -18,7 +18,8 @@ impl Job {
     pub fn record(&self, host: u32, sink: &mut impl Sink) {
         let clock =
             ClockReading { monotonic: MonotonicNanos(0), raw: RawNanos(0), wall: UnixNanos(1_800_000_000_000_000_000) };
-        let [name, boot_id, kernel, arch, tracer] = [&format!("n{host}"), "boot", "", "", ""].map(String::from);
+        let [name, boot_id, kernel, arch, tracer] =
+            [&format!("n{host}"), &format!("boot{host}"), "", "", ""].map(String::from);
         sink.record(&Record::Host(HostRecord { name, boot_id, kernel, arch, tracer, clock, rolling: false }));
         let site = |name: &str, role: &str, fields: &[&str]| {
             let fields = fields.iter().map(|&field| field.into()).collect();

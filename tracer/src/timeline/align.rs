@@ -137,7 +137,7 @@ fn measure(timeline: &Timeline, machine: &[HostId]) -> Result<BTreeMap<(HostId, 
     let mut open: HashMap<(&str, CollectiveKind, u64), (Completion, Option<Completion>)> = HashMap::default();
     // By process, its last enqueued collective: the next wait on that stream ends when that does.
     let mut enqueued: HashMap<_, (MemberId, CollectiveKind, u64, Option<u64>)> = HashMap::default();
-    for item in timeline.items() {
+    for item in meta.has_completions.then(|| timeline.items()).into_iter().flatten() {
         let item = item?;
         let process = meta[item.track].process;
         let completed = match &item.body {

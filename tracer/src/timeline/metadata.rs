@@ -25,6 +25,8 @@ pub struct Metadata {
     pub overhead: Option<f64>,
     /// Some collective that should have a `Seq` has none.
     pub has_unnumbered: bool,
+    /// Some item may show when a collective was over.
+    pub has_completions: bool,
     pub gaps: Vec<Gap>,
     pub warnings: Vec<String>,
     pub snapshots: Vec<Snapshot>,

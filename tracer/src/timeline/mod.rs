@@ -44,6 +44,12 @@ impl Builder {
             self.meta.has_unnumbered |= collective.seq.is_none() && collective.is_meeting();
             collective.member.into_iter().for_each(|member| self.meta[member].has_calls = true);
         }
+        self.meta.has_completions |= match &item.body {
+            Body::Collective(collective) => collective.timing == Timing::HostCompletion,
+            Body::Device(task) => task.collective.is_some(),
+            Body::Call(call) => call.role == CallRole::Synchronize,
+            _ => false,
+        };
         if self.filter.is_some_and(|accepts| !accepts(item)) {
             return Ok(());
         }

@@ -11,6 +11,7 @@ use std::thread::{self, JoinHandle};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use zstd::bulk::Decompressor;
 
 pub type Key = (i64, u64);
 
@@ -168,16 +169,19 @@ struct Cursor<'a> {
 
 impl Cursor<'_> {
     fn word<const N: usize>(&self, offset: usize) -> [u8; N] {
-        std::array::from_fn(|index| self.block[self.at + offset + index])
+        *self.block[self.at + offset..].first_chunk().expect("a block holds whole rows")
     }
 
     /// The key of the row here, reading the next block if this one is used up.
-    fn key(&mut self, file: &File) -> io::Result<Option<Key>> {
+    fn key(&mut self, file: &File, decompressor: &mut Decompressor) -> io::Result<Option<Key>> {
         if self.at == self.block.len() {
             let Some(next) = self.blocks.next() else { return Ok(None) };
             let mut stored = vec![0; next.stored];
             file.read_exact_at(&mut stored, next.offset)?;
-            (self.block, self.at) = (zstd::bulk::decompress(&stored, next.expanded)?, 0);
+            self.block.clear();
+            self.block.reserve_exact(next.expanded);
+            decompressor.decompress_to_buffer(&stored, &mut self.block)?;
+            self.at = 0;
         }
         Ok(Some((i64::from_ne_bytes(self.word(0)), u64::from_ne_bytes(self.word(8)))))
     }
@@ -191,6 +195,7 @@ impl Cursor<'_> {
 
 struct Merge<'a> {
     file: &'a File,
+    decompressor: Decompressor<'static>,
     cursors: Vec<Cursor<'a>>,
     /// How many cursors have put their first key in `heads`.
     started: usize,
@@ -200,18 +205,18 @@ struct Merge<'a> {
 impl<'a> Merge<'a> {
     fn new(file: &'a File, runs: &'a [Vec<Block>]) -> Self {
         let cursors = runs.iter().map(|run| Cursor { blocks: run.iter(), block: Vec::new(), at: 0 }).collect();
-        Self { file, cursors, started: 0, heads: BinaryHeap::new() }
+        Self { file, decompressor: Decompressor::default(), cursors, started: 0, heads: BinaryHeap::new() }
     }
 
     fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, SpillError> {
         while let Some(cursor) = self.cursors.get_mut(self.started) {
-            self.heads.extend(cursor.key(self.file)?.map(|key| Reverse((key, self.started))));
+            self.heads.extend(cursor.key(self.file, &mut self.decompressor)?.map(|key| Reverse((key, self.started))));
             self.started += 1;
         }
         let Some(mut head) = self.heads.peek_mut() else { return Ok(None) };
         let cursor = &mut self.cursors[head.0.1];
         let value = postcard::from_bytes(cursor.take())?;
-        match cursor.key(self.file)? {
+        match cursor.key(self.file, &mut self.decompressor)? {
             Some(key) => head.0.0 = key,
             None => drop(PeekMut::pop(head)),
         }

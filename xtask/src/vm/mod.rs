@@ -28,9 +28,9 @@ const MACHINES: [(&str, &str, &str, Arch); 6] = [
     ("6.1-arm64", "6.1", "bookworm", Arch::Aarch64),
     ("6.12-arm64", "6.12", "trixie", Arch::Aarch64),
 ];
-const TESTS: &str =
-    "capture:: containers::a_deleted ucc::all_sixteen ucc::a_collective_that_times_out safety::a_stopped";
+const ENGINE_TESTS: &str = "capture:: containers::a_deleted safety::a_stopped";
 const UCC: &str = "1.5.1";
+const NCCL: &str = "2.27.5";
 const PASSED: &str = "every test passed in the guest";
 
 #[derive(clap::Args)]
@@ -38,9 +38,9 @@ pub struct Options {
     /// The machines to boot [default: all]
     #[arg(value_parser = PossibleValuesParser::new(MACHINES.map(|machine| machine.0)))]
     machines: Vec<String>,
-    /// The tests to run there
-    #[arg(long, default_value = TESTS)]
-    tests: String,
+    /// The tests to run there [default: the engine's, with some of UCC's on x86-64 and of NCCL's on arm64]
+    #[arg(long)]
+    tests: Option<String>,
     /// Build the workloads for the guest, and print the folder of their libraries
     #[arg(long, hide = true)]
     workloads: bool,
@@ -51,8 +51,13 @@ pub fn run(Options { machines, tests, workloads }: Options) -> Result<()> {
         functions().build()?;
         plugged().build()?;
         plugged().arg("-O0").build()?;
-        Launch::ucc(UCC, 1)?;
-        println!("{}", assets::ucc(UCC)?.display());
+        let folder = match Arch::of_workloads() {
+            Arch::X86_64 => Launch::ucc(UCC, 1).and(assets::ucc(UCC))?,
+            arch @ Arch::Aarch64 => {
+                Launch::nccl_at(&assets::nccl(NCCL, arch)?, 1).and(assets::wheel("nvidia-nccl-cu12", NCCL, arch))?
+            }
+        };
+        println!("{}", folder.display());
         return Ok(());
     }
     let mut failed = Vec::new();
@@ -61,7 +66,11 @@ pub fn run(Options { machines, tests, workloads }: Options) -> Result<()> {
     {
         let (kernel, initramfs) =
             (debian::kernel(series, suite, arch)?, tempfile::NamedTempFile::new_in(cache_dir()?)?);
-        pack(arch, &kernel, &tests, initramfs.path())?;
+        let own = match arch {
+            Arch::X86_64 => "ucc::all_sixteen ucc::a_collective_that_times_out",
+            Arch::Aarch64 => "nccl::a_late_attach nccl::communicators_made",
+        };
+        pack(arch, &kernel, tests.as_ref().unwrap_or(&format!("{ENGINE_TESTS} {own}")), initramfs.path())?;
         announce(format_args!("Booting Linux {name}"));
         failed.extend((!boot(arch, &kernel, initramfs.path())?).then_some(name));
     }
@@ -115,12 +124,12 @@ fn pack(arch: Arch, kernel: &Path, tests: &str, to: &Path) -> Result<()> {
     let entries = |folder: &Path| {
         Ok::<_, anyhow::Error>(fs::read_dir(folder)?.flatten().map(|entry| entry.path()).collect::<Vec<_>>())
     };
-    let (built, modules) = (
-        entries(&cache)?.into_iter().filter(is_built),
-        entries(&prefix.join("lib/ucc"))?.into_iter().filter(is_needed),
-    );
-    built
-        .chain(modules)
+    let libraries = match arch {
+        Arch::X86_64 => entries(&prefix.join("lib/ucc"))?.into_iter().filter(is_needed).collect(),
+        Arch::Aarch64 => vec![prefix.join("nvidia/nccl/lib"), repository().join("tests/doubles/cuda")],
+    };
+    (entries(&cache)?.into_iter().filter(is_built))
+        .chain(libraries)
         .chain([prefix.join(".complete"), repository().join("tests/workloads")])
         .try_for_each(|path| image.add(&path))?;
     [(tracer, "/bin/tracer"), (e2e, "/bin/e2e"), (kernel.join("busybox"), "/bin/busybox")]
@@ -128,7 +137,8 @@ fn pack(arch: Arch, kernel: &Path, tests: &str, to: &Path) -> Result<()> {
         .try_for_each(|(from, to)| image.add_as(from, to.as_ref()))?;
     let init = format!(
         "#!/bin/busybox sh\n/bin/busybox --install -s /bin\nmkdir -p /proc /sys /dev /tmp\nmount -t proc none /proc\nmount -t sysfs none /sys\n\
-         mount -t devtmpfs none /dev\nmkdir /dev/shm\nexport PATH=/bin TRACER_BIN=/bin/tracer TRACER_CACHE='{}' TRACER_UCC_VERSIONS={UCC}\n\
+         mount -t devtmpfs none /dev\nmkdir /dev/shm\nip link set lo up\nexport PATH=/bin TRACER_BIN=/bin/tracer TRACER_CACHE='{}'\n\
+         export TRACER_UCC_VERSIONS={UCC} TRACER_NCCL_VERSIONS={NCCL}\n\
          uname -rm\ntracer doctor\ne2e --test-threads=1 --color=never {tests} && echo {PASSED}\npoweroff -f\n",
         cache.display()
     );

@@ -41,6 +41,7 @@ struct Unlaunched {
 #[derive(Default)]
 struct Comm {
     member: Option<MemberId>,
+    identity: Option<Identity>,
     unlaunched: Vec<Unlaunched>,
     series: [Series<Item>; COUNTED.len()],
     /// Every call on it since its last launch has been seen.
@@ -85,12 +86,14 @@ impl Calls {
             return None;
         }
         let identity = Identity { library: CommLibrary::Nccl, address, id: Some(hash), rank, size };
-        let (member, comm) = (context.member(identity), self.comms.entry(address).or_default());
+        let comm = self.comms.entry(address).or_default();
+        let member =
+            comm.member.filter(|_| comm.identity == Some(identity)).unwrap_or_else(|| context.member(identity));
         if comm.member != Some(member) {
             if comm.member.is_some() {
                 std::mem::take(comm).release(context.output);
             }
-            comm.member = Some(member);
+            (comm.member, comm.identity) = (Some(member), Some(identity));
             let evidence = context.output.communicators.of(member);
             evidence.is_unique = self.has_unique_hashes;
             if comm.is_seen_whole {
