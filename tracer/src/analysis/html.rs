@@ -27,7 +27,10 @@ fn section(title: &str, body: String) -> String {
 }
 
 pub fn page(report: &Report) -> String {
-    let list = |lines: &[String]| each(lines, |line| format!("<li>{}</li>", escape(line)));
+    let list = |lines: &[String]| match each(lines, |line| format!("<li>{}</li>", escape(line))) {
+        items if items.is_empty() => items,
+        items => format!("<ul>{items}</ul>"),
+    };
     let mut body = each(&report.findings, |finding| {
         let culprits = list(&finding.culprits.iter().take(32).map(text::culprit).collect::<Vec<_>>());
         format!("<div class=verdict><b>{}</b>: {}{culprits}</div>\n", finding.kind.name(), escape(&finding.summary))
