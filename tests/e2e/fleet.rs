@@ -2,16 +2,17 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 use std::time::Instant;
 
 use anyhow::Result;
 use serde_json::Value;
-use tracer_tests::agent::Agent;
-use tracer_tests::assets::{NCCL_NEWEST, UCC_NEWEST};
+use tracer_tests::agent::{Agent, free_port};
+use tracer_tests::assets::{NCCL_NEWEST, UCC_NEWEST, system};
 use tracer_tests::clickhouse::{ClickHouse, PASSWORD};
 use tracer_tests::command::CommandExt;
 use tracer_tests::job::Launch;
-use tracer_tests::process::{Signal, wait_for};
+use tracer_tests::process::{Process, Signal, wait_for};
 use tracer_tests::tracer::{Capture, attach, expect_failure, json, tracer};
 
 use crate::verdicts::{assert_only, verdicts};
@@ -204,4 +205,29 @@ fn through_outages_and_a_crash_each_row_arrives_once_or_is_counted_as_dropped() 
     wait_for("each row to be accounted for", || Ok((stored(&cluster)? + dropped()? == 3300.0).then_some(())))?;
     assert!(dropped()? > 0.0 && agent.process.stderr().contains("the oldest rows are dropped"));
     Ok(())
+}
+
+#[test]
+fn over_https_only_a_server_that_is_trusted_gets_the_rows() -> Result<()> {
+    system(&["openssl", "socat"])?;
+    let (server, mut job, port) = (ClickHouse::todays_engine()?, Launch::ucc(UCC_NEWEST, 1)?.start()?, free_port()?);
+    let request = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=test \
+                   -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
+    Command::new("openssl").args(request.split(' ')).current_dir(job.dir()).read()?;
+    let ends = [
+        format!("OPENSSL-LISTEN:{port},bind=127.0.0.1,fork,cert=cert.pem,key=key.pem,verify=0"),
+        server.url(0).replace("http://", "TCP:"),
+    ];
+    let _front = Process::spawn(Command::new("socat").args(ends).current_dir(job.dir()))?;
+    let settings = format!("max_overhead = 100\nship_every = \"300ms\"\nclickhouse.url = \"https://127.0.0.1:{port}\"");
+    let mut agent = Agent::start(&job.pids(), &settings)?;
+    agent.wait_for_processes(1)?;
+    job.run("repeat times=20; barrier")?;
+    wait_for("the refusal", || Ok(agent.process.stderr().contains("certificate").then_some(())))?;
+    assert_eq!(server.query(0, "SELECT count() FROM calls")?, "0");
+
+    agent.configure(&job.pids(), &format!("{settings}\nclickhouse.ca_file = {:?}", job.dir().join("cert.pem")))?;
+    agent.process.signal(Signal::HUP)?;
+    wait_for("the rows", || Ok((server.query(0, "SELECT count() FROM calls FINAL")? == "20").then_some(())))?;
+    agent.stop()
 }
