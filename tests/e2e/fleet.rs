@@ -72,7 +72,9 @@ fn two_agents_and_two_shards_name_a_straggler_and_then_a_hang() -> Result<()> {
     println!("the hang was named after {:?}", began.elapsed());
     assert_eq!((verdicts(&report)[0].clone(), &report["findings"][0]["seq"]), (("hang".into(), vec![1]), &41.into()));
     let folders = agents.each_ref().map(Agent::data_dir);
-    assert_same(&ask(&cluster, JOB)?, &json(tracer(["analyze"]).args(folders))?);
+    // The history on disk may be a second behind the rows.
+    let local = wait_for("the history", || Ok(Some(json(tracer(["analyze"]).args(&folders))?).filter(has_hang)))?;
+    assert_same(&ask(&cluster, JOB)?, &local);
     assert!(expect_failure(&mut tracer(["analyze", "--clickhouse", &cluster.url(0), "--job=x"]), 1)?.contains(JOB));
     Ok(())
 }

@@ -134,6 +134,8 @@ impl Watch {
         if self.look() {
             let Visit { job, helpers, .. } = self.visit.take().expect("it has just ended");
             helpers.into_iter().for_each(|process| self.session.record(Record::Forget { process }));
+            // The folder that the log names must hold the looks by then, unless the disk is slow.
+            let _ = self.session.with_screen(|screen| screen.sink.0.writer.flush()).recv_timeout(TICK);
             tell(match history::keep_around_stall(&self.config.data_dir) {
                 Ok(folder) => {
                     format!("Job `{job}` makes no progress. For the verdict: tracer analyze {}", folder.display())
