@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use anyhow::Result;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tracer_tests::assets::{Arch, UCC_NEWEST, venv, wheel};
 use tracer_tests::command::CommandExt;
 use tracer_tests::job::Launch;
@@ -100,6 +100,27 @@ fn each_format_holds_what_the_job_did() -> Result<()> {
                 .count(),
             40
         );
+        // The keys of PARAM's `dtypeMap`.
+        let known = ["float", "double", "half", "bfloat16", "int", "long", "short", "char", "byte", "bool"];
+        let dtypes: Vec<_> = replayed.iter().filter_map(|it| it["dtype"].as_str()).collect();
+        assert!(dtypes.len() >= 40 && dtypes.iter().all(|dtype| known.contains(dtype)), "{dtypes:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn param_is_told_of_every_group_on_every_rank() -> Result<()> {
+    let mut job = Launch::ucc(UCC_NEWEST, 4)?.start()?;
+    job.run_each(|rank| format!("team name=half id=5 members={}", ["0,2", "1,3"][rank % 2]))?;
+    let mut capture = Capture::start(attach(&job.pids()).args(["-o", "x.trec"]))?;
+    job.run("bcast team=half root=1")?;
+    capture.interrupt()?;
+    tracer(["export", "--format=param", "-o"]).args([capture.path("param"), capture.path("x.trec")]).read()?;
+    for rank in 0..4 {
+        let records: Vec<Value> = serde_json::from_slice(&fs::read(capture.path(&format!("param/{rank}.json")))?)?;
+        let [even, odd, call, _wait] = &records[..] else { panic!("{records:?}") };
+        assert_eq!([&even["global_ranks"], &odd["global_ranks"]], [&json!([0, 2]), &json!([1, 3])]);
+        assert_eq!((&call["pg_id"], &call["root"]), (&[even, odd][rank % 2]["pg_id"], &json!(2 + rank % 2)));
     }
     Ok(())
 }

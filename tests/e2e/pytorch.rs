@@ -4,6 +4,7 @@ use std::fs;
 
 use anyhow::Result;
 use serde_json::Value;
+use tracer_tests::command::CommandExt;
 use tracer_tests::job::Launch;
 use tracer_tests::perfetto;
 use tracer_tests::trace::{Event, Trace};
@@ -173,5 +174,22 @@ fn a_loaders_worker_that_blocks_on_a_fifo_is_named_with_its_file_and_line() -> R
             "{place}"
         );
     }
+    Ok(())
+}
+
+#[test]
+fn a_rank_that_writes_over_its_environment_keeps_its_job() -> Result<()> {
+    let mut job = Launch::ddp(2)?.env("TRACER_JOB", "titled").start()?;
+    let mut capture = Capture::start(attach(&job.pids()).args(["-o", "x.trec"]))?;
+    // As setproctitle does. A library that is loaded makes the tracer read the process again.
+    let wipe = "import ctypes; start, end = map(int, open('/proc/self/stat').read().split()[49:51]); \
+                ctypes.memset(start, 0, end - start); open('/proc/self/comm', 'w').write('titled'); \
+                import sqlite3, time; time.sleep(1)";
+    job.run(&format!("{wipe}; repeat(step, 2)"))?;
+    capture.interrupt()?;
+    let dump = tracer(["lab", "dump"]).arg(capture.path("x.trec")).read()?;
+    let records: Vec<_> = dump.lines().filter(|line| line.contains(r#""record":"process""#)).collect();
+    assert!(records.iter().any(|line| line.contains(r#""name":"titled""#)), "{records:#?}");
+    assert!(records.iter().all(|it| it.contains(r#""RANK":"#) && it.contains(r#""job":"titled""#)), "{records:#?}");
     Ok(())
 }

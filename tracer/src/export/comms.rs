@@ -1,23 +1,25 @@
 //! PyTorch's UCC comms trace for one rank, and the variant of it that PARAM replays.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::json::Json;
 use super::spool::{Size, Spool};
 use super::{ExportError, Writer};
 use crate::timeline::CollectiveKind::{self, *};
-use crate::timeline::{Body, Collective, CommLibrary, Ending, Item, Metadata, UnixNanos};
+use crate::timeline::{Body, Collective, CommLibrary, Ending, Item, Member, Metadata, UnixNanos};
+
+/// By communicator: its number, and the job's rank of each member.
+pub type Groups<'a> = BTreeMap<&'a str, (usize, Vec<u32>)>;
 
 pub struct Comms<'a> {
     spool: Spool,
     meta: &'a Metadata,
-    for_param: bool,
+    /// Only for PARAM.
+    groups: Option<&'a Groups<'a>>,
     first: Option<UnixNanos>,
     records: u64,
     /// The requests that are yet to be waited for, by when they end.
     pending: BTreeSet<(UnixNanos, u64)>,
-    /// The communicators that PARAM has been told of.
-    groups: Vec<&'a str>,
 }
 
 /// PyTorch's name, and PARAM's where it can replay the kind.
@@ -46,10 +48,33 @@ fn names(kind: CollectiveKind) -> (&'static str, Option<&'static str>) {
 const PARAM_DTYPES: [&str; 10] =
     ["Float", "Double", "Half", "BFloat16", "Int", "Long", "Short", "Char", "Byte", "Bool"];
 
+fn is_in_subgroup(meta: &Metadata, member: &Member) -> bool {
+    member.size.is_some() && member.size < meta[member.process].world_size
+}
+
+/// The communicators that are not the whole job, of those whose members are all known.
+pub fn groups(meta: &Metadata) -> Groups<'_> {
+    let mut all: BTreeMap<_, BTreeMap<u32, u32>> = BTreeMap::new();
+    for member in meta.members.iter().filter(|it| is_in_subgroup(meta, it)) {
+        if let Some(key) = member.communicator.as_deref().zip(member.size) {
+            all.entry(key).or_default().extend(member.rank.zip(meta[member.process].rank));
+        }
+    }
+    let whole = all.into_iter().filter(|((_, size), ranks)| ranks.len() == *size as usize);
+    whole.zip(1..).map(|(((name, _), ranks), id)| (name, (id, ranks.into_values().collect()))).collect()
+}
+
 impl<'a> Comms<'a> {
-    pub fn new(mut spool: Spool, meta: &'a Metadata, for_param: bool) -> Self {
+    pub fn new(mut spool: Spool, meta: &'a Metadata, groups: Option<&'a Groups<'a>>) -> Self {
         spool.bytes.raw("[");
-        Self { spool, meta, for_param, first: None, records: 0, pending: BTreeSet::new(), groups: Vec::new() }
+        let mut comms = Self { spool, meta, groups, first: None, records: 0, pending: BTreeSet::new() };
+        // PyTorch has every rank take part in making a group, member or not, and in one order.
+        for (id, ranks) in groups.into_iter().flat_map(Groups::values) {
+            let out = comms.record(UnixNanos::default(), "init", 0, Some(ranks.len() as u32));
+            out.raw(",\"pg_id\":").value(id).raw(",\"global_ranks\":").value(ranks).raw("}");
+        }
+        // Time counts from the first call.
+        Self { first: None, ..comms }
     }
 
     /// Opens a record, with the fields that all have.
@@ -73,35 +98,18 @@ impl<'a> Comms<'a> {
         }
     }
 
-    /// The job's rank of each member, in order, for a communicator that is not the whole job.
-    fn subgroup(&self, call: &Collective) -> Option<(&'a str, Vec<u32>)> {
-        let (meta, member) = (self.meta, &self.meta[call.member?]);
-        let name = member.communicator.as_deref().filter(|_| member.size < meta[member.process].world_size)?;
-        let members = meta.members.iter().filter(|it| it.communicator.as_deref() == Some(name));
-        let mut ranks: Vec<_> = members.filter_map(|it| it.rank.zip(meta[it.process].rank)).collect();
-        ranks.sort_unstable();
-        Some((name, ranks.into_iter().map(|(_, rank)| rank).collect()))
-    }
-
     fn collective(&mut self, item: &Item, call: &Collective, name: &str) {
-        let (meta, for_param, member) = (self.meta, self.for_param, call.member.map(|member| &self.meta[member]));
-        let (size, group) = (member.and_then(|it| it.size), self.subgroup(call).filter(|_| for_param));
-        // Every rank must know a group by one number.
-        let id = group
-            .as_ref()
-            .and_then(|(name, _)| meta.members.iter().position(|it| it.communicator.as_deref() == Some(name)))
-            .map(|at| at + 1);
-        if let Some((name, ranks)) = group.as_ref().filter(|(name, _)| !self.groups.contains(name)) {
-            self.groups.push(name);
-            self.record(item.start, "init", 0, size)
-                .raw(",\"pg_id\":")
-                .value(&id)
-                .raw(",\"global_ranks\":")
-                .value(ranks)
-                .raw("}");
-        }
+        let (meta, for_param, member) = (self.meta, self.groups.is_some(), call.member.map(|it| &self.meta[it]));
+        let size = member.and_then(|it| it.size);
+        let group = match self.groups.zip(member.filter(|it| is_in_subgroup(meta, it))) {
+            Some((groups, member)) => match member.communicator.as_deref().and_then(|name| groups.get(name)) {
+                None => return,
+                known => known,
+            },
+            None => None,
+        };
         let global = |rank: Option<u32>| {
-            rank.map(|rank| group.as_ref().and_then(|(_, ranks)| ranks.get(rank as usize).copied()).unwrap_or(rank))
+            rank.map(|rank| group.and_then(|(_, ranks)| ranks.get(rank as usize).copied()).unwrap_or(rank))
         };
         let request = self.records + 1;
         let out = self.record(item.start, name, request, size);
@@ -111,6 +119,8 @@ impl<'a> Comms<'a> {
             Some((name, size)) if for_param && !PARAM_DTYPES.contains(&name) => ("Byte", size),
             known => (known.map_or("Byte", |it| it.0), 1),
         };
+        // Of its two parsers, only one would do this itself.
+        let dtype = if for_param { &dtype.to_lowercase() } else { dtype };
         let (given, taken) = (call.elements_in, call.elements_out);
         let (given, taken) = if for_param || call.kind.is_point_to_point() {
             (given.or(taken), taken.or(given))
@@ -145,7 +155,7 @@ impl<'a> Comms<'a> {
         };
         field("in_split", splits(&call.splits_in, given));
         field("out_split", splits(&call.splits_out, taken));
-        field("pg_id", id.map(Into::into));
+        field("pg_id", group.map(|&(id, _)| id.into()));
         if for_param && call.kind.is_point_to_point() {
             let (own, peer) = (global(member.and_then(|it| it.rank)), global(call.peer));
             let (from, to) = if call.kind == Send { (own, peer) } else { (peer, own) };
@@ -162,8 +172,8 @@ impl Writer for Comms<'_> {
     fn push(&mut self, item: Item) -> Result<(), ExportError> {
         let Body::Collective(call) = &item.body else { return Ok(()) };
         let (own, param) = names(call.kind);
-        if let Some(name) =
-            if self.for_param { param.filter(|_| !call.has_failed()) } else { Some(own) }.filter(|_| !call.captured)
+        if let Some(name) = if self.groups.is_some() { param.filter(|_| !call.has_failed()) } else { Some(own) }
+            .filter(|_| !call.captured)
         {
             self.wait_until(item.start);
             self.collective(&item, call, name);

@@ -142,10 +142,15 @@ pub fn write(timeline: &Timeline, path: &Path, options: &Options) -> Result<Writ
         Format::PerRank => export.folder(path, |rank| format!("rank{rank}.json"), chrome)?,
         Format::Pftrace => export.file(Drawing::new(Pftrace::new(Spool::plain(path)?, &meta), &meta, &selection))?,
         Format::Comms => {
-            export.folder(path, |rank| format!("rank{rank}.json"), |spool, _| Ok(Comms::new(spool, &meta, false)))?
+            export.folder(path, |rank| format!("rank{rank}.json"), |spool, _| Ok(Comms::new(spool, &meta, None)))?
         }
         Format::Param => {
-            export.folder(path, |rank| format!("{rank}.json"), |spool, _| Ok(Comms::new(spool, &meta, true)))?
+            let groups = comms::groups(&meta);
+            export.folder(
+                path,
+                |rank| format!("{rank}.json"),
+                |spool, _| Ok(Comms::new(spool, &meta, Some(&groups))),
+            )?
         }
     }
     Ok(export.written)

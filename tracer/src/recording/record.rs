@@ -140,6 +140,16 @@ pub struct ProcessRecord {
     pub labels: BTreeMap<String, String>,
 }
 
+impl ProcessRecord {
+    /// A process's variables cannot be read as it exits, or once it has written its title over them. It is still the
+    /// rank that it was.
+    pub fn after(self, earlier: &Self) -> Self {
+        let has_nothing_new = self.environment.iter().all(|(key, value)| earlier.environment.get(key) == Some(value));
+        let has_less = self.environment.len() < earlier.environment.len() || self.labels.len() < earlier.labels.len();
+        if has_nothing_new && has_less { Self { id: self.id, name: self.name, ..earlier.clone() } } else { self }
+    }
+}
+
 /// A batch of what one plugin reported.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

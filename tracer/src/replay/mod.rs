@@ -56,9 +56,10 @@ impl World {
         let meta = &mut self.output.builder.meta;
         let new = || meta.add_process(Process::new(host, record.pid.into(), ""));
         let id = *self.processes.entry((host, record.pid, record.started)).or_insert_with(new);
+        let record = self.records.get(&id).into_iter().fold(record.clone(), ProcessRecord::after);
         (meta[id].inner_pid, meta[id].name) = (record.inner_pid.into(), record.name.clone());
         meta[id].labels.clone_from(&record.labels);
-        self.records.insert(id, record.clone());
+        self.records.insert(id, record);
         id
     }
 

@@ -84,6 +84,7 @@ impl Traced {
     /// Records it again if it has become another program.
     pub fn redescribe(&mut self, capture: &Capture<impl Sink + 'static>) {
         if let Some(record) = describe::process(self.id, &self.process)
+            .map(|record| record.after(&self.record))
             .filter(|record| record.name != self.record.name || record.environment != self.record.environment)
         {
             self.record = record;
