@@ -129,6 +129,22 @@ fn a_late_rank_is_found_from_kineto_traces_alone_whatever_its_clock() -> Result<
 }
 
 #[test]
+fn a_span_with_no_readable_time_gets_a_warning() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (input, output) = (folder.path().join("input.json"), folder.path().join("out.json"));
+    for (ts, dur, warnings) in [("5", "0", 0), ("5", "NaN", 1), ("5", "null", 1), ("\"n/a\"", "2", 1)] {
+        let event =
+            format!(r#"{{"ph": "X", "cat": "cpu_op", "name": "a", "pid": 1, "tid": 1, "ts": {ts}, "dur": {dur}}}"#);
+        for text in [format!("[{event}]"), format!(r#"{{"schemaVersion": 1, "traceEvents": [{event}]}}"#)] {
+            fs::write(&input, &text)?;
+            let stderr = tracer(["export", "-o"]).args([&output, &input]).output()?.stderr;
+            assert_eq!(String::from_utf8(stderr)?.matches("is not a number").count(), warnings, "{text}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_bad_input_gives_its_name_and_the_cause() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let deep = format!(r#"{{"traceEvents": [], "a": {}"#, "[".repeat(100_000));

@@ -193,3 +193,22 @@ fn a_rank_that_writes_over_its_environment_keeps_its_job() -> Result<()> {
     assert!(records.iter().all(|it| it.contains(r#""RANK":"#) && it.contains(r#""job":"titled""#)), "{records:#?}");
     Ok(())
 }
+
+#[test]
+fn a_launcher_that_maps_pytorch_gets_a_warning_and_a_rank_with_helpers_does_not() -> Result<()> {
+    let mut job = Launch::ddp(1)?.start()?;
+    // It ends when its parent does, and closes the pipe.
+    let child = |name: &str, variables: &str| {
+        format!("import os, subprocess; {name} = subprocess.Popen('cat', stdin=-1, env=dict(os.environ, {variables}))")
+    };
+    for (line, is_warned) in [(child("helper", ""), false), (child("other", "RANK='1'"), true)] {
+        job.run(&line)?;
+        let mut capture = Capture::start(attach(&job.pids()).args(["-o", "x.trec"]))?;
+        capture.interrupt()?;
+        assert_eq!(
+            capture.process.stderr().contains("1 rank that is not traced; for a launcher, add --tree"),
+            is_warned
+        );
+    }
+    Ok(())
+}

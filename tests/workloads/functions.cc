@@ -34,9 +34,11 @@ DEFINE(leaf_sub, "sub $24, %rsp; .cfi_adjust_cfa_offset 24; test %rdi, %rdi; js 
        "add $24, %rsp; .cfi_adjust_cfa_offset -24; ret");
 DEFINE(leaf_push, "push %rbx; .cfi_adjust_cfa_offset 8; lea 3(%rdi), %rax; pop %rbx; .cfi_adjust_cfa_offset -8; ret");
 #else
-PROBED long leaf_endbr(long value) { return value + 1; }
-PROBED long leaf_sub(long value) { return value + 2; }
-PROBED long leaf_push(long value) { return value + 3; }
+// Without a branch, the entry's probe would slide onto the `ret`, and the call would have no length.
+#define DEFINE(name, addend) PROBED long name(long value) { asm volatile("b 1f; 1:"); return value + addend; }
+DEFINE(leaf_endbr, 1)
+DEFINE(leaf_sub, 2)
+DEFINE(leaf_push, 3)
 #endif
 
 std::atomic<long> sum;

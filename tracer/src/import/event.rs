@@ -1,6 +1,7 @@
 //! One event of a Chrome trace. Tools write any value as a number or as text, and times too fine for a float.
 
 use std::borrow::Cow;
+use std::path::Path;
 
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -25,6 +26,13 @@ pub struct Event<'a> {
 impl<'a> Event<'a> {
     pub fn phase(&self) -> u8 {
         self.ph.text().bytes().next().unwrap_or(0)
+    }
+
+    /// A warning, if it is a span whose start or length is not a number.
+    pub fn flaw(&self, path: &Path) -> Option<String> {
+        (self.phase() == b'X' && self.ts.nanos().and(self.dur.nanos()).is_none()).then(|| {
+            format!("{} has spans whose ts or dur is not a number; their time counts for nothing", path.display())
+        })
     }
 
     pub fn args(&self) -> Fields<'a> {

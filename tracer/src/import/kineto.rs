@@ -137,11 +137,15 @@ impl Reader<'_> {
         if origin.phase == b'M' {
             self.label(&name, &event.args(), track);
         }
-        let Some(track) = track.filter(|_| origin.phase != b'M' && event.ts.0.is_some()) else {
+        let end = start.plus(event.dur.nanos().unwrap_or(0).max(0) as u64);
+        if let Some(flaw) = (origin.ts == 0 || end == start).then(|| event.flaw(&self.source.file.path)).flatten() {
+            self.builder.meta.warn(flaw);
+        }
+        let is_timed = origin.phase != b'M' && (origin.ts != 0 || event.ts.nanos().is_some());
+        let Some(track) = track.filter(|_| is_timed) else {
             self.loose.push((text, origin, track));
             return Ok(());
         };
-        let end = start.plus(event.dur.nanos().unwrap_or(0).max(0) as u64);
         self.first = Some(self.first.map_or(start, |first| first.min(start)));
         if matches!(origin.phase, b's' | b't' | b'f') {
             self.source.flow_ids = self.source.flow_ids.max(event.id.int::<u64>().unwrap_or(0).saturating_add(1));

@@ -1,11 +1,13 @@
 //! Everything that can be known to fail, checked before any probe is placed.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use super::catalog::{Catalog, Survey};
 use super::placer::{MAX_SLOW_SITES, too_many_sites};
 use crate::libraries::{DEFAULT_SETS, HOT_SETS};
 use crate::target::family::Family;
+use crate::target::labels::RANKS;
 use crate::target::process::{Process, ProcessError};
 
 #[derive(Debug, thiserror::Error)]
@@ -81,6 +83,17 @@ pub fn check_found(
         "Name a rank's own process. To wait for it to load its libraries, add --tree.".into()
     };
     Err(PreflightError::Nothing { what, fix })
+}
+
+/// A warning if the targets have started ranks that are not among them. torchrun maps PyTorch, so it passes for a rank.
+pub fn ranks_left_out(processes: &[Process], family: &Family) -> Option<String> {
+    let claim = |process: &Process| process.environment(|variable| RANKS.iter().any(|(rank, _)| *rank == variable));
+    let (pids, own): (Vec<_>, Vec<_>) = processes.iter().map(|process| (process.pid, claim(process))).unzip();
+    let below = family.descendants(&pids).into_iter().filter_map(|pid| Process::open(pid).ok());
+    let others: BTreeSet<_> = below.map(|it| claim(&it)).filter(|it| !it.is_empty() && !own.contains(it)).collect();
+    let ranks = if others.len() == 1 { "rank that is" } else { "ranks that are" };
+    (!others.is_empty())
+        .then(|| format!("the targets have started {} {ranks} not traced; for a launcher, add --tree", others.len()))
 }
 
 fn absent(set: &str, functions: &[String]) -> String {

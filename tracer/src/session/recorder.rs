@@ -289,10 +289,11 @@ fn check(
 ) -> Result<Vec<String>, PreflightError> {
     let surveys = preflight::survey(catalog, processes)?;
     preflight::check_size(catalog, &surveys)?;
-    let warnings = match preflight::check_found(catalog, processes, &surveys, family) {
+    let mut warnings = match preflight::check_found(catalog, processes, &surveys, family) {
         Err(_) if plan.is_still || matches!(selector, Selector::Trees(_)) => return Ok(Vec::new()),
         found => found?,
     };
+    warnings.extend(preflight::ranks_left_out(processes, family).filter(|_| !plan.is_still));
     match plan.window {
         Window::Steps(_) if !preflight::has_set(&surveys, "torch") => Err(PreflightError::NeedsTorch("--steps")),
         Window::Profiler if !preflight::has_set(&surveys, "torch") => {

@@ -95,6 +95,8 @@ fn build(arch: Arch) -> Result<[PathBuf; 2]> {
         command
             .args(["-Zbuild-std", "--target", &target, "--config"])
             .arg(format!("target.{target}.linker='{triple}-gcc'"));
+        // Building the standard library would make the host's own builds stale.
+        command.arg("--target-dir").arg(cache_dir()?.join("guest-target"));
         rust_src::enable(&mut command, &rust_src::library()?);
     }
     let output = command.stderr(Stdio::inherit()).output()?;

@@ -49,6 +49,7 @@ pub fn read(
     for (document, file) in profile.documents.iter().zip(0..) {
         document.walk(|event, excerpt, strict| {
             let phase = event.phase();
+            event.flaw(&document.source.path).into_iter().for_each(|flaw| builder.meta.warn(flaw));
             let Some(time) = event.ts.nanos().filter(|_| phase != b'M') else {
                 rows.label(event);
                 return Ok(());
