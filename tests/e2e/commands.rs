@@ -165,3 +165,11 @@ fn a_recording_of_format_1_still_opens_whole() -> Result<()> {
     assert!(gathers.iter().all(|span| span.arg("Out msg nelems") == 14 && span.arg("dtype") == "Half"));
     Ok(())
 }
+
+#[test]
+fn the_largest_count_that_a_communicator_can_hold_is_analysed() -> Result<()> {
+    // The recording of format 1, as the fuzzer changed it.
+    let report = tracer(["analyze", "--json"]).arg(repository().join("tests/recordings/largest-count.trec")).read()?;
+    assert!(report.contains("allreduce"), "{report}");
+    Ok(())
+}

@@ -126,7 +126,7 @@ impl Case<'_> {
                 .whole_since
                 .is_some_and(|since| since <= standing.start.plus(1_000_000))
             {
-                put(member, series, standing.seq + 1);
+                put(member, series, standing.seq.saturating_add(1));
             }
         }
         for look in self.players.iter().filter_map(|&id| self.situation.look(id)) {
@@ -135,7 +135,13 @@ impl Case<'_> {
             }
             // The count includes requests that were made and not yet posted, so those in flight come first.
             for (team, member) in look.ucc.iter().filter_map(|team| Some((team, team.member?))) {
-                let next = team.in_flight.iter().filter_map(|task| task.seq).max().map(|seq| seq + 1).or(team.count);
+                let next = team
+                    .in_flight
+                    .iter()
+                    .filter_map(|task| task.seq)
+                    .max()
+                    .map(|seq| seq.saturating_add(1))
+                    .or(team.count);
                 next.into_iter().for_each(|next| put(member, None, next));
             }
         }

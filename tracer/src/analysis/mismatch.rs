@@ -155,7 +155,12 @@ fn transfer(
 /// Whether it has entered a collective of the transfer's own communicator that the peer has not.
 fn is_past(facts: &Facts, short: ProcessId, sides: [&Transfers; 2], meta: &Metadata) -> bool {
     let total = |member: Option<MemberId>| {
-        facts.standings.iter().filter(|(key, _)| Some(key.0) == member).map(|(_, it)| it.seq + 1).sum::<u64>()
+        facts
+            .standings
+            .iter()
+            .filter(|(key, _)| Some(key.0) == member)
+            .map(|(_, it)| u128::from(it.seq) + 1)
+            .sum::<u128>()
     };
     let [own, other] =
         if sides[0].member.map(|member| meta[member].process) == Some(short) { sides } else { [sides[1], sides[0]] };

@@ -54,7 +54,7 @@ impl Numbering {
     /// A number that is equal on all members, and is not the library's.
     pub fn next(&mut self, member: MemberId, collective: &Collective) -> Option<u64> {
         let next = self.next.get_mut(&member).filter(|_| counts(collective))?;
-        Some(std::mem::replace(next, *next + 1))
+        Some(std::mem::replace(next, next.saturating_add(1)))
     }
 }
 

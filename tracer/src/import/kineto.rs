@@ -272,7 +272,7 @@ impl Reader<'_> {
                     .and_then(|(_, time, _)| self.steps[..self.steps.partition_point(|step| step.0 <= time)].last());
                 let place = step.map(|&(_, step)| {
                     let count: &mut u64 = counts.entry((step, collective.member, collective.kind)).or_default();
-                    (step << 24) + std::mem::replace(count, *count + 1)
+                    (step << 24).saturating_add(std::mem::replace(count, *count + 1))
                 });
                 collective.seq = request.and_then(|it| it.1).or(place).filter(|_| collective.is_meeting());
             }

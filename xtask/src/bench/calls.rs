@@ -13,8 +13,8 @@ use tracer_tests::tracer::{Capture, attach, json, tracer};
 use super::measure::{best_turn, events};
 use super::table::Table;
 
-const ROUNDS: usize = 3;
-const RUNS: usize = 5;
+const ROUNDS: usize = 9;
+const RUNS: usize = 3;
 
 struct Subject<'a> {
     name: &'a str,
@@ -124,36 +124,41 @@ pub fn queue(table: &mut Table) -> Result<()> {
 
 fn compare(table: &mut Table, job: &mut Job, subject: &Subject) -> Result<()> {
     system(&["bpftrace"])?;
-    let (pid, mut best, mut hits) = (job.pids()[0], [f64::MAX; 4], 0.0);
-    let mut time = |job: &mut Job, which: usize| -> Result<()> {
-        best[which] = best[which].min(best_turn(job, RUNS, subject.line)?.cpu_ns / subject.per_turn);
-        Ok(())
-    };
-    for _ in 0..ROUNDS {
-        time(job, 0)?;
-        for (which, empty) in [(1, Some(("TRACER_LAB_EMPTY", "1"))), (2, None)] {
+    let (pid, mut rounds, mut hits) = (job.pids()[0], [[0.0; 3]; ROUNDS], 0.0);
+    let time = |job: &mut Job| best_turn(job, RUNS, subject.line).map(|turn| turn.cpu_ns / subject.per_turn);
+    // The machine's speed drifts, so each round is compared only with itself.
+    for added in &mut rounds {
+        let alone = time(job)?;
+        for (which, empty) in [(0, Some(("TRACER_LAB_EMPTY", "1"))), (1, None)] {
             let mut capture = Capture::start(
                 attach(&[pid]).args([subject.option, "--max-overhead=100%", "-o", "x.trec"]).envs(empty),
             )?;
             // Its first look at the job is over by then.
             std::thread::sleep(std::time::Duration::from_millis(700));
-            time(job, which)?;
+            added[which] = time(job)? - alone;
             capture.interrupt()?;
             hits = events(&capture)?.0 / subject.calls / RUNS as f64;
         }
         let mut peer = bpftrace(pid, &subject.peer)?;
-        time(job, 3)?;
+        added[2] = time(job)? - alone;
         peer.signal(Signal::INT)?;
         peer.wait()?;
     }
-    let ([empty, own, peer], name) = ([1, 2, 3].map(|which| best[which] - best[0]), subject.name);
+    let middle = |of: &dyn Fn(&[f64; 3]) -> f64| {
+        let mut values = rounds.each_ref().map(of);
+        values.sort_by(f64::total_cmp);
+        (values[ROUNDS / 2], format!("the middle half is {:.2} to {:.2}", values[ROUNDS / 4], values[ROUNDS * 3 / 4]))
+    };
+    let ([empty, own, peer], name) = ([0, 1, 2].map(|which| middle(&|added| added[which]).0), subject.name);
     table.row(format!("{name}: empty programs"), empty, "ns");
     table
         .row(format!("{name}: tracer"), own, "ns")
         .note(format!("{} traps a call, as for the empty programs; {hits:.0} recorded", subject.traps));
     table.row(format!("{name}: bpftrace"), peer, "ns").note(format!("{} probes", subject.peer.len()));
-    table.row(format!("{name}: against empty"), own / empty, "times").at_most(1.3);
-    table.row(format!("{name}: against bpftrace"), own / peer, "times").at_most(0.333);
+    for (other, which, target) in [("empty", 0, 1.3), ("bpftrace", 2, 0.333)] {
+        let (ratio, spread) = middle(&|added| added[1] / added[which]);
+        table.row(format!("{name}: against {other}"), ratio, "times").at_most(target).note(spread);
+    }
     Ok(())
 }
 
