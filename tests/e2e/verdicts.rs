@@ -284,6 +284,12 @@ fn a_lasting_slowdown_is_found_within_a_recording_and_against_a_baseline() -> Re
 fn ten_healthy_runs_under_contention_and_a_pipeline_raise_no_finding() -> Result<()> {
     let mut hogs = Launch::functions(3)?.start()?;
     hogs.send_all("repeat; call")?;
+    // An empty recording has no finding either.
+    let assert_healthy = |report: Value, turns: u64| {
+        let allreduce = report["collectives"].as_array().unwrap().iter().find(|it| it["name"] == "allreduce");
+        assert_eq!(allreduce.map(|it| &it["calls"]), Some(&json!(4 * turns)), "{}", report["collectives"]);
+        assert_eq!(report["findings"], json!([]));
+    };
     for (launch, wait) in libraries()?.into_iter().step_by(2) {
         let mut job = launch.start()?;
         for run in 0..5 {
@@ -294,7 +300,7 @@ fn ten_healthy_runs_under_contention_and_a_pipeline_raise_no_finding() -> Result
                     2 + 3 * run
                 )
             })?;
-            assert_eq!(report["findings"], json!([]));
+            assert_healthy(report, 40);
         }
         let stage = |rank: usize| {
             let (before, after) =
@@ -306,7 +312,7 @@ fn ten_healthy_runs_under_contention_and_a_pipeline_raise_no_finding() -> Result
             )
         };
         if !wait.is_empty() {
-            assert_eq!(verdict(&mut job, stage)?["findings"], json!([]));
+            assert_healthy(verdict(&mut job, stage)?, 10);
         }
     }
     Ok(())
