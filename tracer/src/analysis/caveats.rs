@@ -11,11 +11,20 @@ pub fn job_size(meta: &Metadata) -> Option<u32> {
     sizes.chain(meta.members.iter().filter_map(|member| member.size)).max()
 }
 
+/// Whether the job uses MPI, and nothing that can be traced was found in use.
+pub fn is_plain_mpi(meta: &Metadata) -> bool {
+    meta.events == 0 && meta.members.is_empty() && meta.snapshots.iter().any(|snapshot| snapshot.look.has_mpi)
+}
+
 pub fn of(meta: &Metadata, facts: &Facts) -> Vec<String> {
     let mut caveats = Vec::new();
     let recorded = ranks(meta, meta.process_ids()).len();
     let size = job_size(meta).filter(|&size| recorded > 0 && recorded < size as usize);
     caveats.extend(size.map(|size| format!("{recorded} of {size} ranks were recorded")));
+    if is_plain_mpi(meta) {
+        caveats
+            .push("no call was recorded: plain MPI is not traced, only collectives that go through UCC or NCCL".into());
+    }
     let causes = [
         (GapCause::Lost, "events were lost"),
         (GapCause::Paused, "the probes were paused"),
@@ -62,14 +71,14 @@ pub fn of(meta: &Metadata, facts: &Facts) -> Vec<String> {
 }
 
 /// `open` are the kinds that were found, or that a caveat leaves in doubt.
-pub fn ruled_out(facts: &Facts, situation: &Situation, open: &[Kind]) -> Vec<String> {
+pub fn ruled_out(meta: &Metadata, facts: &Facts, situation: &Situation, open: &[Kind]) -> Vec<String> {
     let meetings = facts.lateness.iter().map(|it| it.meetings).max().unwrap_or(0);
     let (steps, tasks) = (super::slowdown::series(facts).len(), facts.queues.values().map(|it| it.tasks).sum::<u64>());
     let is_active = facts.activity.iter().any(|it| it.last.is_some());
     let checks = [
         (
             Kind::Hang,
-            is_active || !situation.groups().is_empty(),
+            (is_active || !situation.groups().is_empty()) && !is_plain_mpi(meta),
             "a hang: no rank is stuck waiting for another".into(),
         ),
         (Kind::Straggler, meetings >= 4, format!("a straggler: no rank keeps coming late, in {meetings} collectives")),
@@ -83,7 +92,10 @@ pub fn ruled_out(facts: &Facts, situation: &Situation, open: &[Kind]) -> Vec<Str
 }
 
 pub fn next(meta: &Metadata, facts: &Facts) -> String {
-    if job_size(meta) > Some(ranks(meta, meta.process_ids()).len() as u32) {
+    if is_plain_mpi(meta) {
+        "plain MPI is not traced, so start the job with its collectives in UCC (`OMPI_MCA_coll_ucc_enable=1`), or time \
+         its calls with `--function 'MPI_*'`"
+    } else if job_size(meta) > Some(ranks(meta, meta.process_ids()).len() as u32) {
         "record every rank (`tracer attach --job ID -d 30s -o DIR/` on each host), then `tracer analyze DIR`"
     } else if facts.activity.iter().all(|it| it.collectives < 20) {
         "record for longer: `tracer attach --pid PID --tree -d 60s`"

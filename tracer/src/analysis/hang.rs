@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::facts::Facts;
-use super::report::{Finding, Kind, capital, culprits, named, ranks};
+use super::report::{Finding, Kind, capital, culprits, named, named_communicator, ranks};
 use super::stacks::{Posture, Situation};
 use crate::timeline::{CollectiveKind, CommLibrary, MemberId, Metadata, ProcessId};
 use crate::units::show_nanos;
@@ -77,6 +77,10 @@ pub fn find(meta: &Metadata, facts: &Facts, situation: &Situation, caveats: &mut
         roots.iter().copied().filter(is_busy).collect()
     };
     let (who, time) = (named(meta, waiting.iter().copied()), show_nanos(stalled as f64));
+    // Ranks that go round a loop of untraced calls look the same at any two moments. One that has not run at all is stuck.
+    if super::caveats::is_plain_mpi(meta) && (roots.is_empty() || roots.iter().any(|&id| situation.may_have_run(id))) {
+        return None;
+    }
     if !busy.is_empty() && stalled < BUSY_STALL_NANOS {
         caveats.push(format!(
             "{who} waited for {time} while {} still moved: slow, and not known to be stuck",
@@ -278,7 +282,7 @@ impl Case<'_> {
         let what = [
             collective.clone(),
             seq.map(|seq| format!("#{seq}")),
-            communicator.as_ref().map(|name| format!("on communicator {name}")),
+            communicator.as_ref().map(|name| format!("on {}", named_communicator(meta, name))),
         ];
         let what = what.into_iter().flatten().collect::<Vec<_>>().join(" ");
         let first = waiting.first().and_then(|&id| self.situation.place(id)).unwrap_or_default();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::facts::{Channel, Disagreement, Facts, Signature, Transfers};
-use super::report::{Finding, Kind, culprits, named};
+use super::report::{Finding, Kind, culprits, named, named_communicator};
 use super::stacks::{Posture, Situation};
 use crate::timeline::{CollectiveKind, MemberId, Metadata, ProcessId};
 
@@ -78,8 +78,8 @@ fn collective(meta: &Metadata, Disagreement { seq, members }: &Disagreement) -> 
         let usual = members.iter().find(|(member, _)| meta[*member].process == camps[0].1[0])?;
         let (name, communicator) = (usual.1.kind.name(), meta[usual.0].communicator.clone());
         let summary = format!(
-            "The {field} of {name} #{seq} on communicator {} differs: {}.",
-            communicator.as_deref().unwrap_or_default(),
+            "The {field} of {name} #{seq} on {} differs: {}.",
+            named_communicator(meta, communicator.as_deref().unwrap_or_default()),
             sides.collect::<Vec<_>>().join(", ")
         );
         // With no majority, the evidence does not say which side is wrong.
@@ -117,6 +117,7 @@ fn transfer(
         pairs.clone().next().map(|_| pairs.clone().find(|(sent, taken)| sent.0 != taken.0 || sent.1 != taken.1))
     };
     let (from, to) = (named(meta, [sender]), named(meta, [receiver]));
+    let on = named_communicator(meta, communicator);
     let finding = |field, summary| Finding {
         communicator: Some(communicator.into()),
         collective: Some("send".into()),
@@ -131,8 +132,7 @@ fn transfer(
         let show = |(count, dtype): &(Option<u64>, _)| {
             format!("{} {}", count.unwrap_or(0), Option::map_or(*dtype, "elements", |it| &meta.texts[it]))
         };
-        let summary =
-            format!("On communicator {communicator}, {from} sends {} where {to} receives {}.", show(sent), show(taken));
+        let summary = format!("On {on}, {from} sends {} where {to} receives {}.", show(sent), show(taken));
         return Some(finding(if sent.0 == taken.0 { "dtype" } else { "count" }, summary));
     }
     // A peer that is stuck on its way to the transfer is a hang, and one that waits for something else has skipped it.
@@ -144,10 +144,7 @@ fn transfer(
     (is_level && is_over && has_gone_on && sends.count != receives.count).then(|| {
         finding(
             "unmatched",
-            format!(
-                "On communicator {communicator}, {from} made {} sends to {to}, which made {} receives.",
-                sends.count, receives.count
-            ),
+            format!("On {on}, {from} made {} sends to {to}, which made {} receives.", sends.count, receives.count),
         )
     })
 }

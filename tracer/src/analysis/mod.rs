@@ -24,6 +24,7 @@ mod straggler;
 mod tables;
 pub mod tally;
 pub mod text;
+mod waits;
 
 use facts::Facts;
 pub use report::Report;
@@ -62,11 +63,15 @@ pub fn judge(meta: &Metadata, facts: &Facts, baseline: Option<&Facts>) -> Report
     }
     findings.extend(stragglers);
     findings.extend(host_bound::find(meta, facts));
+    for finding in &mut findings {
+        let group = finding.communicator.as_ref().and_then(|name| meta.process_group(name));
+        finding.process_group = group.map(|group| group.description.clone());
+    }
     let doubted = doubts.iter().filter(|(_, doubts)| !doubts.is_empty()).map(|(kind, _)| *kind);
     let open: Vec<_> = findings.iter().map(|finding| finding.kind).chain(doubted).collect();
     caveats.extend(doubts.into_iter().flat_map(|(_, doubts)| doubts).chain(meta.warnings.iter().cloned()));
     Report {
-        ruled_out: caveats::ruled_out(facts, &situation, &open),
+        ruled_out: caveats::ruled_out(meta, facts, &situation, &open),
         next: findings.is_empty().then(|| caveats::next(meta, facts)),
         findings,
         collectives: tables::collectives(facts, baseline),

@@ -53,6 +53,9 @@ pub struct Finding {
     pub stalled_seconds: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub communicator: Option<String>,
+    /// PyTorch's description of the communicator's group.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process_group: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub collective: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -67,19 +70,18 @@ pub struct Finding {
 
 impl Finding {
     pub fn new(kind: Kind, summary: String) -> Self {
-        let (culprits, waiting_ranks, stalled_seconds, communicator, collective, seq, field, clock_uncertainty_ms) =
-            Default::default();
         Self {
             kind,
             summary,
-            culprits,
-            waiting_ranks,
-            stalled_seconds,
-            communicator,
-            collective,
-            seq,
-            field,
-            clock_uncertainty_ms,
+            culprits: Vec::new(),
+            waiting_ranks: Vec::new(),
+            stalled_seconds: None,
+            communicator: None,
+            process_group: None,
+            collective: None,
+            seq: None,
+            field: None,
+            clock_uncertainty_ms: None,
         }
     }
 }
@@ -131,6 +133,14 @@ pub fn named(meta: &Metadata, processes: impl IntoIterator<Item = ProcessId> + C
     lists.into_iter().flatten().collect::<Vec<_>>().join(" and ")
 }
 
+/// `communicator 4ce0…`, or where PyTorch's name is known, `group default_pg (communicator 4ce0…)`.
+pub fn named_communicator(meta: &Metadata, communicator: &str) -> String {
+    match meta.process_group(communicator) {
+        Some(group) => format!("group {} (communicator {communicator})", group.title()),
+        None => format!("communicator {communicator}"),
+    }
+}
+
 /// With a capital, to start a sentence.
 pub fn capital(text: String) -> String {
     text.split_at_checked(1).map_or(text.clone(), |(first, rest)| first.to_uppercase() + rest)
@@ -162,6 +172,8 @@ pub struct RankRow {
     pub late: u64,
     pub lateness_ms: f64,
     pub waiting_ms: f64,
+    /// The time that its threads were measured to wait, for the device or inside collectives.
+    pub blocked_ms: f64,
 }
 
 /// The mean over the ranks.

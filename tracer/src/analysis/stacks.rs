@@ -89,7 +89,17 @@ impl<'a> Situation<'a> {
                     })
                 },
             );
-        helpers.next().or_else(|| Some(describe(main)))
+        helpers.next().or_else(|| self.look(process).map(describe_process))
+    }
+
+    /// False only if two looks show that its main thread was never woken between them.
+    pub fn may_have_run(&self, process: ProcessId) -> bool {
+        let usage = |snapshot: Option<&Snapshot>| {
+            let main = snapshot?.look.threads.first()?;
+            Some([main.cpu_nanos, main.voluntary_switches, main.involuntary_switches])
+        };
+        let first = usage(self.of(process).first);
+        first.is_none() || first != usage(self.of(process).last)
     }
 
     /// Whether its main thread waits for a request, as a server's does.
@@ -106,22 +116,28 @@ impl<'a> Situation<'a> {
     pub fn groups(&self) -> Vec<StackGroup> {
         let mut groups: BTreeMap<_, Vec<ProcessId>> = BTreeMap::new();
         for id in self.meta.process_ids() {
-            if let Some(main) = self.look(id).and_then(|look| look.threads.first()) {
+            if let Some(look) = self.look(id)
+                && let Some(main) = look.threads.first()
+            {
+                let inside = &acting_thread(look).inside;
                 let target =
                     main.syscall.as_ref().and_then(|call| call.target.as_ref()).filter(|it| it.starts_with('/'));
-                groups
-                    .entry((self.meta[id].rank.is_none(), signature(main), &main.inside, target))
-                    .or_default()
-                    .push(id);
+                groups.entry((self.meta[id].rank.is_none(), signature(main), inside, target)).or_default().push(id);
             }
         }
         let mut groups: Vec<_> = groups.into_iter().collect();
         groups.sort_by_key(|(key, members)| (key.0, std::cmp::Reverse(members.len())));
         let group = |(_, members): (_, Vec<ProcessId>)| {
-            let main = &self.look(members[0]).expect("it has a main thread").threads[0];
+            let look = self.look(members[0]).expect("it has a main thread");
             let (who, pids) =
                 (named(self.meta, members.iter().copied()), members.iter().map(|&id| self.meta[id].pid).collect());
-            StackGroup { who, pids, place: describe(main), frames: frames(main), ranks: ranks(self.meta, members) }
+            StackGroup {
+                who,
+                pids,
+                place: describe_process(look),
+                frames: frames(&look.threads[0]),
+                ranks: ranks(self.meta, members),
+            }
         };
         groups.into_iter().map(group).collect()
     }
@@ -207,8 +223,11 @@ fn posture(meta: &Metadata, facts: &Facts, id: ProcessId, look: Option<&Look>) -
     let calls: Vec<_> = threads
         .filter_map(|(index, thread)| {
             let call = thread.inside.as_deref()?;
-            let is_callers =
-                index == 0 || !thread.python.is_empty() || call.ends_with("Synchronize") || call.starts_with("MPI_");
+            let is_callers = index == 0
+                || thread.is_autograd()
+                || !thread.python.is_empty()
+                || call.ends_with("Synchronize")
+                || call.starts_with("MPI_");
             is_callers.then_some(call)
         })
         .collect();
@@ -258,6 +277,28 @@ fn frames(thread: &ThreadLook) -> Vec<String> {
     frames
         .extend((thread.native_partial && thread.python.is_empty()).then(|| "(the rest could not be unwound)".into()));
     frames.into_iter().chain(thread.python.iter().map(python_frame)).collect()
+}
+
+/// The thread that the process waits in: the main one, or the one that runs a backward pass for it. The look has threads.
+fn acting_thread(look: &Look) -> &ThreadLook {
+    let main = &look.threads[0];
+    let mut autograd = look.threads.iter().filter(|thread| thread.is_autograd());
+    match autograd.find(|thread| thread.inside.is_some()) {
+        Some(autograd) if main.inside.is_none() => autograd,
+        _ => main,
+    }
+}
+
+/// As `in cublasSgemm_v2 on pt_autograd_0, train.py:91`. The look has threads.
+fn describe_process(look: &Look) -> String {
+    let main = &look.threads[0];
+    let acting = acting_thread(look);
+    match &acting.inside {
+        Some(call) if acting.tid != main.tid => {
+            describe(&ThreadLook { inside: Some(format!("{call} on {}", acting.name)), ..main.clone() })
+        }
+        _ => describe(main),
+    }
 }
 
 /// As `in openat(/data/a.tar), train.py:91`.

@@ -3,7 +3,8 @@
 use foldhash::HashMap;
 
 use super::facts::{Facts, Step};
-use crate::timeline::{Api, Body, CallRole, Ending, Item, Metadata, Phase, ProcessId, Timing, UnixNanos, counters};
+use super::waits::Waits;
+use crate::timeline::{Body, Ending, Item, Metadata, Phase, ProcessId, Timing, UnixNanos, counters};
 
 const MAX_STEPS: usize = 1 << 14;
 
@@ -12,6 +13,9 @@ struct Own {
     /// The end of the last step, and what has begun since.
     boundary: Option<UnixNanos>,
     step: Step,
+    waits: Waits,
+    /// How far a forward pass that has no range of its own has been counted.
+    forward_until: Option<UnixNanos>,
     /// The readings of the run-queue delay and of the throttled time, in nanoseconds.
     readings: [Vec<(UnixNanos, f64)>; 2],
 }
@@ -25,7 +29,7 @@ impl Steps {
     #[inline]
     pub fn see(&mut self, meta: &Metadata, item: &Item, facts: &mut Facts) {
         let is_wait = match &item.body {
-            Body::Call(call) => call.role == CallRole::Synchronize && call.api != Api::CudaDriver,
+            Body::Call(call) => call.role.is_wait(),
             Body::Collective(collective) => collective.timing == Timing::HostCompletion,
             _ => false,
         };
@@ -45,8 +49,19 @@ impl Steps {
             }
             Body::Range { phase: Some(Phase::DataWait), .. } => own.step.data_wait += item.duration,
             Body::Range { phase: Some(Phase::Forward), .. } => own.step.forward += item.duration,
-            Body::Range { phase: Some(Phase::Backward), .. } => own.step.backward += item.duration,
+            Body::Range { phase: Some(Phase::ForwardStart), .. } => own.forward_until = Some(item.start),
+            Body::Range { phase: Some(Phase::ForwardEnd), .. } => {
+                if let Some(until) = &mut own.forward_until {
+                    own.step.forward += item.end().since(*until);
+                    *until = item.end().max(*until);
+                }
+            }
+            Body::Range { phase: Some(Phase::Backward), .. } => {
+                own.step.backward += item.duration;
+                own.forward_until = None;
+            }
             Body::Range { .. } => own.end_step(item, meta, process, facts.steps.entry(process).or_default()),
+            Body::Call(_) => own.step.synchronization += own.waits.add(item),
             _ => own.step.synchronization += item.duration,
         }
     }

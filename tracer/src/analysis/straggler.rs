@@ -152,11 +152,13 @@ fn finding(meta: &Metadata, facts: &Facts, charges: &[Charge]) -> Finding {
         (&facts.lateness[worst.member.0 as usize], charges.iter().map(|it| meta[it.member].process));
     let uncertainty =
         worst.peers.iter().filter_map(|&peer| meta[meta[peer].host].clock.uncertainty_nanos).max().filter(|&it| it > 0);
+    let group = meta[worst.member].communicator.as_ref().and_then(|name| meta.process_group(name));
     let summary = format!(
-        "{} came late to {} of {} collectives, by {} on average{}, which cost the others {:.0}% of their time.",
+        "{} came late to {} of {} collectives{}, by {} on average{}, which cost the others {:.0}% of their time.",
         capital(named(meta, processes.clone())),
         lateness.late,
         lateness.meetings,
+        group.map(|group| format!(" of group {}", group.title())).unwrap_or_default(),
         show_nanos((lateness.late_nanos / lateness.late) as f64),
         uncertainty.map(|it| format!(" (clocks agree within {})", show_nanos(it as f64))).unwrap_or_default(),
         worst.share.min(1.0) * 100.0,

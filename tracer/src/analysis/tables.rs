@@ -54,6 +54,7 @@ pub fn ranks(meta: &Metadata, facts: &Facts) -> Vec<RankRow> {
             late,
             lateness_ms: lateness as f64 / 1e6,
             waiting_ms: waiting as f64 / 1e6,
+            blocked_ms: facts.of(id).blocked as f64 / 1e6,
         }
     };
     active(meta, facts).into_iter().map(row).collect()

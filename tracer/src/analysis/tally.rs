@@ -6,6 +6,7 @@ use super::facts::{Facts, MAX_TRANSFERS, OpenCall, Signature, Standing};
 use super::numbering::Numbering;
 use super::queue::Queues;
 use super::steps::Steps;
+use super::waits::Waits;
 use crate::timeline::{
     Api, Body, Call, CallRole, Collective, CollectiveKind, DeviceTask, Ending, Item, MemberId, Metadata, ProcessId,
     Timing, UnixNanos,
@@ -32,6 +33,8 @@ pub struct Tally {
     standings: Vec<Vec<(Option<CollectiveKind>, Standing)>>,
     /// The first process to make a collective, and when it made each sort.
     rhythms: (Option<ProcessId>, Rhythms),
+    /// By process.
+    waits: Vec<Waits>,
     steps: Steps,
     queues: Queues,
 }
@@ -53,6 +56,7 @@ impl Tally {
     fn fit(&mut self, meta: &Metadata) {
         if self.standings.len() < meta.members.len() || self.facts.activity.len() < meta.processes.len() {
             self.standings.resize_with(meta.members.len(), Vec::new);
+            self.waits.resize_with(meta.processes.len(), Waits::default);
             self.facts.lateness.resize_with(meta.members.len(), Default::default);
             self.facts.activity.resize_with(meta.processes.len(), Default::default);
         }
@@ -132,22 +136,21 @@ impl Fold<'_> {
         if let Some(result) = call.result.filter(|_| call.has_failed()) {
             return self.fail(process, item, result);
         }
-        if matches!(call.role, CallRole::Synchronize | CallRole::GraphLaunch | CallRole::Create | CallRole::Teardown) {
+        // A sample says where a thread is, and not that it has got anywhere.
+        let is_probed_wait = call.role.is_wait() && call.role != CallRole::BlockedEnqueue;
+        if is_probed_wait || matches!(call.role, CallRole::GraphLaunch | CallRole::Create | CallRole::Teardown) {
             self.progress(process, item);
         }
-        if matches!(call.role, CallRole::Synchronize | CallRole::GroupEnd | CallRole::Create | CallRole::Teardown) {
+        if call.role.is_wait() || matches!(call.role, CallRole::GroupEnd | CallRole::Create | CallRole::Teardown) {
             self.leave_open(process, item, call.role == CallRole::Teardown, None);
         }
         let activity = &mut self.tally.facts.activity[process.0 as usize];
         activity.uses_graphs |= call.role == CallRole::GraphLaunch;
-        // The runtime's call wraps the driver's.
-        if call.role == CallRole::Synchronize
-            && call.api != Api::CudaDriver
-            && item.ending == Ending::Seen
-            && item.origin.is_none()
-        {
-            activity.blocked += item.duration;
-            activity.last_transfer = None;
+        if call.role.is_wait() && item.ending == Ending::Seen && item.origin.is_none() {
+            activity.blocked += self.tally.waits[process.0 as usize].add(item);
+            if call.role == CallRole::Synchronize && call.api != Api::CudaDriver {
+                activity.last_transfer = None;
+            }
         }
     }
 

@@ -48,7 +48,11 @@ pub fn tables(report: &Report, most: usize) -> Vec<Table> {
     let ranks = ranks.into_iter().take(most).map(|it| {
         let counts = [it.pid.to_string(), it.collectives.to_string(), it.late.to_string()];
         let names = [it.rank.map_or("-".into(), |rank| rank.to_string()), it.host.clone()];
-        names.into_iter().chain(counts).chain([it.lateness_ms, it.waiting_ms].map(Some).map(known)).collect()
+        names
+            .into_iter()
+            .chain(counts)
+            .chain([it.lateness_ms, it.waiting_ms, it.blocked_ms].map(Some).map(known))
+            .collect()
     });
     let steps = report.steps[report.steps.len().saturating_sub(most)..].iter().map(|it| {
         let parts =
@@ -66,7 +70,7 @@ pub fn tables(report: &Report, most: usize) -> Vec<Table> {
         ),
         (
             if report.ranks.len() > most { "The latest ranks" } else { "Ranks" },
-            vec!["rank", "host", "pid", "collectives", "late", "lateness ms", "waiting ms"],
+            vec!["rank", "host", "pid", "collectives", "late", "lateness ms", "waiting ms", "blocked ms"],
             ranks.collect(),
         ),
         (
@@ -126,7 +130,8 @@ fn objects(ProcessRow { rank, pid, look, .. }: &ProcessRow) -> Vec<Vec<String>> 
             .filter(|(_, count)| **count > 0)
             .map(|(name, count)| format!("{count} {name}"))
             .collect();
-        [format!("NCCL {:016x}", comm.id), format!("{} of {}", comm.rank, comm.size), counts.join(", ")]
+        let group = comm.process_group.as_ref().map(|group| format!(" {}", group.title())).unwrap_or_default();
+        [format!("NCCL {:016x}{group}", comm.id), format!("{} of {}", comm.rank, comm.size), counts.join(", ")]
     });
     let ucc = look.ucc.iter().map(|team| {
         let tasks = team.in_flight.iter().map(|task| {

@@ -141,6 +141,10 @@ impl<F: FnMut(Key, Arg)> Args<'_, F> {
             self.text("Communicator", member.communicator.as_deref());
             self.uint("Rank", member.rank);
             self.uint("Group size", member.size);
+            if let Some(group) = &member.process_group {
+                self.text("Process Group Name", Some(&group.name));
+                self.text("Process Group Description", Some(&group.description));
+            }
         }
     }
 

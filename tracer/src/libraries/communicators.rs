@@ -8,7 +8,8 @@ use foldhash::quality::FixedState;
 use serde::{Deserialize, Serialize};
 
 use crate::timeline::{
-    Collective, CollectiveKind, CommLibrary, Ending, Item, Member, MemberId, Metadata, ProcessId, Timing, UnixNanos,
+    Collective, CollectiveKind, CommLibrary, Ending, Item, Member, MemberId, Metadata, ProcessGroup, ProcessId, Timing,
+    UnixNanos,
 };
 
 /// What a live object says of itself.
@@ -46,6 +47,8 @@ pub struct Evidence {
     pub habits: BTreeSet<u64>,
     /// The library's count at each send or receive that added to it, in order.
     pub transfers: Vec<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process_group: Option<ProcessGroup>,
 }
 
 #[derive(Default)]

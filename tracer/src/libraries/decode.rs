@@ -8,8 +8,8 @@ use super::communicators::{Communicators, Identity};
 use crate::probe::{Edge, Key, SiteDescription, Value};
 use crate::timeline::sorter::SpillError;
 use crate::timeline::{
-    self, Api, Body, Builder, CallRole, Dtype, Ending, Item, Link, LinkEnd, MemberId, ProcessId, Text, Texts, TrackId,
-    UnixNanos,
+    self, Api, Body, Builder, CallRole, Dtype, Ending, Item, Link, LinkEnd, MemberId, ProcessGroup, ProcessId, Text,
+    Texts, TrackId, UnixNanos,
 };
 
 /// Turns the calls of one group in one process into items. It holds only what is still open.
@@ -93,6 +93,11 @@ impl Event {
             true => bytes.as_chunks().0.iter().map(|&chunk| u64::from_le_bytes(chunk)).collect(),
             false => bytes.as_chunks().0.iter().map(|&chunk| u32::from_le_bytes(chunk).into()).collect(),
         })
+    }
+
+    /// The process group that the call was made for, where its site reads that.
+    pub fn process_group(&self) -> Option<ProcessGroup> {
+        ProcessGroup::new(&self.text(Key::GROUP_NAME)?, &self.text(Key::GROUP_DESCRIPTION)?)
     }
 
     pub fn role(&self) -> &str {
@@ -262,11 +267,17 @@ impl Context<'_> {
         })
     }
 
-    /// Ties a collective to the range that issued it, with an arrow where both are on this thread.
+    /// Ties a collective to the process group and the range that issued it, with an arrow from a range on this thread.
     pub fn issue(&mut self, item: &mut Item) {
         const MAX_ARROWS: usize = 256;
         if let Body::Collective(collective) = &mut item.body {
             collective.range = self.owner().range;
+            if let Some(member) = collective.member.filter(|_| !self.thread.open.is_empty()) {
+                let known = &mut self.output.communicators.of(member).process_group;
+                if known.is_none() {
+                    *known = self.thread.open.iter().rev().find_map(|open| open.entry.process_group());
+                }
+            }
         }
         if let Some(range) = self.thread.ranges.last_mut().filter(|range| range.item.links.len() < MAX_ARROWS) {
             self.output.link("issue", &mut range.item, item);

@@ -76,6 +76,7 @@ pub enum Record {
         process: u32,
         look: Box<Look>,
     },
+    Wait(WaitRecord),
     Plugin(Box<PluginTrace>),
     Warning {
         text: String,
@@ -134,7 +135,8 @@ pub struct ProcessRecord {
     pub name: String,
     /// Only the variables that name a rank or a job.
     pub environment: BTreeMap<String, String>,
-    /// Its parent runs the same program with the same variables, as with a data loader's worker.
+    /// It only inherited its variables, as a data loader's worker does: it is a fork that has run no program of its
+    /// own, or its parent runs the same program with the same variables.
     pub is_copy: bool,
     /// `job`, `slurm_job` and `pod`, where known.
     pub labels: BTreeMap<String, String>,
@@ -148,6 +150,20 @@ impl ProcessRecord {
         let has_less = self.environment.len() < earlier.environment.len() || self.labels.len() < earlier.labels.len();
         if has_nothing_new && has_less { Self { id: self.id, name: self.name, ..earlier.clone() } } else { self }
     }
+}
+
+/// A time for which samples found a thread held up as it handed its device work.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WaitRecord {
+    pub process: u32,
+    /// In the thread's own pid namespace.
+    pub tid: u32,
+    /// The call that it was in, or the library where that has no name.
+    pub function: String,
+    pub from: MonotonicNanos,
+    pub to: MonotonicNanos,
+    /// False if the capture ended first.
+    pub is_over: bool,
 }
 
 /// A batch of what one plugin reported.

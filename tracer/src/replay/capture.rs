@@ -8,14 +8,13 @@ use foldhash::HashMap;
 use super::calls::{Attached, Calls, Sites};
 use super::{World, plugin};
 use crate::libraries;
-use crate::libraries::communicators::Identity;
 use crate::libraries::decode::Site;
 use crate::probe::{Description, Hit};
-use crate::recording::{Decoder, Entry, Frame, Record};
+use crate::recording::{Decoder, Entry, Frame, Record, WaitRecord};
 use crate::timeline::snapshot::{Look, Snapshot};
 use crate::timeline::{
-    Body, CommLibrary, Ending, Gap, GapCause, HostId, Item, MonotonicNanos, Observed, ProcessId, TrackKind, UnixNanos,
-    counters,
+    Api, Body, Call, CallRole, Ending, Gap, GapCause, HostId, Item, MonotonicNanos, Observed, ProcessId, TrackKind,
+    UnixNanos, Value, counters,
 };
 
 /// Losses closer together than this are one gap, and so are all past the limit.
@@ -229,6 +228,7 @@ impl CaptureReplay {
                 let (time, process) = (self.unix(look.at, world)?, self.process(*process)?);
                 look_at(process, time, (**look).clone(), world);
             }
+            Record::Wait(wait) => self.sampled_wait(wait, world)?,
             Record::Plugin(trace) => self.plugins.add(trace, self.host?, &mut world.output),
             Record::Warning { text } => world.output.builder.meta.warn(text),
             &Record::Exit { process, time } => {
@@ -245,6 +245,21 @@ impl CaptureReplay {
             }
             _ => {}
         }
+        Some(())
+    }
+
+    /// Its edges are known only to within a sample, so it has a lane of its own beside its thread's exact spans.
+    fn sampled_wait(&mut self, wait: &WaitRecord, world: &mut World) -> Option<()> {
+        let process = self.process(wait.process)?;
+        let from = self.unix(wait.from, world)?;
+        let to = self.unix(wait.to, world)?;
+        let output = &mut world.output;
+        let track = output.builder.meta.track(process, TrackKind::Named(format!("blocked, thread {}", wait.tid)));
+        let body = Body::Call(Call::new(Api::CudaDriver, CallRole::BlockedEnqueue));
+        let mut item = Item::new(track, from, to, output.text(&wait.function), body);
+        item.ending = if wait.is_over { Ending::Seen } else { Ending::Unfinished };
+        output.arg(&mut item, "sampled", Some(Value::Bool(true)));
+        output.push(item);
         Some(())
     }
 
@@ -305,20 +320,9 @@ impl CaptureReplay {
     }
 }
 
-pub fn look_at(process: ProcessId, time: UnixNanos, mut look: Look, world: &mut World) {
-    let (meta, communicators) = (&mut world.output.builder.meta, &mut world.output.communicators);
-    for comm in &mut look.nccl {
-        let (address, id, rank, size) = (comm.address, Some(comm.id), comm.rank, comm.size);
-        let member =
-            communicators.member(meta, process, Identity { library: CommLibrary::Nccl, address, id, rank, size });
-        communicators.of(member).is_unique |= !comm.counts.is_empty();
-        comm.member = Some(member);
-    }
-    for team in &mut look.ucc {
-        let (address, id, rank, size) = (team.address, Some(team.id), team.rank, team.size);
-        let identity = Identity { library: CommLibrary::Ucc, address, id, rank, size };
-        team.member = Some(communicators.member(meta, process, identity));
-    }
+/// Its communicators become members when the world concludes.
+pub fn look_at(process: ProcessId, time: UnixNanos, look: Look, world: &mut World) {
+    let meta = &mut world.output.builder.meta;
     meta.cover(time, time);
     meta.snapshots.push(Snapshot { process, time, look });
 }

@@ -4,6 +4,7 @@ mod calls;
 mod capture;
 pub mod cohort;
 mod drift;
+mod looks;
 mod plugin;
 mod ranks;
 #[cfg(any(test, feature = "lab"))]
@@ -72,7 +73,12 @@ impl World {
     /// Works out ranks and communicators from all the evidence so far.
     pub fn conclude(&mut self) -> Drift {
         let Output { builder: Builder { meta, .. }, communicators, .. } = &mut self.output;
+        ranks::find_parents(meta, &self.records);
+        looks::admit(meta, communicators);
         ranks::assign(meta, &self.records);
+        for (&member, evidence) in &communicators.evidence {
+            meta[member].process_group.clone_from(&evidence.process_group);
+        }
         twins::name(meta, &communicators.evidence);
         Drift::new(meta, &communicators.evidence)
     }

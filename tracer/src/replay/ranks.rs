@@ -16,12 +16,18 @@ pub fn claim(record: &ProcessRecord) -> Option<Claim> {
     RANKS.iter().enumerate().find_map(|(index, &(rank, size))| Some((index, number(rank)?, number(size))))
 }
 
-pub fn assign(meta: &mut Metadata, records: &BTreeMap<ProcessId, ProcessRecord>) {
+pub fn find_parents(meta: &mut Metadata, records: &BTreeMap<ProcessId, ProcessRecord>) {
     let by_pid: HashMap<(HostId, u32), ProcessId> =
         records.iter().map(|(&id, it)| ((meta[id].host, it.pid), id)).collect();
     for (&id, record) in records {
         let parent = by_pid.get(&(meta[id].host, record.parent_pid)).copied();
         meta[id].parent = parent.filter(|&parent| parent != id && records[&parent].started <= record.started);
+    }
+}
+
+/// Each process must know its parent.
+pub fn assign(meta: &mut Metadata, records: &BTreeMap<ProcessId, ProcessRecord>) {
+    for &id in records.keys() {
         (meta[id].rank, meta[id].world_size) = (None, None);
     }
     let places = largest_places(meta);
@@ -95,6 +101,7 @@ mod tests {
                 meta.add_member(Member::new(process, CommLibrary::Gloo, rank, Some(2)));
             }
         }
+        find_parents(&mut meta, &records);
         assign(&mut meta, &records);
         meta.processes.iter().map(|process| process.rank).collect()
     }

@@ -33,9 +33,10 @@ pub fn process(id: u32, process: &Process) -> Option<ProcessRecord> {
     let labels = labels::labels(&environment, &process.text("cgroup").unwrap_or_default());
     environment.retain(|variable, _| labels::is_recorded(variable));
     let program = |process: &Process| fs::metadata(process.path("exe")).ok().map(|file| (file.dev(), file.ino()));
-    let is_copy = Process::open(stat.ppid as u32).is_ok_and(|parent| {
-        program(&parent) == program(process) && parent.environment(labels::is_recorded) == environment
-    });
+    let is_copy = process.is_fork()
+        || Process::open(stat.ppid as u32).is_ok_and(|parent| {
+            program(&parent) == program(process) && parent.environment(labels::is_recorded) == environment
+        });
     let &Process { pid, inner_pid, started, .. } = process;
     Some(ProcessRecord {
         id,

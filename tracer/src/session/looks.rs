@@ -20,6 +20,10 @@ pub struct Looks {
 }
 
 impl Looks {
+    pub fn with_files(files: Files) -> Self {
+        Self { files, observers: Vec::new() }
+    }
+
     /// Starts a look at each of these and their descendants. Returns the records for the descendants that are new,
     /// which get their numbers from `new_id`.
     pub fn ask(&mut self, known: &[(u32, Arc<Process>)], mut new_id: impl FnMut() -> u32) -> Vec<Record> {

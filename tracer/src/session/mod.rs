@@ -14,7 +14,7 @@ mod traced;
 
 use std::fs::File;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use catalog::Catalog;
 use looks::Looks;
@@ -24,7 +24,9 @@ pub use screen::Window;
 pub use traced::Traced;
 
 use crate::capture::{Attachment, Capture, CaptureError, Closing, Loaded, Totals, clock};
+use crate::libraries::cuda;
 use crate::recording::{HostRecord, Record, Sink};
+use crate::snapshot::{Files, WaitSampler};
 use crate::target::family::Family;
 use crate::target::process::Process;
 use crate::target::selection::Selector;
@@ -38,6 +40,8 @@ const NOTABLE_SHARE: f64 = 0.02;
 const SECOND: u64 = 1_000_000_000;
 /// A library can replace another of its own size, which nothing cheap shows.
 const RESCAN_NANOS: u64 = 10 * SECOND;
+/// A sampler stops at once, unless a stuck process holds it up.
+const SAMPLER_PATIENCE: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -49,6 +53,8 @@ pub struct Settings {
     /// Record only the processes that have probes.
     pub is_picky: bool,
     pub sampling: Option<Sampling>,
+    /// Sample the threads that use a device, for the waits that are too many to probe.
+    pub samples_waits: bool,
     /// The probes have been turned on.
     pub is_live: bool,
 }
@@ -92,6 +98,8 @@ pub struct Session<S> {
     /// Of the processes that have gone.
     pub seen: Vec<Seen>,
     symbolizer: Symbolizer,
+    /// What the samplers have opened, which looks can use too.
+    pub files: Files,
     ids: u32,
     began: MonotonicNanos,
     polled: MonotonicNanos,
@@ -119,6 +127,7 @@ impl<S: Sink + 'static> Session<S> {
             processes,
             seen,
             symbolizer,
+            files: Files::default(),
             ids: 0,
             began: now,
             polled: now,
@@ -211,6 +220,7 @@ impl<S: Sink + 'static> Session<S> {
         self.count(now);
         self.switch();
         self.name_addresses();
+        self.sample_waits();
         let mut gone: Vec<_> = self.processes.extract_if(.., |traced| traced.process.has_exited()).collect();
         self.retire(&mut gone);
         gone.iter().filter(|it| it.is_announced).for_each(|it| self.record(Record::Exit { process: it.id, time: now }));
@@ -284,6 +294,41 @@ impl<S: Sink + 'static> Session<S> {
         }
     }
 
+    /// A process is sampled from its first call on, so a launcher or a loader's worker never is.
+    fn sample_waits(&mut self) {
+        let mut records = Vec::new();
+        for traced in &mut self.processes {
+            let callers = std::mem::take(&mut traced.new_callers);
+            let is_due = self.placer.settings.samples_waits && traced.events > 0 && traced.waits.is_none();
+            if is_due && traced.sets().contains(&cuda::WAITS) {
+                traced.waits = Some(WaitSampler::start(traced.id, traced.process.clone(), self.files.clone()));
+            }
+            if let Some(waits) = &traced.waits {
+                callers.into_iter().for_each(|tid| waits.add_caller(tid));
+                records.extend(waits.take());
+            }
+        }
+        records.into_iter().for_each(|record| self.record_sampled(record));
+    }
+
+    fn stop_sampling(&mut self, processes: &mut [Traced]) {
+        let last: Vec<_> =
+            processes.iter_mut().filter_map(|traced| traced.waits.take()).map(WaitSampler::stop).collect();
+        let deadline = Instant::now() + SAMPLER_PATIENCE;
+        for records in last {
+            while let Ok(record) = records.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                self.record_sampled(record);
+            }
+        }
+    }
+
+    fn record_sampled(&mut self, record: Record) {
+        match record {
+            Record::Warning { text } => self.warn(text),
+            record => self.record(record),
+        }
+    }
+
     fn follow_libraries(&mut self, now: MonotonicNanos) {
         for traced in &mut self.processes {
             // Reading the maps takes a lock that the job needs, and this does not.
@@ -333,6 +378,7 @@ impl<S: Sink + 'static> Session<S> {
     }
 
     fn retire(&mut self, processes: &mut [Traced]) {
+        self.stop_sampling(processes);
         let (Placer { capture, settings, .. }, now) = (&mut self.placer, clock::now());
         let attachments = processes.iter_mut().flat_map(|traced| &mut traced.attachments);
         let (on, paused): (Vec<_>, Vec<_>) = attachments.partition(|attachment| attachment.is_on);

@@ -222,7 +222,13 @@ impl Recorder {
             stops.within(wait).await.map_or(Ok(()), |_| Err(io::Error::other("interrupted before the start")))?;
         }
         let follow = selector.is_open().then_some(selector).into_iter().collect();
-        let settings = Settings { max_overhead: plan.max_overhead, window: plan.window, follow, ..Settings::default() };
+        let settings = Settings {
+            max_overhead: plan.max_overhead,
+            window: plan.window,
+            follow,
+            samples_waits: !plan.is_still,
+            ..Settings::default()
+        };
         let mut session = Session::start(loaded, destination.open()?, describe::host(), catalog, family, settings)?;
         warnings.into_iter().for_each(|warning| session.warn(warning));
         let paths = held.as_ref().map(Held::files);
@@ -234,7 +240,8 @@ impl Recorder {
             }?;
         }
         plugins.iter_mut().for_each(Plugins::start);
-        Ok((Self { session, backend, looks: Looks::default(), plugins, windows_told: 0 }, held))
+        let looks = Looks::with_files(session.files.clone());
+        Ok((Self { session, backend, looks, plugins, windows_told: 0 }, held))
     }
 
     /// Says whether there is cause to go on.

@@ -150,6 +150,7 @@ impl<S: Sink> Sink for Screen<S> {
             }
             Record::Loss { attachment, .. } => self.attachments.get(&attachment).map(|it| it.process),
             Record::Gap { process, .. } | Record::Scheduling { process, .. } => Some(process),
+            Record::Wait(ref wait) => Some(wait.process),
             Record::Exit { process, .. } => {
                 self.attachments.retain(|_, attached| attached.process != process);
                 self.processes.remove(&process);

@@ -11,6 +11,7 @@ use crate::capture::{Attachment, Budget, Capture, clock};
 use crate::libraries::DEFAULT_SETS;
 use crate::probe::Group;
 use crate::recording::{ProcessRecord, Record, Sink};
+use crate::snapshot::WaitSampler;
 use crate::target::files::Version;
 use crate::target::maps::Inode;
 use crate::target::process::Process;
@@ -32,6 +33,9 @@ pub struct Traced {
     /// An upper bound on what the probes have cost its busiest thread.
     pub cost_nanos: u64,
     pub is_announced: bool,
+    pub(super) waits: Option<WaitSampler>,
+    /// Threads that have made their first call, as the tracer sees them, and that the sampler has yet to be told of.
+    pub(super) new_callers: Vec<u32>,
     budget: Option<Budget>,
     /// Under sampling, the budget of the sets that are otherwise always on.
     reserve: Option<Budget>,
@@ -67,6 +71,8 @@ impl Traced {
             events: 0,
             cost_nanos: 0,
             is_announced: false,
+            waits: None,
+            new_callers: Vec::new(),
             budget: budget(settings.sampling.as_ref().map_or(PERIOD, |sampling| sampling.period)),
             reserve: settings.sampling.as_ref().and_then(|sampling| budget(sampling.period)),
             code: (None, now),
@@ -126,7 +132,13 @@ impl Traced {
                     self.threads.clear();
                 }
                 if self.threads.insert(thread.tid) {
-                    capture.record(describe::thread(self.id, &self.process, thread.tid, thread.root_tid));
+                    let record = describe::thread(self.id, &self.process, thread.tid, thread.root_tid);
+                    if settings.samples_waits
+                        && let Record::Thread { outer_tid: Some(tid), .. } = record
+                    {
+                        self.new_callers.push(tid);
+                    }
+                    capture.record(record);
                 }
             }
         }

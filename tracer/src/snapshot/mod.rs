@@ -1,18 +1,23 @@
 //! Looks at live processes without stopping them: no ptrace, no signal, and no lock that the job could hold.
 
+mod modules;
 mod native;
 mod python;
 mod registers;
 mod syscall;
+mod waits;
 
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
+
+pub use modules::Files;
+use modules::Modules;
+pub use waits::WaitSampler;
 
 use crate::capture::clock;
 use crate::libraries::{ascend, nccl, torch, ucc};
-use crate::target::maps;
+use crate::target::binary::Binary;
 use crate::target::process::Process;
-use crate::target::symbolize::{Module, Symbolizer};
 use crate::timeline::snapshot::{Look, RunState, ThreadLook};
 
 /// Reading a process's memory waits for a lock that a stuck driver can hold for good.
@@ -27,9 +32,6 @@ pub struct Observer {
     /// Looks that have been asked for and not taken.
     owed: usize,
 }
-
-#[derive(Clone, Default)]
-pub struct Files(Arc<Mutex<Symbolizer>>);
 
 impl Observer {
     pub fn new(process: Arc<Process>, files: &Files) -> Self {
@@ -77,56 +79,69 @@ impl Observer {
 
 #[derive(Default)]
 struct Subject {
-    modules: Vec<Module>,
-    unwinder: native::Unwinder,
+    modules: Modules,
     python: python::Interpreter,
     nccl: Vec<nccl::live::Finder>,
     ucc: Vec<ucc::live::Finder>,
     queues: Vec<ascend::live::Finder>,
+    process_groups: Vec<torch::groups::Finder>,
     has_torch: bool,
+    has_mpi: bool,
 }
 
 impl Subject {
     fn learn(&mut self, process: &Process, files: &Files) {
-        let mapped = maps::files_with_code(&process.regions().unwrap_or_default());
-        let is_mapped = |module: &Module| mapped.iter().any(|file| file.regions[0] == module.mapped.regions[0]);
-        if !self.modules.iter().all(is_mapped) {
-            *self = Self::default();
+        let kept = self.modules.refresh(process, files);
+        if kept == 0 {
+            *self = Self { modules: std::mem::take(&mut self.modules), ..Self::default() };
         }
-        for file in &mapped {
-            if self.modules.iter().any(|module| module.mapped.inode == file.inode) {
-                continue;
-            }
-            let Some(module) = files.0.lock().unwrap_or_else(PoisonError::into_inner).open(process, file) else {
-                continue;
-            };
-            self.unwinder.add(&module);
+        for module in &self.modules.all[kept..] {
             self.python.is_there |= module.binary.function("Py_Initialize").is_some();
             self.has_torch |= torch::is_in(&module.binary);
-            self.nccl.extend(nccl::live::Finder::new(&module));
-            self.ucc.extend(ucc::live::Finder::new(&module));
-            self.queues.extend(ascend::live::Finder::new(&module));
-            self.modules.push(module);
+            self.has_mpi |= module.binary.exports("MPI_Allreduce");
+            self.nccl.extend(nccl::live::Finder::new(module));
+            self.ucc.extend(ucc::live::Finder::new(module));
+            self.queues.extend(ascend::live::Finder::new(module));
+            self.process_groups.extend(torch::groups::Finder::new(module));
         }
     }
 
     fn look(&mut self, process: &Process, files: &Files) -> Look {
         self.learn(process, files);
         let has_library = self.has_torch || self.nccl.len() + self.ucc.len() + self.queues.len() > 0;
-        let mut look = Look { at: clock::now(), state: state(process, "stat"), has_library, ..Look::default() };
+        let state = state(process, "stat");
+        let mut look = Look { at: clock::now(), state, has_library, has_mpi: self.has_mpi, ..Look::default() };
         self.nccl.iter_mut().for_each(|finder| finder.look(process, &mut look));
         let tids: Vec<_> = process.threads().into_iter().take(MAX_THREADS).collect();
         look.threads = tids.iter().filter_map(|&tid| self.thread(process, tid)).collect();
         self.python.add_stacks(process, &mut look);
         self.ucc.iter().for_each(|finder| finder.look(process, &mut look));
-        self.queues.iter_mut().for_each(|finder| finder.look(process, &mut look));
+        if !self.has_only_inherited(process, &look, ascend::has_queue) {
+            self.queues.iter_mut().for_each(|finder| finder.look(process, &mut look));
+        }
+        if self.has_only_inherited(process, &look, nccl::is_in) {
+            look.nccl.clear();
+        }
+        self.process_groups.iter_mut().for_each(|finder| finder.look(process, &mut look));
         look
+    }
+
+    /// NCCL's communicators and torch_npu's queues have threads that serve them. A fork gets a copy of the objects and
+    /// none of the threads, so one that is known to have no thread of the library's has made no object of its own.
+    fn has_only_inherited(&self, process: &Process, look: &Look, is_library: fn(&Binary) -> bool) -> bool {
+        let library: Vec<_> = self.modules.all.iter().filter(|it| is_library(&it.binary)).map(|it| it.name()).collect();
+        let may_serve = |thread: &ThreadLook| {
+            let is_inside = thread.native.iter().any(|frame| library.iter().any(|name| *name == frame.module));
+            is_inside || thread.native_partial && thread.python.is_empty()
+        };
+        process.is_fork() && !look.threads.iter().any(may_serve)
     }
 
     fn thread(&mut self, process: &Process, tid: u32) -> Option<ThreadLook> {
         let (stat, status) = (process.stat(format!("task/{tid}/stat"))?, process.thread_status(tid)?);
         let position = registers::read(process, tid);
-        let stack = position.as_ref().map(|position| self.unwinder.unwind(process, position, &self.modules));
+        let Modules { all, unwinder } = &mut self.modules;
+        let stack = position.as_ref().map(|position| unwinder.unwind(process, position, all));
         let (native, is_whole) = stack.unwrap_or_default();
         Some(ThreadLook {
             tid: tid.into(),

@@ -1,6 +1,6 @@
 //! Native stacks, by each file's own unwind tables. A stack stops where they do: no frame is guessed.
 
-use std::ops::Deref;
+use std::ops::{ControlFlow, Deref};
 use std::sync::Arc;
 
 use framehop::{
@@ -8,6 +8,7 @@ use framehop::{
 };
 
 use super::registers::Position;
+use crate::libraries::cuda;
 use crate::libraries::function::bare_name;
 use crate::target::binary::{Address, Binary, demangle};
 use crate::target::process::Process;
@@ -25,6 +26,26 @@ impl Deref for Table {
 
     fn deref(&self) -> &[u8] {
         self.0.bytes_from(self.1).unwrap_or_default()
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Frame {
+    /// An index of the modules.
+    pub module: usize,
+    pc: u64,
+    pub sp: u64,
+}
+
+impl Frame {
+    pub fn named(self, modules: &[Module]) -> NativeFrame {
+        let module = &modules[self.module];
+        let address = module.in_file(self.pc);
+        NativeFrame {
+            function: module.binary.symbol_at(address).map(|function| bare_name(&demangle(&function.name)).into()),
+            module: module.name().into(),
+            address: address.0,
+        }
     }
 }
 
@@ -65,6 +86,22 @@ impl Unwinder {
 
     /// Innermost first, and whether they reach the thread's first frame.
     pub fn unwind(&mut self, process: &Process, position: &Position, modules: &[Module]) -> (Vec<NativeFrame>, bool) {
+        let mut frames = Vec::new();
+        let is_whole = self.walk(process, position, modules, |frame| {
+            frames.push(frame.named(modules));
+            ControlFlow::Continue(())
+        });
+        (frames, is_whole)
+    }
+
+    /// Shows `visit` each frame, innermost first. Says whether it got to the thread's first frame.
+    pub fn walk(
+        &mut self,
+        process: &Process,
+        position: &Position,
+        modules: &[Module],
+        mut visit: impl FnMut(Frame) -> ControlFlow<()>,
+    ) -> bool {
         #[cfg(target_arch = "x86_64")]
         let (mut registers, frame_pointer) = (
             framehop::x86_64::UnwindRegsX86_64::new(position.pc, position.sp, position.fp),
@@ -82,14 +119,21 @@ impl Unwinder {
             // The outer frames of a deep stack stand still while the inner ones run.
             copied.map(|word| u64::from_ne_bytes(*word)).or_else(|| process.peek(address)).ok_or(())
         };
-        let (mut frames, mut address) = (Vec::new(), FrameAddress::from_instruction_pointer(position.pc));
-        while frames.len() < MAX_FRAMES {
+        let mut address = FrameAddress::from_instruction_pointer(position.pc);
+        let mut has_left_vdso = false;
+        for _ in 0..MAX_FRAMES {
             let pc = address.address_for_lookup();
-            let module = modules.iter().find(|it| it.mapped.regions.iter().any(|region| region.range.contains(&pc)));
+            let index = modules.iter().position(|it| it.mapped.regions.iter().any(|region| region.range.contains(&pc)));
+            if let Some(module) = index
+                && visit(Frame { module, pc, sp: registers.sp() }).is_break()
+            {
+                break;
+            }
+            has_left_vdso |= index.is_some();
+            let module = index.map(|index| &modules[index]);
             let rule = module.and_then(|it| it.binary.unwind_entry(it.in_file(pc))?.frame(it.in_file(pc)));
-            frames.extend(module.map(|module| frame(module, pc)));
             // The kernel's own code for the clock has no file, and keeps a frame pointer.
-            let is_in_vdso = module.is_none() && frames.is_empty() && position.fp != 0;
+            let is_in_vdso = !has_left_vdso && position.fp != 0;
             if !is_in_vdso && rule.is_none_or(|rule| rule.base == FrameBase::Fp && frame_pointer(&registers) == 0) {
                 break;
             }
@@ -97,35 +141,31 @@ impl Unwinder {
                 Ok(caller) => match caller.and_then(FrameAddress::from_return_address) {
                     Some(caller) => address = caller,
                     // On arm64 a leaf's caller is in a register that may be unknown, which looks like the end.
-                    None => return (frames, address.is_return_address() || position.link != 0),
+                    None => return address.is_return_address() || position.link != 0,
                 },
                 Err(_) => break,
             }
         }
-        (frames, false)
-    }
-}
-
-fn frame(module: &Module, pc: u64) -> NativeFrame {
-    let address = module.in_file(pc);
-    NativeFrame {
-        function: module.binary.symbol_at(address).map(|function| bare_name(&demangle(&function.name)).into()),
-        module: module.mapped.path.file_name().unwrap_or_default().to_string_lossy().into(),
-        address: address.0,
+        false
     }
 }
 
 /// The outermost call into a communication library or a device runtime.
 pub fn library_call(frames: &[NativeFrame]) -> Option<String> {
     const PREFIXES: [&str; 10] =
-        ["nccl", "pnccl", "cuda", "cu", "aclrt", "Hccl", "rt", "MPI_", "PMPI_", "c10_npu::Repository::"];
+        ["nccl", "pnccl", "cublas", "cudnn", "aclrt", "Hccl", "rt", "MPI_", "PMPI_", "c10_npu::Repository::"];
     const NAMESPACES: [&str; 4] = ["ucc_", "ucp_worker_", "c10d::", "gloo::"];
     let is_call = |name: &&str| {
         let starts_a_word =
             |prefix| name.strip_prefix(prefix).is_some_and(|rest: &str| rest.starts_with(char::is_uppercase));
-        PREFIXES.into_iter().any(starts_a_word) || NAMESPACES.iter().any(|namespace| name.starts_with(namespace))
+        cuda::is_api(name)
+            || PREFIXES.into_iter().any(starts_a_word)
+            || NAMESPACES.iter().any(|namespace| name.starts_with(namespace))
     };
-    let name = frames.iter().rev().filter_map(|frame| frame.function.as_deref()).find(is_call)?;
+    let Some(name) = frames.iter().rev().filter_map(|frame| frame.function.as_deref()).find(is_call) else {
+        // The driver is stripped, and the stack of a thread that sleeps in it may stop there.
+        return frames.iter().map(|frame| &frame.module).find(|module| module.starts_with("libcuda.so")).cloned();
+    };
     // Each of these has two names for one address.
     Some(if name.starts_with("pnccl") || name.starts_with("PMPI_") { &name[1..] } else { name }.into())
 }

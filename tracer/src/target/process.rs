@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use procfs::FromRead;
-use procfs::process::Stat;
+use procfs::process::{Stat, StatFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
@@ -159,6 +159,11 @@ impl Process {
         let mut tids = numbered(&self.path("task"));
         tids.sort_by_key(|&tid| (tid != self.pid, tid));
         tids
+    }
+
+    /// Whether it was forked and has run no program since, so that all it started with is its parent's.
+    pub fn is_fork(&self) -> bool {
+        self.stat("stat").is_some_and(|stat| stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0)
     }
 
     pub fn has_exited(&self) -> bool {

@@ -1,6 +1,7 @@
 //! Looks for objects in a live process without growing it: only private anonymous pages that are already present.
 
 use std::fs::File;
+use std::ops::ControlFlow;
 use std::os::unix::fs::FileExt;
 
 use rustix::time::{ClockId, clock_gettime};
@@ -19,19 +20,27 @@ pub fn words(process: &Process, is_wanted: impl Fn(u64, u64) -> bool) -> (Vec<u6
     search(process, |address, words, found| {
         let words = (address..).step_by(8).zip(words);
         found.extend(words.filter(|&(at, &word)| word != 0 && is_wanted(at, word)).map(|(at, _)| at));
+        ControlFlow::Continue(())
     })
 }
 
 /// The same for one word.
 pub fn word(process: &Process, wanted: u64) -> (Vec<u64>, bool) {
+    word_until(process, wanted, |_| false)
+}
+
+/// The same, but it stops as soon as the places so far are enough.
+pub fn word_until(process: &Process, wanted: u64, is_enough: impl Fn(&[u64]) -> bool) -> (Vec<u64>, bool) {
     search(process, |address, words, found| {
         let bytes = wanted.to_ne_bytes();
         let places = memchr::memmem::find_iter(bytemuck::cast_slice(words), &bytes);
+        let before = found.len();
         found.extend(places.filter(|at| at % 8 == 0).map(|at| address + at as u64));
+        if found.len() > before && is_enough(found) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })
 }
 
-fn search(process: &Process, look: impl Fn(u64, &[u64], &mut Vec<u64>)) -> (Vec<u64>, bool) {
+fn search(process: &Process, look: impl Fn(u64, &[u64], &mut Vec<u64>) -> ControlFlow<()>) -> (Vec<u64>, bool) {
     const MAX_FOUND: usize = 1 << 18;
     let (Ok(mut regions), Ok(pagemap)) = (process.regions(), File::open(process.path("pagemap"))) else {
         return (Vec::new(), false);
@@ -58,7 +67,9 @@ fn search(process: &Process, look: impl Fn(u64, &[u64], &mut Vec<u64>)) -> (Vec<
                 if run[0] & PRESENT != 0 {
                     let length =
                         process.read_memory(address, &mut bytemuck::cast_slice_mut(&mut buffer)[..run.len() * page]);
-                    look(address, &buffer[..length / 8], &mut found);
+                    if look(address, &buffer[..length / 8], &mut found).is_break() {
+                        return (found, true);
+                    }
                     read += length as u64;
                 }
                 address += (run.len() * page) as u64;

@@ -1,5 +1,6 @@
 //! From an address in a process to the file and the function there.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -25,6 +26,11 @@ pub struct Module {
 }
 
 impl Module {
+    /// The file's name, without its folder.
+    pub fn name(&self) -> Cow<'_, str> {
+        self.mapped.path.file_name().unwrap_or_default().to_string_lossy()
+    }
+
     pub fn in_file(&self, address: u64) -> Address {
         Address(address.wrapping_sub(self.bias))
     }

@@ -136,6 +136,10 @@ pub enum CallRole {
     Fill,
     /// The host waits for the device.
     Synchronize,
+    /// A copy to the host. It waits for the device if the memory is pageable, and else returns at once.
+    CopyToHost,
+    /// The host was found held up as it handed the device work, as it is while the device's queue is full.
+    BlockedEnqueue,
     GraphCapture,
     GraphLaunch,
     GroupStart,
@@ -147,10 +151,20 @@ pub enum CallRole {
     Other,
 }
 
+impl CallRole {
+    /// Whether the call's time is spent waiting.
+    pub fn is_wait(self) -> bool {
+        matches!(self, Self::Synchronize | Self::CopyToHost | Self::BlockedEnqueue)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Phase {
     DataWait,
     Forward,
+    /// FSDP2 has no range around a forward pass. One begins with this, and has got as far as each `ForwardEnd`.
+    ForwardStart,
+    ForwardEnd,
     Backward,
     /// Its end is the boundary between two steps.
     Optimizer,
@@ -163,6 +177,8 @@ impl Phase {
             ("enumerate(DataLoader)#", Self::DataWait),
             ("DistributedDataParallel.forward", Self::Forward),
             ("FullyShardedDataParallel.forward", Self::Forward),
+            ("FSDP::root_pre_forward", Self::ForwardStart),
+            ("FSDP::post_forward", Self::ForwardEnd),
             ("Optimizer.step#", Self::Optimizer),
         ]
         .into_iter()

@@ -85,6 +85,12 @@ impl Metadata {
         std::iter::successors(self[process].parent, |&above| self[above].parent).take(self.processes.len())
     }
 
+    /// The process group of a communicator, if any member knows it.
+    pub fn process_group(&self, communicator: &str) -> Option<&ProcessGroup> {
+        let mut members = self.members.iter().filter(|member| member.communicator.as_deref() == Some(communicator));
+        members.find_map(|member| member.process_group.as_ref())
+    }
+
     pub fn process_ids(&self) -> impl Iterator<Item = ProcessId> + use<> {
         (0..self.processes.len() as u32).map(ProcessId)
     }
@@ -244,11 +250,37 @@ pub struct Member {
     pub size: Option<u32>,
     /// It has made a collective on the timeline, and was not only looked at.
     pub has_calls: bool,
+    pub process_group: Option<ProcessGroup>,
 }
 
 impl Member {
     pub fn new(process: ProcessId, library: CommLibrary, rank: Option<u32>, size: Option<u32>) -> Self {
-        Self { process, library, communicator: None, rank, size, has_calls: false }
+        Self { process, library, communicator: None, rank, size, has_calls: false, process_group: None }
+    }
+}
+
+/// The PyTorch process group that a communicator serves. Recordings and agents store this as JSON.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessGroup {
+    /// Unique in the job: a number, or a hash of the members.
+    pub name: String,
+    /// As `default_pg` or `mesh_tp`.
+    pub description: String,
+}
+
+impl ProcessGroup {
+    /// `None` for a group that has no name yet, and for bytes that are not text.
+    pub fn new(name: &str, description: &str) -> Option<Self> {
+        let is_text = |text: &str| text.chars().all(|it| !it.is_control() && it != char::REPLACEMENT_CHARACTER);
+        if name.is_empty() || !is_text(name) || !is_text(description) {
+            return None;
+        }
+        Some(Self { name: name.into(), description: description.into() })
+    }
+
+    /// What a person knows it by. PyTorch describes a group as `undefined` if its maker did not.
+    pub fn title(&self) -> &str {
+        if matches!(&*self.description, "" | "undefined") { &self.name } else { &self.description }
     }
 }
 

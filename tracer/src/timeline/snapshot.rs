@@ -7,7 +7,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CollectiveKind, MemberId, MonotonicNanos, ProcessId, UnixNanos};
+use super::{CollectiveKind, MemberId, MonotonicNanos, ProcessGroup, ProcessId, UnixNanos};
+
+/// How the names of the threads start that run a backward pass on a device, while its caller waits.
+pub const AUTOGRAD_THREADS: &str = "pt_autograd";
 
 /// One look at one process. `tracer snapshot` looks twice, to tell stuck from slow.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +28,8 @@ pub struct Look {
     pub state: RunState,
     /// It maps a library that can be traced.
     pub has_library: bool,
+    /// It maps MPI, whose calls cannot be traced unless they go through UCC.
+    pub has_mpi: bool,
     /// The main thread comes first.
     pub threads: Vec<ThreadLook>,
     pub nccl: Vec<NcclCommunicator>,
@@ -116,6 +121,8 @@ pub struct NcclCommunicator {
     /// Collectives launched, so the `Seq` of the next one, by [`CollectiveKind::name`]. Empty where the library keeps
     /// no count that members agree on.
     pub counts: BTreeMap<String, u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process_group: Option<ProcessGroup>,
     /// Filled in when the recording is loaded.
     #[serde(skip)]
     pub member: Option<MemberId>,
@@ -155,6 +162,14 @@ pub struct TaskQueue {
     pub oldest_task: Option<String>,
     /// The queue's own number for the oldest task.
     pub oldest_number: Option<u64>,
+}
+
+impl ThreadLook {
+    pub fn is_autograd(&self) -> bool {
+        // Older releases do not name these threads.
+        let is_engine = |frame: &NativeFrame| frame.function.as_deref() == Some("torch::autograd::Engine::thread_init");
+        self.name.starts_with(AUTOGRAD_THREADS) || self.native.iter().any(is_engine)
+    }
 }
 
 impl NcclCommunicator {

@@ -7,6 +7,7 @@ mod locator;
 mod queue;
 
 pub use hccl::Trimmer;
+pub use locator::is_in as has_queue;
 
 use super::{Library, Wanted};
 use crate::probe::Group;

@@ -12,6 +12,17 @@ use crate::timeline::{Api, Body, CallRole, Ending, Item, UnixNanos, Value};
 
 pub const LIBRARY: Library = Library { name: "cuda", find, decoder: |_| Box::new(Calls::default()) };
 
+/// The probe set of the calls in which a host waits.
+pub const WAITS: &str = "sync";
+const MARKS: [&str; 6] = [
+    "cudaStreamSynchronize",
+    "cudaLaunchKernel",
+    "__cudaLaunchKernel",
+    "cuStreamSynchronize",
+    "cuLaunchKernel",
+    "cuLaunchKernelEx",
+];
+
 const STREAM: Key = Key::new("stream");
 const BYTES: Key = Key::new("bytes");
 const KIND: Key = Key::new("kind");
@@ -20,6 +31,11 @@ pub const STUB: Key = Key::new("stub");
 /// A kernel as the driver knows it.
 const HANDLE: Key = Key::new("handle");
 const NAME: Key = Key::new("name");
+
+/// `cudaMemcpyKind`.
+const KINDS: [&str; 5] = ["HtoH", "HtoD", "DtoH", "DtoD", "default"];
+const MAY_GO_TO_HOST: [u32; 2] = [2, 4];
+const STAYS_OFF_HOST: [u32; 3] = [0, 1, 3];
 
 const MAX_UNNAMED: usize = 1 << 16;
 
@@ -43,6 +59,21 @@ fn sync() -> Vec<Row> {
         ("cuStreamEndCapture", "graph_capture", stream(0)),
         ("cuGraphLaunch", "graph_launch", stream(1)),
     ]
+}
+
+/// A copy to pageable memory returns only when the device has got that far. The runtime's copies go in any direction.
+fn copies_to_host(wanted: &Wanted) -> Vec<Row> {
+    let mut rows = vec![
+        ("cuMemcpyDtoH", "copy_to_host", vec![arg(2).u64(BYTES)]),
+        ("cuMemcpyDtoHAsync", "copy_to_host", vec![arg(2).u64(BYTES), arg(3).u64(STREAM)]),
+    ];
+    // A probe in the runtime traps for every copy, and DDP makes one for each parameter.
+    if !wanted.lean {
+        let directed = [arg(2).u64(BYTES), arg(3).u32(KIND)];
+        rows.push(("cudaMemcpy", "copy_to_host", directed.to_vec()));
+        rows.push(("cudaMemcpyAsync", "copy_to_host", [&directed[..], &[arg(4).u64(STREAM)]].concat()));
+    }
+    rows
 }
 
 fn work() -> Vec<Row> {
@@ -79,31 +110,73 @@ fn find(binary: &Binary, wanted: &Wanted) -> Vec<Group> {
     // NCCL's own copy of the runtime serves only NCCL, whose calls are recorded as such.
     let is_private =
         || super::nccl::is_in(binary) && !binary.exports("cudaStreamSynchronize") && !super::torch::is_in(binary);
-    let marks = ["cudaStreamSynchronize", "cudaLaunchKernel", "cuStreamSynchronize", "cuLaunchKernel"];
-    if marks.iter().all(|symbol| binary.function(symbol).is_none()) || is_private() {
+    if MARKS.iter().all(|symbol| binary.function(symbol).is_none()) || is_private() {
         return Vec::new();
     }
-    let sets = [("sync", sync()), ("cuda", work())].into_iter().filter(|(set, _)| wanted.has(set));
-    sets.map(|(set, rows)| {
-        let mut group = Group::new(LIBRARY.name, set);
-        let mut seen = Vec::new();
-        for (name, role, fields) in rows {
-            // Later versions of a call, and those for per-thread default streams, take the same first arguments.
-            for suffix in ["", "_v2", "_ptsz", "_v2_ptsz", "_ptds", "_v2_ptds"] {
-                let found = binary.function(&format!("{name}{suffix}"));
-                if let Some(function) = found.filter(|function| !seen.contains(&function.address)) {
-                    seen.push(function.address);
-                    group.add(binary, &function, Spec::call(role).named(name).with(fields.clone()));
-                }
+    let copies_to_host = if wanted.has(WAITS) { copies_to_host(wanted) } else { Vec::new() };
+    let mut groups = Vec::new();
+    if wanted.has(WAITS) {
+        let mut group = Group::new(LIBRARY.name, WAITS);
+        for (name, role, fields) in sync().into_iter().chain(copies_to_host.clone()) {
+            let mut spec = Spec::call(role).with(fields);
+            if name.starts_with("cudaMemcpy") {
+                spec = spec.only_if(arg(3).is_one_of(&MAY_GO_TO_HOST));
+            }
+            add_every_form(binary, &mut group, name, &spec);
+        }
+        groups.push(group);
+    }
+    if wanted.has("cuda") {
+        let mut group = Group::new(LIBRARY.name, "cuda");
+        for (name, role, fields) in work() {
+            let spec = Spec::call(role).with(fields);
+            // What the other set records is not recorded twice.
+            if copies_to_host.iter().all(|(other, ..)| *other != name) {
+                add_every_form(binary, &mut group, name, &spec);
+            } else if name.starts_with("cudaMemcpy") {
+                add_every_form(binary, &mut group, name, &spec.only_if(arg(3).is_one_of(&STAYS_OFF_HOST)));
             }
         }
-        for symbol in ["cuModuleGetFunction", "cuLibraryGetKernel"].into_iter().filter(|_| set == "cuda") {
+        for symbol in ["cuModuleGetFunction", "cuLibraryGetKernel"] {
             let spec = Spec::span("name").with([arg(2).text(NAME, 256)]).with_at_exit([arg(0).at(0).u64(HANDLE)]);
             group.add_named(binary, symbol, spec);
         }
-        group
-    })
-    .collect()
+        groups.push(group);
+    }
+    groups
+}
+
+/// Later versions of a call, and those for per-thread default streams, take the same first arguments.
+fn add_every_form(binary: &Binary, group: &mut Group, name: &str, spec: &Spec) {
+    let mut seen = Vec::new();
+    for suffix in ["", "_v2", "_ptsz", "_v2_ptsz", "_ptds", "_v2_ptds"] {
+        if let Some(function) = binary.function(&format!("{name}{suffix}"))
+            && !seen.contains(&function.address)
+        {
+            seen.push(function.address);
+            group.add(binary, &function, spec.clone().named(name));
+        }
+    }
+}
+
+/// Whether this file is the runtime or the driver itself, and not one that has a copy linked in.
+pub fn is_runtime_or_driver(binary: &Binary) -> bool {
+    MARKS.iter().any(|symbol| binary.exports(symbol)) && !super::torch::is_in(binary)
+}
+
+/// Whether a function of this name belongs to the API of the runtime or the driver.
+pub fn is_api(function: &str) -> bool {
+    let name = function.trim_start_matches('_');
+    let rest = name.strip_prefix("cuda").or_else(|| name.strip_prefix("cu"));
+    rest.is_some_and(|rest| rest.starts_with(char::is_uppercase))
+}
+
+/// Whether a thread that is inside these functions of the runtime and the driver may be handing a stream work. cuBLAS
+/// and its like enter the driver by ways that have no name, so only a name can rule that out.
+pub fn may_be_enqueuing(functions: &[String]) -> bool {
+    const VERBS: [&str; 5] = ["Launch", "Memcpy", "Memset", "EventRecord", "StreamWait"];
+    let outermost = functions.iter().rfind(|function| is_api(function));
+    outermost.is_none_or(|call| VERBS.iter().any(|verb| call.contains(verb)))
 }
 
 /// The role of a call that a device runtime's table gives.
@@ -111,6 +184,7 @@ pub fn call_role(role: &str) -> CallRole {
     match role {
         "launch" => CallRole::Launch,
         "copy" => CallRole::Copy,
+        "copy_to_host" => CallRole::CopyToHost,
         "fill" => CallRole::Fill,
         "synchronize" => CallRole::Synchronize,
         "graph_capture" => CallRole::GraphCapture,
@@ -141,7 +215,6 @@ impl Calls {
 
 impl Decoder for Calls {
     fn leave(&mut self, call: Call, context: &mut Context) {
-        const KINDS: [&str; 5] = ["HtoH", "HtoD", "DtoH", "DtoD", "default"];
         let entry = &call.entry;
         if entry.role() == "name" {
             let named = call.exit.as_ref().and_then(|exit| exit.u64(HANDLE)).zip(entry.text(NAME));

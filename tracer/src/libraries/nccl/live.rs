@@ -65,6 +65,8 @@ impl Finder {
             (process.peek(at(identity.hash))?, process.peek(at(identity.rank))?, process.peek(at(identity.size))?);
         let counts: Option<[u64; COUNTED.len()]> = self.layout.counts.and_then(|counts| process.peek(at(counts)));
         let counts = COUNTED.iter().map(|kind| kind.name().to_owned()).zip(counts.into_iter().flatten()).collect();
-        (rank < size && id != 0).then_some(NcclCommunicator { id, address, rank, size, counts, member: None })
+        // A freed communicator has -1 in both, and one that is still being made has no hash yet.
+        let is_sound = rank < size && size <= i32::MAX as u32 && id != 0;
+        is_sound.then_some(NcclCommunicator { id, address, rank, size, counts, ..NcclCommunicator::default() })
     }
 }

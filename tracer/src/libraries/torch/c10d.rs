@@ -1,5 +1,6 @@
 //! PyTorch's process groups. Gloo has no API of its own beneath them, so its collectives are recorded here.
 
+use super::groups::Names;
 use super::{add_starting, after_result};
 use crate::libraries::communicators::{Identity, digest};
 use crate::libraries::decode::{Call, Context};
@@ -77,12 +78,9 @@ const DTYPES: [&str; 16] = [
 
 const GLOO: &str = "_ZN4c10d16ProcessGroupGloo";
 /// Their own libraries record their collectives, so these give only the time that PyTorch spends around them.
-const OTHER_BACKENDS: [&str; 4] = [
-    "_ZN4c10d16ProcessGroupNCCL",
-    "_ZN4c10d5nccl216ProcessGroupNCCL",
-    "_ZN4c10d15ProcessGroupUCC",
-    "_ZN4c10d15ProcessGroupMPI",
-];
+const OTHER_BACKENDS: [&str; 4] =
+    [NCCL_BACKENDS[0], NCCL_BACKENDS[1], "_ZN4c10d15ProcessGroupUCC", "_ZN4c10d15ProcessGroupMPI"];
+pub const NCCL_BACKENDS: [&str; 2] = ["_ZN4c10d16ProcessGroupNCCL", "_ZN4c10d5nccl216ProcessGroupNCCL"];
 
 pub fn may_be_in(binary: &Binary) -> bool {
     OTHER_BACKENDS.iter().any(|class| binary.function(&format!("{class}7barrierERKNS_14BarrierOptionsE")).is_some())
@@ -158,11 +156,17 @@ pub fn add(binary: &Binary, wanted: &Wanted, group: &mut Group) {
             METHODS.iter().find(|(method, ..)| is_it(method)).map(|row| (function, row))
         })
     };
+    let names = Names::derive(binary);
+    let group_names = || names.into_iter().flat_map(|names| names.fields(&after_result(binary, 0)));
+    if let Some(names) = names {
+        group.fact("pg_uid_", names.name);
+    }
     if methods(GLOO).next().is_some() {
         let layout = Layout::derive(binary);
         for (function, &(method, kind, share)) in methods(GLOO) {
             let fields = layout.fields(|index| after_result(binary, index), method, kind, share);
-            group.add(binary, function, Spec::span(kind.name()).named(format!("gloo_{}", kind.name())).with(fields));
+            let spec = Spec::span(kind.name()).named(format!("gloo_{}", kind.name()));
+            group.add(binary, function, spec.with(fields).with(group_names()));
         }
         let offsets =
             [("rank_", layout.rank), ("pg_uid_", layout.name), ("counter", layout.count), ("dtype", layout.dtype)];
@@ -172,7 +176,7 @@ pub fn add(binary: &Binary, wanted: &Wanted, group: &mut Group) {
         return;
     }
     for (function, (method, ..)) in OTHER_BACKENDS.into_iter().flat_map(methods) {
-        group.add(binary, function, Spec::span("c10d").named(format!("c10d::{method}")));
+        group.add(binary, function, Spec::span("c10d").named(format!("c10d::{method}")).with(group_names()));
     }
     if methods(GLOO).next().is_some() {
         let mut add = |prefix, name, role| add_starting(binary, group, prefix, name, Spec::span(role));
@@ -197,7 +201,11 @@ pub fn leave(call: Call, context: &mut Context) {
         let name = entry.text(NAME).filter(|name| !name.is_empty());
         let id = name.map(|name| name.parse().unwrap_or_else(|_| digest(&name)));
         let member = context.member(Identity { library: CommLibrary::Gloo, address, id, rank, size });
-        context.output.communicators.of(member).is_unique = true;
+        let evidence = context.output.communicators.of(member);
+        evidence.is_unique = true;
+        if evidence.process_group.is_none() {
+            evidence.process_group = entry.process_group();
+        }
         member
     });
     let mut collective = Collective {

@@ -3,6 +3,7 @@
 
 mod aten;
 mod c10d;
+pub mod groups;
 mod ranges;
 
 pub use ranges::{Cue, Cues};

@@ -45,12 +45,16 @@ impl Finder {
         let address: u64 = process.peek(pointer)?;
         let field = |offset: u32| process.peek::<u32>(address.wrapping_add(offset.into()));
         let (rank, size) = field(at.rank).zip(field(at.size)).filter(|(rank, size)| rank < size)?;
+        let id = field(at.id)? as u16;
         // The parameters repeat both, and a team that has not been freed has one context.
         let repeated: [u32; 8] = process.peek(pointer.wrapping_sub(32))?;
         let has_context = field(16)? == 1 && process.peek::<u64>(process.peek(process.peek(address + 8)?)?).is_some();
-        (has_context && repeated.windows(2).any(|pair| pair == [rank, size])).then_some(())?;
+        let is_sound = size <= i32::MAX as u32 && has_context && repeated.windows(2).any(|pair| pair == [rank, size]);
+        if !is_sound || !has_layers(process, at, address, pointer) {
+            return None;
+        }
         let count = self.0.seq.and_then(|(_, count)| field(count)).map(u64::from);
-        Some(UccTeam { id: u64::from(field(at.id)? as u16), address, rank, size, count, ..UccTeam::default() })
+        Some(UccTeam { id: id.into(), address, rank, size, count, ..UccTeam::default() })
     }
 
     fn in_flight(&self, process: &Process, task: u64) -> Option<InFlight> {
@@ -61,4 +65,19 @@ impl Finder {
         let seq = self.0.seq.and_then(|(seq, _)| field(seq)).filter(|_| !is_transfer).map(u64::from);
         Some(InFlight { collective: if is_transfer { "send or recv" } else { kind.name() }.into(), seq })
     }
+}
+
+/// Python's objects are full of pointers to their neighbours and of small numbers, and so can pass for a team. But only
+/// a team lists the teams of its collective layers, each of which has a copy of its parameters that points back to it.
+fn has_layers(process: &Process, at: Team, team: u64, pointer: u64) -> bool {
+    const MAX_LAYERS: u32 = 16;
+    let first_layer = || {
+        // The list, its length and one more number lie just before the id.
+        let list = team + u64::from(at.id.checked_sub(16)?);
+        process.peek::<u32>(list + 8).filter(|layers| (1..=MAX_LAYERS).contains(layers))?;
+        process.peek::<u64>(process.peek(list)?).filter(|&layer| layer != team)
+    };
+    // A layer's copy follows its context, where the team's own follows three words.
+    let copy = |layer: u64| layer.wrapping_add(pointer - team).wrapping_sub(16);
+    first_layer().is_some_and(|layer| process.peek(copy(layer)) == Some(team))
 }

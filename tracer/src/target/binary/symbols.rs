@@ -131,8 +131,12 @@ impl Binary {
         self.to_function(symbol).filter(|function| !function.is_cold_twin())
     }
 
+    /// It reads `.dynsym` alone, and so is quick also where no index of all the symbols has been made.
     pub fn exports(&self, function: &str) -> bool {
-        self.named(function, elf::STT_FUNC).any(|symbol| (symbol.id as usize) < self.table(0).0.len())
+        let is_named = |symbol: &Symbol| {
+            symbol.name_onwards().strip_prefix(function.as_bytes()).is_some_and(|rest| rest.first() == Some(&0))
+        };
+        self.all_symbols().take(self.table(0).0.len()).filter(|it| it.defines(elf::STT_FUNC)).any(|it| is_named(&it))
     }
 
     /// The functions whose mangled names start this way. It reads only that much of the others' names.
