@@ -19,6 +19,17 @@
 #include "../doubles/cuda/cuda.h"
 #include "script.h"
 
+extern "C" {
+int cudaSetDevice(int device);
+int cudaMalloc(void** pointer, size_t size);
+int cudaStreamCreateWithFlags(Stream** stream, unsigned flags);
+int cudaStreamSynchronize(Stream* stream);
+int cudaStreamBeginCapture(Stream* stream, int mode);
+int cudaStreamEndCapture(Stream* stream, Graph** graph);
+int cudaGraphLaunch(Graph* graph, Stream* stream);
+int cudaGraphDestroy(Graph* graph);
+}
+
 namespace {
 
 const int world_rank = std::stoi(env("RANK", "0"));
@@ -30,6 +41,8 @@ struct Comm {
     string label;
     int rank = 0, size = 0;
     std::map<string, long> calls;
+    // Never freed, since a kernel may read it after the communicator has gone.
+    uint32_t* abort_flag = new uint32_t(0);
 
     uint64_t key(const string& channel = "") const { return std::hash<string>()(label + channel); }
 };
@@ -161,9 +174,9 @@ const std::map<string, int> kTypes = {{"Char", 0}, {"Byte", 1},  {"Int", 2},    
 const std::map<string, int> kOps = {{"sum", 0}, {"prod", 1}, {"max", 2}, {"min", 3}, {"avg", 4}};
 
 Meeting meeting_of(const Collective& kind, const Comm& comm, int peer) {
-    if (!(kind.traits & kPeer)) return {comm.key(), comm.key(), comm.rank, (1u << comm.size) - 1};
+    if (!(kind.traits & kPeer)) return {comm.key(), comm.rank, (1u << comm.size) - 1, comm.abort_flag};
     int from = kind.in == kOne ? comm.rank : peer, to = comm.rank + peer - from;
-    return {comm.key(), comm.key(to_string(from) + ">" + to_string(to)), comm.rank, 1u << from | 1u << to};
+    return {comm.key(to_string(from) + ">" + to_string(to)), comm.rank, 1u << from | 1u << to, comm.abort_flag};
 }
 
 Fields describe(const Collective& kind, const Comm& comm, const Words& words) {
@@ -236,7 +249,7 @@ int main() {
     script.on("finalize", [](auto& words) { logged_call(comm_of(words), "ncclCommFinalize", comm_of(words).handle); });
     script.on("destroy", [](auto& words) { logged_call(comm_of(words), "ncclCommDestroy", comm_of(words).handle); });
     script.on("abort", [](const Words& words) {
-        doubleAbort(comm_of(words).key());
+        *comm_of(words).abort_flag = 1;
         logged_call(comm_of(words), "ncclCommAbort", comm_of(words).handle);
     });
     script.on("group_start", [](const Words&) {
@@ -260,7 +273,7 @@ int main() {
     script.on("graph_destroy", [](const Words& words) { cudaGraphDestroy(lane_of(words).graph); });
     script.on("jam", [](const Words& words) {
         // No other rank ever comes to this meeting.
-        words.has("frees") ? doubleJamFrees() : doubleExpect({0, uint64_t(world_rank) + 1, 0, 3});
+        words.has("frees") ? doubleJamFrees() : doubleExpect({uint64_t(world_rank) + 1, 0, 3, comm_of(words).abort_flag});
     });
     script.on("pump", [](const Words& words) { doublePump(words.number("bytes")); });
     script.on("profile", [](const Words& words) { doubleProfile(words.text("path").c_str()); });

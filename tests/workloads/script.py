@@ -7,7 +7,8 @@ import socket
 import time
 
 DIR = os.environ["WORKLOAD_DIR"]
-RANK = int(os.environ["RANK"])
+RANK = int(os.environ.get("RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
+LOG = f"{DIR}/rank{RANK}.jsonl"
 control = socket.socket(socket.AF_UNIX)
 timing = {}
 
@@ -21,12 +22,13 @@ def repeat(body, times=None):
     timing.update(iterations=done, wall_ns=time.monotonic_ns() - wall, cpu_ns=time.thread_time_ns() - cpu)
 
 
-def run(names):
-    open(f"{DIR}/rank{RANK}.jsonl", "w").close()
+def run(names, before_ack=lambda: None):
+    open(LOG, "w").close()
     control.connect(f"{DIR}/control")
     control.sendall(b"%d\n" % RANK)
     for line in control.makefile("rb", buffering=0):
         if line.strip() == b"ack":
+            before_ack()
             control.sendall(json.dumps(timing).encode() + b"\n")
         else:
             exec(line, {**names, "repeat": repeat})

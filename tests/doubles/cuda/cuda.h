@@ -1,7 +1,10 @@
-// A CUDA double: enough of the runtime, the driver and NVML for the real libnccl to run on a machine with no GPU.
+// A CUDA double: enough of the runtime, the driver and NVML for the real libnccl and PyTorch to run with no GPU.
 //
-// Memory is host memory and kernels compute nothing. They do run in order and wait for their peers, so a stream
-// synchronise blocks until every rank has launched its side, as it does on a device.
+// Memory is host memory and kernels compute nothing, but the timing is a device's. The host runs ahead until a stream's
+// queue is full, and a collective's kernel ends only when every member has reached it.
+//
+// libcuda.so.1 holds all of it. It has the runtime's `cudaX` under the name `double_cudaX`, and a generated libcudart
+// forwards to those. So NCCL's private copy of the runtime reaches the device without passing a probe on libcudart.
 #pragma once
 
 #include <cstddef>
@@ -12,10 +15,18 @@ struct Graph;
 
 // The n-th kernel that names `key` ends once each of `parties` (one bit a member) has started its own n-th.
 struct Meeting {
-    uint64_t communicator;
     uint64_t key;
     int member;
     uint32_t parties;
+    // Once this is nonzero, the kernel ends without its peers.
+    const volatile uint32_t* abort_flag;
+    // Members that differ in this wait for good.
+    uint64_t signature = 0;
+    size_t bytes = 0;
+    // Small messages arrive: each member of `sources` gives `bytes`, which `output` gets in the order of the members.
+    uint32_t sources = 0;
+    const void* input = nullptr;
+    void* output = nullptr;
 };
 
 constexpr int kDevices = 8;
@@ -24,26 +35,22 @@ extern "C" {
 // libnccl links the CUDA runtime statically. This overwrites the start of each of those functions, in this process's
 // memory alone, with a jump to the double's. NCCL's own code and the file stay as they are.
 void doubleRedirectRuntime(void* library);
-// The double cannot read a kernel's arguments, so the caller says whom the next launch will wait for.
+// Says whom the next launch will wait for. PyTorch cannot say so, and there the double reads NCCL's plan instead.
 void doubleExpect(Meeting meeting);
 // Drops expectations that no launch took up.
 void doubleForget();
-// Lets this communicator's kernels end without their peers, as NCCL's abort flag does.
-void doubleAbort(uint64_t communicator);
+// Whether a host that waits for the device spins, as a real one does by default, or sleeps.
+void doubleSpin(int spins);
+// How long this process's threads have waited for the device, in all.
+int64_t doubleWaitedNanos();
+// From now on, this process's kernels take this many times as long.
+void doubleSlowDevice(int times);
+// From now on, this process's device starts nothing.
+void doubleStopDevice();
 // From now on, freeing memory never returns, as when the device is stuck.
 void doubleJamFrees();
 // From now on, every network connection always has a step of this size to send.
 void doublePump(size_t bytes);
 // Ends the running Kineto trace, and starts one at this path unless it is empty.
 void doubleProfile(const char* path);
-
-int cudaSetDevice(int device);
-int cudaMalloc(void** pointer, size_t size);
-int cudaStreamCreateWithFlags(Stream** stream, unsigned flags);
-int cudaStreamSynchronize(Stream* stream);
-int cudaDeviceSynchronize();
-int cudaStreamBeginCapture(Stream* stream, int mode);
-int cudaStreamEndCapture(Stream* stream, Graph** graph);
-int cudaGraphLaunch(Graph* graph, Stream* stream);
-int cudaGraphDestroy(Graph* graph);
 }

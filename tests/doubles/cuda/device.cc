@@ -1,150 +1,135 @@
 #include "device.h"
 
-#include <fcntl.h>
-#include <linux/futex.h>
-#include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+#include <pthread.h>
+#include <sched.h>
 
-#include <atomic>
-#include <climits>
-#include <condition_variable>
-#include <cstdio>
-#include <cstdlib>
-#include <deque>
-#include <mutex>
-#include <set>
+#include <algorithm>
 #include <thread>
-#include <utility>
+
+#include "futex.h"
 
 namespace {
 
-// What the devices of one job share, through the file $CUDA_DOUBLE_FABRIC.
-struct Fabric {
-    static constexpr size_t kSlots = 4096;
-    struct Slot {
-        std::atomic<uint64_t> key;
-        std::atomic<uint64_t> arrivals[kDevices];
-    };
-    std::atomic<uint32_t> changes;
-    Slot slots[kSlots];
+constexpr uint32_t kQueueDepth = 1024;
 
-    Slot& slot(uint64_t key) {
-        for (size_t i = key;; i++) {
-            Slot& slot = slots[i % kSlots];
-            uint64_t found = 0;
-            if (slot.key.compare_exchange_strong(found, key) || found == key) return slot;
-        }
-    }
-    void notify() {
-        changes++;
-        syscall(SYS_futex, &changes, FUTEX_WAKE, INT_MAX);
-    }
-    template <class Condition>
-    void wait(Condition holds) {
-        for (uint32_t seen = changes; !holds(); seen = changes) syscall(SYS_futex, &changes, FUTEX_WAIT, seen, nullptr);
-    }
-};
+std::atomic<bool> do_waits_spin, is_stopped;
+std::atomic<int> slowness{1};
+std::atomic<Nanos> waited;
 
-Fabric& fabric() {
-    static Fabric* shared = [] {
-        const char* path = getenv("CUDA_DOUBLE_FABRIC");
-        int fd = path ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600) : -1;
-        if (fd < 0 || ftruncate(fd, sizeof(Fabric)) != 0) {
-            perror("cannot open $CUDA_DOUBLE_FABRIC");
-            abort();
-        }
-        return static_cast<Fabric*>(mmap(nullptr, sizeof(Fabric), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0));
-    }();
-    return *shared;
+// The queues that have had work. They are never destroyed, since their threads outlive main.
+std::mutex& queues_mutex = *new std::mutex;
+std::vector<Queue*>& queues = *new std::vector<Queue*>;
+
+Nanos now() {
+    timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
 }
 
-struct Device {
-    std::mutex mutex;
-    std::condition_variable has_work, progressed;
-    Kernel expected;
-    std::deque<Kernel> queue;
-    Ticket launched = 0, finished = 0;
-    std::set<uint64_t> aborted;
-};
-// Never destroyed: its thread outlives main.
-Device& device = *new Device;
-
-bool is_aborted(const Meeting& meeting) {
-    std::lock_guard lock(device.mutex);
-    return device.aborted.count(meeting.communicator);
+void sleep_until(Nanos end) {
+    timespec time{end / 1'000'000'000, end % 1'000'000'000};
+    while (now() < end) clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, nullptr);
 }
 
-void execute(const Kernel& kernel) {
-    // The calls of a group proceed together, so the kernel arrives everywhere before it waits anywhere.
-    std::vector<uint64_t> turns;
-    for (const Meeting& meeting : kernel) turns.push_back(++fabric().slot(meeting.key).arrivals[meeting.member]);
-    fabric().notify();
-    for (size_t i = 0; i < kernel.size(); i++) {
-        Fabric::Slot& slot = fabric().slot(kernel[i].key);
-        for (int party = 0; party < kDevices; party++) {
-            if (!(kernel[i].parties >> party & 1)) continue;
-            fabric().wait([&] { return slot.arrivals[party] >= turns[i] || is_aborted(kernel[i]); });
-        }
+// One turn of a host's wait for `word` to change.
+void wait_on_host(const std::atomic<uint32_t>& word, uint32_t seen) {
+    Nanos start = now();
+    if (do_waits_spin) {
+        for (int turn = 0; turn < 20'000 && word == seen; turn++) {}
+        sched_yield();
+    } else {
+        futex_wait(word, seen);
     }
-}
-
-[[noreturn]] void run_device() {
-    pthread_setname_np(pthread_self(), "cuda-device");
-    std::unique_lock lock(device.mutex);
-    while (true) {
-        device.has_work.wait(lock, [] { return !device.queue.empty(); });
-        Kernel kernel = std::move(device.queue.front());
-        device.queue.pop_front();
-        lock.unlock();
-        execute(kernel);
-        lock.lock();
-        device.finished++;
-        device.progressed.notify_all();
-    }
+    waited += now() - start;
 }
 
 }  // namespace
 
-Kernel take_expected() {
-    std::lock_guard lock(device.mutex);
-    return std::exchange(device.expected, {});
+void Mark::wait_on_host() const {
+    while (!is_reached) ::wait_on_host(is_reached, 0);
 }
 
-Ticket device_launch(const Kernel& kernel) {
-    std::lock_guard lock(device.mutex);
-    if (device.launched == 0) std::thread(run_device).detach();
-    device.queue.push_back(kernel);
-    device.has_work.notify_one();
-    return ++device.launched;
+void Mark::wait_on_device() const {
+    while (!is_reached) futex_wait(is_reached, 0);
 }
 
-bool device_has_finished(Ticket ticket) {
-    std::lock_guard lock(device.mutex);
-    return device.finished >= ticket;
-}
-
-void device_wait(Ticket ticket) {
-    std::unique_lock lock(device.mutex);
-    device.progressed.wait(lock, [&] { return device.finished >= ticket; });
-}
-
-Ticket device_last_ticket() {
-    std::lock_guard lock(device.mutex);
-    return device.launched;
-}
-
-void doubleExpect(Meeting meeting) {
-    std::lock_guard lock(device.mutex);
-    device.expected.push_back(meeting);
-}
-
-void doubleForget() { take_expected(); }
-
-void doubleAbort(uint64_t communicator) {
-    {
-        std::lock_guard lock(device.mutex);
-        device.aborted.insert(communicator);
+void Queue::push(Work work) {
+    wait_until_finished(pushed_ + 1 - kQueueDepth);
+    std::lock_guard lock(mutex_);
+    if (!has_thread_) {
+        has_thread_ = true;
+        std::lock_guard all(queues_mutex);
+        queues.push_back(this);
+        std::thread(&Queue::drain, this).detach();
     }
-    fabric().notify();
+    bool was_idle = entries_.empty();
+    entries_.push_back({now(), std::move(work)});
+    pushed_++;
+    if (was_idle) futex_wake(pushed_);
 }
+
+void Queue::push_instant(std::function<void()> action) {
+    if (is_idle() && !is_stopped) return action();
+    push([action](Nanos start) { return action(), start; });
+}
+
+std::shared_ptr<Mark> Queue::mark() {
+    auto mark = std::make_shared<Mark>();
+    Work reach = [mark](Nanos start) {
+        mark->time = start;
+        mark->is_reached = 1;
+        futex_wake(mark->is_reached);
+        return start;
+    };
+    if (is_idle() && !is_stopped) {
+        mark->time = now();
+        mark->is_reached = 1;
+    } else {
+        push(reach);
+    }
+    return mark;
+}
+
+void Queue::wait_until_idle() { wait_until_finished(pushed_); }
+
+void Queue::wait_until_finished(uint32_t count) {
+    // The counts wrap around.
+    auto is_behind = [count](uint32_t finished) { return static_cast<int32_t>(finished - count) < 0; };
+    if (!is_behind(finished_)) return;
+    sleeping_hosts_++;
+    for (uint32_t seen = finished_; is_behind(seen); seen = finished_) wait_on_host(finished_, seen);
+    sleeping_hosts_--;
+}
+
+void Queue::drain() {
+    pthread_setname_np(pthread_self(), "cuda-stream");
+    Nanos clock = 0;
+    while (true) {
+        while (is_idle()) futex_wait(pushed_, finished_);
+        while (is_stopped) pause();
+        std::unique_lock lock(mutex_);
+        Entry entry = std::move(entries_.front());
+        entries_.pop_front();
+        lock.unlock();
+        clock = entry.work(std::max(clock, entry.enqueued));
+        sleep_until(clock);
+        finished_++;
+        if (sleeping_hosts_ > 0) futex_wake(finished_);
+    }
+}
+
+void wait_for_all_queues() {
+    std::unique_lock lock(queues_mutex);
+    std::vector<Queue*> all = queues;
+    lock.unlock();
+    for (Queue* queue : all) queue->wait_until_idle();
+}
+
+Work compute(Nanos duration) {
+    return [duration](Nanos start) { return start + duration * slowness; };
+}
+
+void doubleSpin(int spins) { do_waits_spin = spins; }
+void doubleSlowDevice(int times) { slowness = times; }
+void doubleStopDevice() { is_stopped = true; }
+int64_t doubleWaitedNanos() { return waited; }

@@ -1,5 +1,5 @@
 // Plays the device's part on NCCL's network connections, so that proxy steps finish: there is always a step to send,
-// and always room to receive one. The layout is that of NCCL 2.27.
+// and always room to receive one. The layout is that of NCCL 2.27 and 2.28.
 #include <unistd.h>
 
 #include <mutex>

@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <string>
 
 #include "cuda.h"
 
@@ -54,7 +55,7 @@ void doubleRedirectRuntime(void* library) {
             bool is_runtime = strncmp(name, "cuda", 4) == 0 && isupper(name[4]) && !strchr(name, '.');
             if (!is_runtime || ELF64_ST_TYPE(symbol->st_info) != STT_FUNC || symbol->st_size < sizeof(Jump)) continue;
             Jump jump;
-            jump.target = dlsym(RTLD_DEFAULT, name) ?: reinterpret_cast<void*>(succeed);
+            jump.target = dlsym(RTLD_DEFAULT, ("double_" + std::string(name)).c_str()) ?: reinterpret_cast<void*>(succeed);
             check(pwrite(memory, &jump, sizeof jump, map->l_addr + symbol->st_value) == sizeof jump, name);
         }
     }

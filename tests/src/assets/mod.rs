@@ -17,7 +17,7 @@ use sha2::{Digest, Sha256};
 pub use compile::Compile;
 pub use libraries::{NCCL_ALL, NCCL_NEWEST, UCC_ALL, UCC_NEWEST, nccl, nccl_versions, ucc, ucc_versions};
 pub use packages::{Arch, conda, debian, system, venv, wheel};
-pub use pytorch::{TORCH_NPU, pytorch};
+pub use pytorch::{TORCH_NPU, pytorch, pytorch_cuda};
 
 pub fn cache_dir() -> Result<PathBuf> {
     let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -61,7 +61,7 @@ fn lock(name: &str) -> Result<File> {
 }
 
 /// A short digest of `parts`, for the name of a cache folder.
-fn key<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> String {
+pub(crate) fn key<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> String {
     let mut digest = Sha256::new();
     for part in parts {
         digest.update(part.as_ref().len().to_le_bytes());

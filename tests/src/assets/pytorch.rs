@@ -1,10 +1,10 @@
-//! Real PyTorch for the CPU.
+//! Real PyTorch.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::conda;
+use super::{conda, venv};
 
 /// The release of torch_npu that goes with [`pytorch`].
 pub const TORCH_NPU: &str = "2.10.0";
@@ -15,4 +15,11 @@ pub const TORCH_NPU: &str = "2.10.0";
 /// version imports into it, which the 2.7 and 2.14 pairs do not: their pybind11 versions differ.
 pub fn pytorch() -> Result<PathBuf> {
     conda(&["python=3.11", "pytorch ==2.10.0 cpu_generic*", "numpy", "pyyaml"])
+}
+
+/// The prefix of PyPI's PyTorch 2.11, which is the CUDA 13 build with NCCL 2.28.9, and of CUDA's headers.
+///
+/// It is a download of 2.7 GB, which `cargo xtask test` does not ask for.
+pub fn pytorch_cuda() -> Result<PathBuf> {
+    venv(&["torch==2.11.0", "nvidia-cuda-crt==13.0.*", "numpy"])
 }

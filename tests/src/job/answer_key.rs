@@ -22,6 +22,10 @@ pub struct Call {
 }
 
 impl Call {
+    pub fn is_step(&self) -> bool {
+        self.name == "step"
+    }
+
     pub fn is_collective(&self) -> bool {
         self.args.contains_key("Collective name")
     }

@@ -1,13 +1,14 @@
 //! How each workload is built and started.
 
 use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
 
 use super::Job;
 use crate::assets::{self, Arch, Compile, TORCH_NPU, UCC_NEWEST};
+use crate::command::CommandExt;
 use crate::repository;
 
 /// A job that is yet to start.
@@ -28,17 +29,27 @@ impl Launch {
     }
 
     pub fn nccl_at(library: &Path, ranks: usize) -> Result<Self> {
-        let nvml = Compile::new("libnvidia-ml.so.1").source("doubles/cuda/nvml.c");
         let mut workload = Compile::new("nccl-rank").source("workloads/nccl.cc").args(CPP);
-        for double in [cuda_double()?, nvml.shared().arg("-Wl,-soname,libnvidia-ml.so.1").build()?] {
+        for double in super::cuda::for_nccl()? {
             let folder = double.parent().expect("a built file is in a folder");
             workload = workload.arg(format!("-Wl,--no-as-needed,-rpath,{}", folder.display())).arg(&double);
         }
-        Ok(Self::new(workload.arg("-ldl").build()?, ranks)
-            .first_line(&format!("load path={}; init", library.display()))
-            .env("NCCL_TOPO_FILE", repository().join("tests/doubles/cuda/topology.xml"))
-            .envs("NCCL_DEBUG=WARN NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 NCCL_P2P_DISABLE=1 NCCL_NVLS_ENABLE=0")
-            .envs("NCCL_CUMEM_ENABLE=0 NCCL_CUMEM_HOST_ENABLE=0 NCCL_BUFFSIZE=1048576"))
+        let mut launch = Self::new(workload.arg("-ldl").build()?, ranks);
+        launch.env.extend(nccl_settings());
+        Ok(launch.first_line(&format!("load path={}; init", library.display())))
+    }
+
+    /// `workloads/gpu_NAME.py` under torchrun, on PyTorch's CUDA build, the real libnccl and the CUDA double.
+    pub fn gpu(name: &str, ranks: usize) -> Result<Self> {
+        let python = assets::pytorch_cuda()?.join("bin/python");
+        let script = repository().join(format!("tests/workloads/gpu_{name}.py"));
+        let torchrun = format!("-m torch.distributed.run --master-addr=127.0.0.1 --nproc-per-node={ranks}");
+        // A private /dev/shm leaves nothing behind after a kill.
+        let isolated = ["unshare", "--mount", "sh", "-c", r#"mount -t tmpfs none /dev/shm && exec "$@""#, "sh"];
+        let mut launch = Self::new(script, ranks).under(torchrun.split(' ')).under([python]).under(isolated);
+        launch.has_launcher = true;
+        launch.env.extend(on_cuda_double()?);
+        Ok(launch.first_line("warm_up(step)"))
     }
 
     /// `workloads/ucc.cc` on the real libucc of this version, with the team `world`.
@@ -53,14 +64,24 @@ impl Launch {
     pub fn mpi(ranks: usize) -> Result<Self> {
         let prefix = assets::ucc(UCC_NEWEST)?;
         let program = Compile::new("mpi-rank").source("workloads/mpi.cc").args(CPP).prefix(&prefix).arg("-lmpi");
-        let mpirun = prefix.join("bin/mpirun");
-        let options = format!("--allow-run-as-root --oversubscribe --bind-to none -np {ranks}");
-        Ok(Self { has_launcher: true, ..Self::new(program.build()?, ranks) }
-            .under([mpirun.as_os_str()].into_iter().chain(options.split(' ').map(OsStr::new)))
-            .first_line("alltoall count=1; barrier")
+        let launch = Self::new(program.build()?, ranks).under_mpirun(&prefix).first_line("alltoall count=1; barrier");
+        Ok(launch.envs("OMPI_MCA_coll_ucc_enable=1 OMPI_MCA_coll_ucc_priority=100"))
+    }
+
+    /// `workloads/plain_mpi.py` under the same `mpirun`, which leaves UCC unused.
+    pub fn mpi4py(ranks: usize) -> Result<Self> {
+        let prefix = assets::conda(&[&format!("ucc={UCC_NEWEST}"), "openmpi=5", "python=3.11", "mpi4py", "numpy"])?;
+        let launch = Self::new(repository().join("tests/workloads/plain_mpi.py"), ranks);
+        Ok(launch.under([prefix.join("bin/python"), "-B".into()]).under_mpirun(&prefix).first_line("step()"))
+    }
+
+    fn under_mpirun(self, prefix: &Path) -> Self {
+        let options = format!("--allow-run-as-root --oversubscribe --bind-to none -np {}", self.ranks);
+        Self { has_launcher: true, ..self }
+            .under(options.split(' '))
+            .under([prefix.join("bin/mpirun")])
             .envs(UCC_ENV)
-            .envs("OMPI_MCA_coll_ucc_enable=1 OMPI_MCA_coll_ucc_priority=100 OMPI_MCA_mpi_yield_when_idle=1")
-            .envs("OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMPI_MCA_osc=^ucx"))
+            .envs("OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm OMPI_MCA_osc=^ucx")
     }
 
     /// `workloads/ddp.py` on real PyTorch.
@@ -151,7 +172,7 @@ impl Launch {
     }
 }
 
-const CPP: [&str; 3] = ["-std=c++17", "-O1", "-pthread"];
+pub(super) const CPP: [&str; 3] = ["-std=c++17", "-O1", "-pthread"];
 const UCC_ENV: &str = "UCX_TLS=self,sm UCC_TLS=ucp,self UCC_CLS=basic UCX_WARN_UNUSED_ENV_VARS=n";
 
 pub fn functions() -> Compile {
@@ -163,14 +184,35 @@ pub fn plugged() -> Compile {
     Compile::new("libplugged.so").source("workloads/plugged.c").shared()
 }
 
-/// `libcuda.so.1`, which holds the stand-ins for both the driver and the runtime.
-pub fn cuda_double() -> Result<PathBuf> {
-    ["device", "memory", "network", "profile", "properties", "redirect", "streams"]
-        .iter()
-        .fold(Compile::new("libcuda.so.1"), |double, file| double.source(format!("doubles/cuda/{file}.cc")))
-        .shared()
-        .args(CPP)
-        // One stand-in that calls another must not look like a call from the job.
-        .args(["-Wl,-soname,libcuda.so.1", "-fno-semantic-interposition", "-ldl"])
-        .build()
+/// The variables under which PyTorch's CUDA build runs on the double. It also needs `$CUDA_DOUBLE_FABRIC`.
+pub fn on_cuda_double() -> Result<Vec<(String, OsString)>> {
+    let python = assets::pytorch_cuda()?.join("bin/python");
+    let packages = Command::new(python).args(["-c", "import site; print(site.getsitepackages()[0])"]).read()?;
+    // PyTorch finds NVIDIA's libraries by a path of its own, which only preloading overrides.
+    let preload = std::env::join_paths(super::cuda::for_pytorch(packages.trim().as_ref())?)?;
+    let mut variables = nccl_settings();
+    variables.extend([
+        ("LD_PRELOAD".into(), preload),
+        ("OMP_NUM_THREADS".into(), "1".into()),
+        ("PYTHONDONTWRITEBYTECODE".into(), "".into()),
+        ("PYTHONPYCACHEPREFIX".into(), assets::cache_dir()?.join("pycache").into()),
+    ]);
+    Ok(variables)
+}
+
+/// What keeps NCCL to the hardware that the double has.
+fn nccl_settings() -> Vec<(String, OsString)> {
+    let settings = [
+        ("NCCL_DEBUG", "WARN"),
+        ("NCCL_SOCKET_IFNAME", "lo"),
+        ("NCCL_IB_DISABLE", "1"),
+        ("NCCL_P2P_DISABLE", "1"),
+        ("NCCL_NVLS_ENABLE", "0"),
+        ("NCCL_CUMEM_ENABLE", "0"),
+        ("NCCL_CUMEM_HOST_ENABLE", "0"),
+        ("NCCL_BUFFSIZE", "1048576"),
+    ];
+    let mut variables: Vec<_> = settings.iter().map(|&(key, value)| (key.into(), value.into())).collect();
+    variables.push(("NCCL_TOPO_FILE".into(), repository().join("tests/doubles/cuda/topology.xml").into()));
+    variables
 }

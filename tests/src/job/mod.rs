@@ -15,6 +15,7 @@
 
 mod answer_key;
 mod cann;
+mod cuda;
 mod launch;
 
 use std::fs;
@@ -30,7 +31,7 @@ use crate::network::Network;
 use crate::process::{PATIENCE, Process, wait_for};
 
 pub use answer_key::{Call, assert_trace_equals_log};
-pub use launch::{Launch, cuda_double, functions, plugged};
+pub use launch::{Launch, functions, on_cuda_double, plugged};
 
 /// What the last `repeat` of a rank took.
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
@@ -104,6 +105,11 @@ impl Job {
     /// By rank.
     pub fn pids(&self) -> Vec<u32> {
         self.ranks.iter().map(|rank| rank.pid).collect()
+    }
+
+    /// The process that started the ranks, or the first rank if there is none.
+    pub fn launcher(&self) -> u32 {
+        self.processes[0].pid()
     }
 
     /// A folder that goes when the job does.
