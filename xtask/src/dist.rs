@@ -51,7 +51,7 @@ pub fn run(Options { output, host_only }: Options) -> Result<()> {
 }
 
 /// Zig links against the symbols of an old glibc, for either architecture.
-fn build(arch: Arch) -> Result<PathBuf> {
+pub fn build(arch: Arch) -> Result<PathBuf> {
     let (tools, library) = (venv(&["cargo-zigbuild==0.20.1", "ziglang==0.13.0"])?.join("bin"), rust_src::library()?);
     let (target, folder) = (format!("{}-unknown-linux-gnu", arch.name()), cache_dir()?.join("dist-target"));
     let path = env::join_paths([tools].into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap_or_default())))?;

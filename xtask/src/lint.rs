@@ -12,7 +12,7 @@ use tracer_tests::tracer::cargo;
 const CARGO_CHECKS: [(&str, &str); 5] = [
     (".", "fmt --all --check"),
     ("tracer-ebpf", "fmt --check"),
-    (".", "clippy --locked --workspace --all-targets --features=tracer/lab -- --deny=warnings"),
+    (".", "clippy --locked --workspace --all-targets --test=gpu_jobs --features=tracer/lab -- --deny=warnings"),
     // What users build: code that only the lab feature reaches shows as dead here.
     (".", "clippy --locked --workspace -- --deny=warnings"),
     ("tracer-ebpf", "clippy --locked -- --deny=warnings"),

@@ -4,7 +4,9 @@ mod bench;
 mod demo;
 mod dist;
 mod ebpf;
+mod faults;
 mod fuzz;
+mod hardware;
 mod lint;
 mod root;
 mod rust_src;
@@ -22,6 +24,10 @@ enum Task {
     Demo(demo::Options),
     /// Run the tests
     Test(test::Options),
+    /// Plant faults in live jobs, and score each verdict as right, silent or wrong
+    Faults(faults::Options),
+    /// Pack the bundle that proves tracer on a host with a real GPU
+    Hardware(hardware::Options),
     /// Check the formatting, lints and types of all Rust and Python
     Lint,
     /// Remake the committed eBPF objects from their sources
@@ -42,6 +48,8 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Demo(options) => demo::run(options),
         Task::Test(options) => test::run(options),
+        Task::Faults(options) => faults::run(options),
+        Task::Hardware(options) => hardware::run(options),
         Task::Lint => lint::run(),
         Task::BuildEbpf => ebpf::run(),
         Task::Bench(options) => bench::run(options),

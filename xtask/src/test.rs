@@ -15,6 +15,9 @@ pub struct Options {
     /// Run on every NCCL and UCC release that the tests know, not only a few (about 2 GB more to download)
     #[arg(long)]
     all_versions: bool,
+    /// Run the tests on PyTorch's CUDA build instead (2.7 GB more to download)
+    #[arg(long)]
+    gpu_jobs: bool,
     /// Run only the tests whose names contain one of these
     filters: Vec<String>,
     /// Options for the test binaries, such as `--ignored` or `--nocapture`
@@ -25,7 +28,7 @@ pub struct Options {
 pub fn run(options: Options) -> Result<()> {
     announce(format_args!("Test dependencies are kept in {}", assets::cache_dir()?.display()));
     // Each test gets what it needs by itself. The largest downloads start early, to overlap with the build.
-    let downloads = options.filters.is_empty().then(|| thread::spawn(download_libraries));
+    let downloads = (options.filters.is_empty() && !options.gpu_jobs).then(|| thread::spawn(download_libraries));
     let tracer = binary();
     downloads.map_or(Ok(()), |thread| thread.join().expect("downloading does not panic"))?;
 
@@ -37,7 +40,7 @@ pub fn run(options: Options) -> Result<()> {
     command
         .args(["test", "--workspace", "--features=tracer/lab", "--no-fail-fast", "--config"])
         .arg(format!("target.'cfg(all())'.runner={}", serde_json::to_string(&runner)?))
-        .arg("--")
+        .args(if options.gpu_jobs { &["--test=gpu_jobs", "--", "--test-threads=1"][..] } else { &["--"] })
         .args(options.filters)
         .args(options.harness);
     if options.all_versions {

@@ -69,6 +69,16 @@ pub fn memory_mb(pid: u32, key: &str) -> Result<f64> {
     Ok(kilobytes.with_context(|| format!("no {key}"))? * 1024.0 / 1e6)
 }
 
+/// The CPU time of a process's live threads.
+pub fn cpu_seconds(pid: u32) -> Result<f64> {
+    let mut nanos = 0.0;
+    for thread in fs::read_dir(format!("/proc/{pid}/task"))? {
+        let schedstat = fs::read_to_string(thread?.path().join("schedstat"))?;
+        nanos += schedstat.split(' ').next().unwrap_or_default().parse::<f64>()?;
+    }
+    Ok(nanos / 1e9)
+}
+
 /// A line that says where the figures were taken.
 pub fn machine() -> Result<String> {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;

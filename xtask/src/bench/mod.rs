@@ -6,6 +6,7 @@ mod agent;
 mod calls;
 mod capture;
 mod files;
+mod gpu;
 pub mod measure;
 mod pytorch;
 mod table;
@@ -25,6 +26,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("calls", "the time added to a call, beside empty programs and bpftrace", calls::run),
     ("queue", "the same for an operator in torch_npu's queue", calls::queue),
     ("pytorch", "a DDP step with the default probes, and `aten` beside torch.profiler", pytorch::run),
+    ("gpu", "a DDP step of PyTorch's CUDA build with NCCL, on the double", gpu::run),
     ("capture", "starting, stopping, losses, the budget and the path to disk", capture::run),
     ("export", "writing traces of 2 and 20 million spans", files::export),
     ("analyze", "a verdict on a hung job, and on 1,024 ranks", files::analyze),

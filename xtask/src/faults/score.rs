@@ -1,0 +1,212 @@
+//! Holds a report against the truth.
+
+use serde_json::Value;
+
+use super::trial::Truth;
+
+/// How far a measured time or share may be from the job's own figure.
+const TOLERANCE: f64 = 0.25;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Score {
+    Right,
+    /// It says less than it should, and nothing false.
+    Silent(String),
+    /// A false alarm, a victim blamed, a false figure, or a true fault ruled out.
+    Wrong(String),
+}
+
+impl Score {
+    /// The score of two things that must both hold.
+    pub fn and(self, other: impl FnOnce() -> Self) -> Self {
+        if self == Self::Right { other() } else { self }
+    }
+}
+
+/// The one finding that a report must have.
+#[derive(Clone, Copy, Default)]
+pub struct Fault {
+    pub kind: &'static str,
+    pub culprits: &'static [u64],
+    pub cause: Option<&'static str>,
+    /// Each is part of the summary, or of where the first culprit is.
+    pub mentions: &'static [&'static str],
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn said(finding: &Value) -> String {
+    format!("{}: {}", text(&finding["kind"]), text(&finding["summary"]))
+}
+
+pub fn no_finding(report: &Value) -> Score {
+    list(&report["findings"]).first().map_or(Score::Right, |finding| Score::Wrong(said(finding)))
+}
+
+/// No finding, and not for want of a recording.
+pub fn healthy(report: &Value, truth: &Truth) -> Score {
+    let recorded = list(&report["ranks"]).len();
+    if recorded != truth.pids.len() {
+        return Score::Wrong(format!("{recorded} ranks made collectives, of {}", truth.pids.len()));
+    }
+    no_finding(report).and(|| only_true_ranks(report, truth))
+}
+
+pub fn only_true_ranks(report: &Value, truth: &Truth) -> Score {
+    for process in list(&report["processes"]) {
+        let true_rank = truth.pids.iter().position(|&pid| process["pid"] == pid).map(|rank| rank as u64);
+        let has_objects = !list(&process["nccl"]).is_empty() || !list(&process["ucc"]).is_empty();
+        if process["rank"].as_u64() != true_rank || true_rank.is_none() && has_objects {
+            return Score::Wrong(format!("process {} is shown as rank {}", process["pid"], process["rank"]));
+        }
+    }
+    Score::Right
+}
+
+pub fn names(report: &Value, truth: &Truth, fault: Fault) -> Score {
+    let findings = list(&report["findings"]);
+    let Some(finding) = findings.first() else {
+        let is_ruled_out =
+            |kind| list(&report["ruled_out"]).iter().any(|it| text(it).starts_with(&format!("a {kind}")));
+        if is_ruled_out(fault.kind) {
+            return Score::Wrong(format!("it rules out a {}", fault.kind));
+        }
+        return Score::Silent("no finding".into());
+    };
+    if let [_, second, ..] = findings {
+        return Score::Wrong(format!("a second finding, {}", said(second)));
+    }
+    let is_guilty = |culprit: &Value| {
+        fault.culprits.iter().any(|&rank| culprit["rank"] == rank && culprit["pid"] == truth.pids[rank as usize])
+    };
+    let culprits = list(&finding["culprits"]);
+    let has_other_cause = fault.cause.is_some_and(|cause| !["", "unknown", cause].contains(&text(&finding["cause"])));
+    if finding["kind"] != fault.kind || !culprits.iter().all(is_guilty) || has_other_cause {
+        return Score::Wrong(said(finding));
+    }
+    if culprits.len() < fault.culprits.len() {
+        return Score::Silent(format!("no culprit in {}", said(finding)));
+    }
+    if let Some(cause) = fault.cause.filter(|&cause| finding["cause"] != cause) {
+        return Score::Silent(format!("the cause `{cause}` is not given"));
+    }
+    let words = format!("{} {}", said(finding), text(&finding["culprits"][0]["where"]));
+    match fault.mentions.iter().find(|&mention| !words.contains(mention)) {
+        Some(mention) => Score::Silent(format!("`{mention}` is not in {words}")),
+        None => Score::Right,
+    }
+}
+
+/// The ranks that are not at fault are listed as waiting, and each is shown inside a call whose name has one of `calls`.
+pub fn peers_wait_in(report: &Value, truth: &Truth, culprit: u64, calls: &[&str]) -> Score {
+    let peers: Vec<_> = (0..truth.pids.len() as u64).filter(|&rank| rank != culprit).collect();
+    if report["findings"][0]["waiting_ranks"] != Value::from(peers.clone()) {
+        return Score::Silent(format!("the waiting ranks are {}", report["findings"][0]["waiting_ranks"]));
+    }
+    for peer in peers {
+        let group = list(&report["stacks"]).iter().find(|group| list(&group["ranks"]).contains(&peer.into()));
+        let place = group.map_or("", |group| text(&group["where"]));
+        if !calls.iter().any(|call| place.contains(call)) {
+            return Score::Wrong(format!("rank {peer} is shown {place}"));
+        }
+    }
+    Score::Right
+}
+
+fn near(what: &str, told: f64, truth: f64) -> Score {
+    if (told / truth - 1.0).abs() <= TOLERANCE {
+        Score::Right
+    } else {
+        Score::Wrong(format!("{what} is given as {told:.1}, and is {truth:.1}"))
+    }
+}
+
+/// Each peer's waits come to what the double says that it waited, and the late rank waits less than they do.
+pub fn waits_are_measured(report: &Value, truth: &Truth, late_rank: usize) -> Score {
+    let [first, .., last] = list(&report["steps"]) else { return Score::Silent("no steps".into()) };
+    let end = |step: &Value| step["end_ns"].as_i64().unwrap_or(0);
+    let blocked_ms = |rank: usize| report["ranks"][rank]["blocked_ms"].as_f64().unwrap_or(0.0);
+    let mut score = Score::Right;
+    for peer in (0..truth.pids.len()).filter(|&rank| rank != late_rank) {
+        if blocked_ms(peer) <= blocked_ms(late_rank) {
+            return Score::Wrong(format!("the late rank does not wait the least: {}", report["ranks"]));
+        }
+        let waited_ms = |time: i64| {
+            let step = truth.steps[peer].iter().find(|step| step.end_ns >= time).or(truth.steps[peer].last());
+            step.and_then(|step| step.args["waited_ns"].as_f64()).unwrap_or(f64::NAN) / 1e6
+        };
+        score = score.and(|| near("a peer's wait, in ms,", blocked_ms(peer), waited_ms(end(last)) - waited_ms(end(first))));
+    }
+    score
+}
+
+/// A straggler's delay in a step, and its cost, are what the job's own steps show.
+pub fn delay_and_cost(report: &Value, truth: &Truth) -> Score {
+    let Some(healthy) = &truth.healthy_step else { return Score::Silent("the job logged no healthy step".into()) };
+    let healthy_ms = healthy.args["device_ns"].as_f64().unwrap_or(f64::NAN) / 1e6;
+    // The first third takes in the time that the queues need to fill.
+    let steps = &truth.steps[0][truth.steps[0].len() / 3..];
+    let [first, .., last] = steps else { return Score::Silent("the job logged no slow steps".into()) };
+    let slow_ms = (last.end_ns - first.end_ns) as f64 / (steps.len() - 1) as f64 / 1e6;
+    let words: Vec<_> = text(&report["findings"][0]["summary"]).split(' ').collect();
+    let delay_ms = words.windows(3).find_map(|words| match words {
+        ["by", number, "ms"] => number.parse().ok(),
+        ["by", number, "s"] => number.parse().ok().map(|seconds: f64| seconds * 1e3),
+        _ => None,
+    });
+    let cost = words.iter().find_map(|word| word.strip_suffix('%')?.parse().ok());
+    let (Some(delay_ms), Some(cost)) = (delay_ms, cost) else { return Score::Silent("no delay or cost".into()) };
+    near("the delay, in ms,", delay_ms, slow_ms - healthy_ms)
+        .and(|| near("the cost, in percent,", cost, (1.0 - healthy_ms / slow_ms) * 100.0))
+}
+
+/// It invents no communicator and no rank, and says why it has no events.
+pub fn plain_mpi(report: &Value, truth: &Truth) -> Score {
+    let caveats = report["caveats"].to_string();
+    let teams: usize = list(&report["processes"]).iter().map(|process| list(&process["ucc"]).len()).sum();
+    if teams > 0 || caveats.contains("ranks were recorded") {
+        return Score::Wrong(format!("{teams} teams are shown, with the caveats {caveats}"));
+    }
+    if !caveats.contains("plain MPI is not traced") {
+        return Score::Silent(format!("the caveats are {caveats}"));
+    }
+    no_finding(report).and(|| only_true_ranks(report, truth))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn score(report: Value) -> &'static str {
+        let truth = Truth { pids: vec![10, 11], steps: Vec::new(), healthy_step: None };
+        match names(&report, &truth, Fault { kind: "hang", culprits: &[1], ..Fault::default() }) {
+            Score::Right => "right",
+            Score::Silent(_) => "silent",
+            Score::Wrong(_) => "wrong",
+        }
+    }
+
+    fn hang(culprits: Value) -> Value {
+        json!({"kind": "hang", "culprits": culprits})
+    }
+
+    #[test]
+    fn saying_too_little_is_silent_and_saying_what_is_false_is_wrong() {
+        let true_hang = hang(json!([{"rank": 1, "pid": 11}]));
+        assert_eq!(score(json!({"findings": [true_hang]})), "right");
+        assert_eq!(score(json!({"findings": []})), "silent");
+        assert_eq!(score(json!({"findings": [hang(json!([]))]})), "silent");
+        assert_eq!(score(json!({"findings": [], "ruled_out": ["a hang: no rank is stuck"]})), "wrong");
+        assert_eq!(score(json!({"findings": [hang(json!([{"rank": 0, "pid": 10}]))]})), "wrong");
+        assert_eq!(score(json!({"findings": [hang(json!([{"rank": 1, "pid": 99}]))]})), "wrong");
+        assert_eq!(score(json!({"findings": [true_hang, {"kind": "slowdown"}]})), "wrong");
+    }
+}
