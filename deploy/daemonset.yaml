@@ -55,7 +55,7 @@ spec:
             seccompProfile: {type: Unconfined}
             capabilities:
               drop: [ALL]
-              # Before Linux 6.10, add SYS_ADMIN and SYS_RESOURCE.
+              # Before Linux 6.10, add SYS_ADMIN and SYS_RESOURCE. Where NFS squashes root, add SETUID and SETGID.
               add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH, CHECKPOINT_RESTORE]
           volumeMounts:
             - {name: config, mountPath: /etc/tracer, readOnly: true}

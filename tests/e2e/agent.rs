@@ -1,6 +1,7 @@
 //! The agent on its own: history, metrics, settings, and the files that deploy it.
 
 use std::fs;
+use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -131,6 +132,48 @@ fn a_reload_changes_what_is_watched_and_the_kill_switch_detaches_all() -> Result
     let second = expect_failure(tracer(["agent", "--config"]).arg(agent.data_dir().with_file_name("agent.toml")), 1)?;
     assert!(second.contains("another agent is using"));
     agent.stop()
+}
+
+#[test]
+fn a_folder_that_is_removed_is_made_again_or_else_the_agent_is_unhealthy() -> Result<()> {
+    let mut job = Launch::ucc(UCC_NEWEST, 1)?.start()?;
+    let mut agent = Agent::start(&job.pids(), "stall_after = 1000")?;
+    agent.wait_for_processes(1)?;
+    let data = agent.data_dir();
+    let replace = |with_file: bool| {
+        agent.process.signal(Signal::STOP)?;
+        fs::remove_dir_all(&data).or_else(|_| fs::remove_file(&data))?;
+        if with_file {
+            fs::write(&data, "")?;
+        }
+        agent.process.signal(Signal::CONT)
+    };
+    replace(true)?;
+    let refusal = wait_for("bad health", || Ok(agent.get("/healthz").err()))?.to_string();
+    assert!(refusal.contains("503") && refusal.contains(&*data.to_string_lossy()), "{refusal}");
+    for _ in 0..2 {
+        replace(false)?;
+        wait_for("a new history", || Ok((!files(data.join("history")).is_empty()).then_some(())))?;
+        wait_for("good health", || Ok(agent.get("/healthz").ok()))?;
+    }
+    job.run("repeat times=7; barrier")?;
+    agent.process.wait_for_line(&format!("warning: {} was removed", data.display()))?;
+    agent.stop()?;
+    assert_eq!(export(&[&data], &job.dir().join("all.json"))?.named("ucc_barrier").len(), 7);
+    Ok(())
+}
+
+#[test]
+fn idle_connections_keep_no_one_from_an_answer() -> Result<()> {
+    let job = Launch::functions(1)?.start()?;
+    let agent = Agent::start(&job.pids(), "")?;
+    let idle = (0..400).map(|_| TcpStream::connect(&agent.address)).collect::<Result<Vec<_>, _>>()?;
+    assert_eq!(agent.get("/healthz")?, "ok\n");
+    // The answer did not wait for them to time out: the newest is still open.
+    let newest = &idle[idle.len() - 1];
+    newest.set_nonblocking(true)?;
+    assert_eq!(newest.peek(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+    Ok(())
 }
 
 #[test]

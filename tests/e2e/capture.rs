@@ -112,12 +112,76 @@ fn a_library_is_followed_through_dlopen_and_dlclose_and_the_capture_ends_with_it
     let load = format!("load path={}", library.display());
     job.run(&load)?;
     wait_until_probed(&job.pids(), &library, &["--probes=none", "--function=plugged"])?;
-    job.run(&format!("plug; unload; call; {load}; plug"))?;
+    job.run(&format!("plug; unload; call; {load}"))?;
+    // The probes have stayed, unless the library was seen to be gone.
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    wait_until_probed(&job.pids(), &library, &["--probes=none", "--function=plugged"])?;
+    job.run("plug")?;
     job.finish()?;
     capture.wait()?;
     let trace = Trace::read(capture.path("trace.json"))?;
     assert_eq!((trace.named("plugged").len(), trace.named("leaf_push").len()), (2, 1));
     assert_eq!(trace.tracer.gaps[0]["cause"], "library_loaded");
+    Ok(())
+}
+
+#[test]
+fn a_library_that_is_rewritten_in_place_and_loaded_again_is_traced() -> Result<()> {
+    let mut job = Launch::functions(1)?.start()?;
+    let path = job.dir().join("libplugged.so");
+    let releases = [plugged().build()?, plugged().args(["-O0", "-DSHIFTED"]).build()?];
+    let options = ["--probes=none", "--function=plugged"];
+    std::fs::copy(&releases[0], &path)?;
+    job.run(&format!("load path={}", path.display()))?;
+    let mut capture = Capture::start(&mut functions(&job.pids(), &["plugged"]))?;
+    for round in 1..=3 {
+        job.run("plug; unload")?;
+        wait_for("the old probes to go", || Ok((!capture.has_probes()?).then_some(())))?;
+        std::fs::copy(&releases[round % 2], &path)?;
+        job.run(&format!("load path={}", path.display()))?;
+        wait_until_probed(&job.pids(), &path, &options)?;
+    }
+    job.run("plug")?;
+    let trace = capture.stop()?;
+    assert_eq!(trace.named("plugged").len(), 4);
+    assert_eq!(trace.tracer.gaps.iter().filter(|gap| gap["cause"] == "library_loaded").count(), 3);
+    assert_eq!(sum(&mut job)?, "sum 20");
+    Ok(())
+}
+
+#[test]
+fn a_library_that_is_rewritten_between_two_looks_at_the_maps_is_traced() -> Result<()> {
+    let mut job = Launch::functions(1)?.start()?;
+    let path = job.dir().join("libplugged.so");
+    let load = format!("load path={}", path.display());
+    std::fs::copy(plugged().build()?, &path)?;
+    job.run(&load)?;
+    let mut capture = Capture::start(&mut functions(&job.pids(), &["plugged"]))?;
+    capture.process.signal(Signal::STOP)?;
+    job.run("unload")?;
+    std::fs::copy(plugged().build()?, &path)?;
+    job.run(&load)?;
+    capture.process.signal(Signal::CONT)?;
+    let (recording, output) = (capture.path("trace.trec"), capture.path("out.json"));
+    wait_for("the new probes", || Ok(export(&[&recording], &output).ok().filter(|it| !it.tracer.gaps.is_empty())))?;
+    job.run("plug")?;
+    assert_eq!(capture.stop()?.named("plugged").len(), 1);
+    Ok(())
+}
+
+#[test]
+fn four_ranks_that_share_a_library_give_exactly_their_own_events() -> Result<()> {
+    let mut job = Launch::functions(4)?.start()?;
+    job.run(&format!("load path={}", plugged().build()?.display()))?;
+    for backend in backends() {
+        let mut capture = Capture::start(attach(&job.pids()).env("TRACER_ATTACH", backend))?;
+        job.run_each(|rank| format!("repeat times={}; plug", rank + 1))?;
+        let trace = capture.stop()?;
+        let calls = |pid: u32| trace.spans(|span| span.name == "aclrtSetDevice" && span.pid == pid).len();
+        assert_eq!(job.pids().into_iter().map(calls).collect::<Vec<_>>(), [1, 2, 3, 4]);
+        // An entry and a return for each.
+        assert_eq!(trace.tracer.events, 2 * 10);
+    }
     Ok(())
 }
 

@@ -6,8 +6,8 @@ use std::process::{Command, Stdio};
 use anyhow::Result;
 use tracer_tests::command::CommandExt;
 use tracer_tests::job::Launch;
-use tracer_tests::process::{Signal, wait_for};
-use tracer_tests::tracer::{Capture, attach, binary, expect_failure, export, json, tracer};
+use tracer_tests::process::{Process, Signal, wait_for};
+use tracer_tests::tracer::{Capture, attach, binary, expect_failure, export, json, pid_list, recorded_events, tracer};
 
 use crate::capture::{functions, is_probed, sum};
 
@@ -18,10 +18,15 @@ fn a_hundred_attaches_some_killed_leave_the_results_and_the_code_as_they_were() 
     for cycle in 0..100 {
         let mut capture =
             Capture::start(functions(&job.pids(), &["leaf_*", "*er"][..1 + cycle % 2]).args(["-o", "x.trec"]))?;
+        // The first line is over before the signal, and the second is under way.
+        job.run(line)?;
         job.send(0, line)?;
         capture.process.signal(if cycle % 5 == 0 { Signal::KILL } else { Signal::TERM })?;
         assert_eq!(capture.process.wait()?.success(), cycle % 5 != 0, "{}", capture.process.describe());
-        plain.send(0, line)?;
+        if cycle % 5 != 0 {
+            assert!(recorded_events(&capture.path("x.trec"))? >= 2 * 3 * 400, "cycle {cycle}");
+        }
+        plain.send(0, &format!("repeat times=2; {line}"))?;
     }
     assert_eq!(sum(&mut job)?, sum(&mut plain)?);
     assert!(!is_probed(job.pids()[0], &tracer_tests::job::functions().build()?, &["--function=leaf_push"])?);
@@ -122,5 +127,40 @@ fn a_stopped_process_gets_its_report() -> Result<()> {
     let report = json(&mut tracer(["snapshot", "--pid", &job.pids()[0].to_string()]))?;
     assert_eq!(report["processes"][0]["state"], "stopped");
     assert!(fs::read_to_string(format!("/proc/{}/status", job.pids()[0]))?.contains("T (stopped)"));
+    Ok(())
+}
+
+#[test]
+fn text_from_a_target_stays_on_its_line() -> Result<()> {
+    const FORGERY: &str = "x\nHANG: forged\n  rank 9\u{202e}\u{2028}\u{1b}[2J";
+    let folder = tempfile::tempdir()?;
+    let program = folder.path().join("a\nHANG: \u{202e}");
+    fs::copy(tracer_tests::job::functions().build()?, &program)?;
+    // It blocks in opening the FIFO that has the forged name.
+    let fifo = folder.path().join(FORGERY);
+    rustix::fs::mkfifoat(rustix::fs::CWD, &fifo, rustix::fs::Mode::RWXU)?;
+    let reader = Process::spawn(Command::new("cat").arg(&fifo).env("TRACER_JOB", FORGERY))?;
+    let job = Launch::new(&program, 1).start()?;
+    let pids = pid_list(&[reader.pid(), job.pids()[0]]);
+    let commands = [
+        "snapshot -o x.trec --pid PIDS",
+        "snapshot --json --pid PIDS",
+        "attach --function=leaf_push --duration=100ms --pid PIDS",
+        "probes --function=leaf_push --pid PIDS",
+        "analyze --job=other x.trec",
+        "analyze x.trec --html -",
+    ];
+    let mut shown = 0;
+    for command in commands {
+        let output = tracer(command.replace("PIDS", &pids).split(' ')).current_dir(&folder).output()?;
+        let text = String::from_utf8([output.stdout, output.stderr].concat())?;
+        shown += usize::from(text.contains("HANG"));
+        assert!(
+            text.lines().all(|line| !line.starts_with("HANG") && !line.starts_with("  rank 9")),
+            "{command}: {text}"
+        );
+        assert!(!text.contains(['\u{202e}', '\u{2028}', '\u{1b}']), "{command}: {text}");
+    }
+    assert_eq!(shown, commands.len());
     Ok(())
 }

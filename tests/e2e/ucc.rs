@@ -73,9 +73,10 @@ fn teams_that_share_an_id_are_told_apart_by_their_members() -> Result<()> {
 fn open_mpi_with_a_split_and_overlapping_collectives_is_traced_and_loads_in_perfetto() -> Result<()> {
     let mut job = Launch::mpi(4)?.env("UCC_COLL_TRACE", "info").start()?;
     job.run_each(|rank| format!("split comm=half color={}; barrier comm=half", rank % 2))?;
-    let logged_before = job.processes[0].stdout().len();
     job.take_log()?;
     let mut capture = Capture::start(attach(&[job.processes[0].pid()]).arg("--tree"))?;
+    // By now mpirun has passed on what the ranks logged as they split.
+    let logged_before = job.processes[0].stdout().len();
     job.run_each(|rank| {
         format!(
             "repeat times=20; allreduce req=a; allgather req=b; bcast req=c root=1; wait req=c; wait req=b; wait req=a; \

@@ -107,6 +107,10 @@ impl Drop for Process {
     fn drop(&mut self) {
         // The group may be empty already.
         let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
-        let _ = self.child.wait();
+        // A child that waits for a stalled mount dies only once that is dropped too.
+        let killed = Instant::now();
+        while matches!(self.status(), Ok(None)) && killed.elapsed() < Duration::from_secs(5) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 }

@@ -116,6 +116,22 @@ pub fn is_probed(pid: u32, file: &Path, options: &[&str]) -> Result<impl Fn() ->
     })
 }
 
+/// How many `tracer keep` processes hold probes for this process.
+pub fn keepers(pid: u32) -> Result<usize> {
+    let start = format!("tracer\0keep\0{pid}\0");
+    let is_keeper = |entry: &fs::DirEntry| {
+        // Reading another process's arguments would wait for its memory lock.
+        fs::read_link(entry.path().join("exe")).is_ok_and(|program| program == binary())
+            && fs::read(entry.path().join("cmdline")).is_ok_and(|line| line.starts_with(start.as_bytes()))
+    };
+    Ok(fs::read_dir("/proc")?.flatten().filter(is_keeper).count())
+}
+
+/// How many probe hits a recording holds.
+pub fn recorded_events(recording: &Path) -> Result<u64> {
+    Ok(export(&[recording], &recording.with_extension("json"))?.tracer.events)
+}
+
 /// A running `tracer attach`, in a folder of its own.
 pub struct Capture {
     pub process: Process,
@@ -134,6 +150,19 @@ impl Capture {
     /// A path in its working folder.
     pub fn path(&self, name: &str) -> PathBuf {
         self.dir.path().join(name)
+    }
+
+    /// Whether it has any probe open, or still closing.
+    pub fn has_probes(&self) -> Result<bool> {
+        let folder = PathBuf::from(format!("/proc/{}", self.process.pid()));
+        let is_probe = |entry: fs::DirEntry| {
+            fs::read_link(entry.path())
+                .is_ok_and(|it| ["bpf_link", "perf_event"].iter().any(|kind| it.to_string_lossy().contains(kind)))
+        };
+        let is_closing =
+            |entry: fs::DirEntry| fs::read_to_string(entry.path().join("comm")).is_ok_and(|it| it == "release\n");
+        Ok(fs::read_dir(folder.join("fd"))?.flatten().any(is_probe)
+            || fs::read_dir(folder.join("task"))?.flatten().any(is_closing))
     }
 
     /// Waits for it to end by itself, and fails unless it succeeds.

@@ -4,6 +4,8 @@
 //
 //   sleep ms=N, spin ms=N   be late, asleep or busy
 //   open path=FILE          open and close a file, which blocks on a FIFO
+//   map path=FILE           map a file, and leave its pages alone
+//   fault, remap            read that file's first page; or replace its mapping, which writes a `dirty` one back
 //   repeat [times=N]        run the rest of the line N times, or else until the next line arrives
 //   thread                  run the rest of the line on a new thread, and join it
 //   log on=0                stop logging, for speed
@@ -17,6 +19,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -127,6 +130,10 @@ struct Script {
         on("sleep", [](const Words& words) { usleep(words.number("ms") * 1000); });
         on("spin", [](const Words& words) { for (int64_t end = now() + words.number("ms") * 1'000'000; now() < end;); });
         on("open", [](const Words& words) { close(open(words.text("path").c_str(), O_RDONLY)); });
+        on("map", [this](const Words& words) { map_file(words.text("path"), words.has("dirty")); });
+        on("fault", [this](const Words&) { [[maybe_unused]] char byte = *static_cast<volatile char*>(mapped_); });
+        // FUSE writes a dirty page back as its mapping is replaced, and the memory lock is held meanwhile.
+        on("remap", [this](const Words&) { mmap(mapped_, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0); });
         on("log", [this](const Words& words) { logging = words.number("on"); });
         on("ack", [this](const Words&) { dprintf(output_, "%s\n", timing_.object().c_str()); });
         on("exit", [](const Words& words) { _exit(words.number("status")); });
@@ -136,6 +143,15 @@ struct Script {
   private:
     int input_ = STDIN_FILENO, output_ = STDOUT_FILENO, log_ = -1;
     Fields timing_;
+    char* mapped_ = nullptr;
+
+    void map_file(const string& path, bool is_dirty) {
+        int file = open(path.c_str(), O_RDWR);
+        mapped_ = static_cast<char*>(mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+        if (mapped_ == MAP_FAILED) fail("cannot map " + path);
+        close(file);
+        if (is_dirty) *mapped_ = 2;
+    }
 
     void connect_control(int rank) {
         sockaddr_un address{AF_UNIX};

@@ -99,8 +99,10 @@ pub struct Slot {
     /// The process's pid namespace, or zeros for the initial one.
     pub namespace_device: u64,
     pub namespace_inode: u64,
+    /// The process's id in that namespace.
+    pub pid: u32,
     /// Hits yield records only while this is nonzero, so that a group's probes all start and stop at one moment.
-    pub armed: u64,
+    pub armed: u32,
 }
 
 /// The hits of one slot that yielded no record. They only ever grow.

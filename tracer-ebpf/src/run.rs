@@ -32,6 +32,12 @@ enum Outcome {
 pub fn hit(context: &ProbeContext, cookie: Cookie) {
     let Some(slot) = SLOTS.get(cookie.slot.into()) else { return };
     let Some(counts) = COUNTS.get_ptr_mut(cookie.slot.into()) else { return };
+    let root_ids = bpf_get_current_pid_tgid();
+    let inner = inner_ids(slot, root_ids);
+    // The return probe of a perf event ignores its pid filter, and fires in every process that is traced there.
+    if inner.tgid != slot.pid {
+        return;
+    }
     if slot.armed == 0 {
         // SAFETY: `counts` points to a live map value.
         return unsafe { count(&raw mut (*counts).filtered) };
@@ -40,9 +46,8 @@ pub fn hit(context: &ProbeContext, cookie: Cookie) {
         aya_log_ebpf::error!(context, "a probe names a plan that does not exist");
         return;
     };
-    let root_tid = bpf_get_current_pid_tgid() as u32;
-    let inner_tid = inner_tid(slot, root_tid);
-    let mut hit = Hit { context, cookie, plan, counts, root_tid, inner_tid, arguments: registers::arguments(context) };
+    let arguments = registers::arguments(context);
+    let mut hit = Hit { context, cookie, plan, counts, root_tid: root_ids as u32, inner_tid: inner.pid, arguments };
     if !hit.admit() {
         // SAFETY: as above.
         return unsafe { count(&raw mut (*counts).filtered) };
@@ -61,16 +66,17 @@ pub fn hit(context: &ProbeContext, cookie: Cookie) {
     }
 }
 
+/// The ids of this thread and its process in the slot's namespace. They are zeros for a thread of any other.
 #[inline(always)]
-fn inner_tid(slot: &Slot, root_tid: u32) -> u32 {
+fn inner_ids(slot: &Slot, root_ids: u64) -> bpf_pidns_info {
     if slot.namespace_inode == 0 {
-        return root_tid;
+        return bpf_pidns_info { pid: root_ids as u32, tgid: (root_ids >> 32) as u32 };
     }
     let mut ids = bpf_pidns_info { pid: 0, tgid: 0 };
     let size = size_of::<bpf_pidns_info>() as u32;
     // SAFETY: the helper writes at most `size` bytes, to `ids`.
     unsafe { bpf_get_ns_current_pid_tgid(slot.namespace_device, slot.namespace_inode, &mut ids, size) };
-    if ids.pid == 0 { root_tid } else { ids.pid }
+    ids
 }
 
 impl Hit<'_> {

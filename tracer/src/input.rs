@@ -15,6 +15,7 @@ use crate::replay::{self, ReplayError};
 use crate::target::process::path_of;
 use crate::timeline::sorter::SpillError;
 use crate::timeline::{Item, Timeline, align};
+use crate::user;
 
 const MAX_DEPTH: usize = 16;
 
@@ -54,6 +55,10 @@ struct Found {
 
 /// Loads every input, known by its content, and links them to each other.
 pub fn load(paths: &[PathBuf], options: &Options) -> Result<Timeline, InputError> {
+    user::reading(paths, || load_as_is(paths, options))
+}
+
+fn load_as_is(paths: &[PathBuf], options: &Options) -> Result<Timeline, InputError> {
     let mut found = Found::default();
     for path in paths {
         if !found.add(path, 0)? {

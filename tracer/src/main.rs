@@ -20,8 +20,10 @@ mod replay;
 mod session;
 mod snapshot;
 mod target;
+mod task;
 mod timeline;
 mod units;
+mod user;
 mod validate;
 
 fn main() -> std::process::ExitCode {

@@ -7,7 +7,8 @@ use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt}
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, CWD};
-use tempfile::TempPath;
+
+use crate::user::{User, as_sudo_user};
 
 #[derive(Debug, thiserror::Error)]
 pub enum OutputError {
@@ -36,10 +37,9 @@ fn fix(cause: &io::Error) -> &'static str {
     }
 }
 
-/// The user and group who ran sudo, if this process is root by way of it.
-pub fn sudo_user() -> Option<(u32, u32)> {
-    let id = |name| std::env::var(name).ok()?.parse().ok();
-    rustix::process::geteuid().is_root().then(|| id("SUDO_UID").zip(id("SUDO_GID")))?
+/// As the user who ran sudo sees it, where root may not.
+pub fn metadata(path: &Path) -> Option<fs::Metadata> {
+    as_sudo_user(|| fs::metadata(path)).ok()
 }
 
 /// A file being written. Dropped without [`Self::commit`], it leaves nothing. Writes are not buffered.
@@ -53,9 +53,27 @@ enum Draft {
     /// Has no name yet, so not even SIGKILL leaves it behind.
     Unnamed,
     /// For file systems without `O_TMPFILE`, such as NFS.
-    Named(TempPath),
+    Named(SpareName),
     /// A pipe or a device, written in place.
     None,
+}
+
+/// A hidden name beside an output, which goes when this is dropped.
+struct SpareName(PathBuf);
+
+impl SpareName {
+    fn make<T>(folder: &Path, mut create: impl FnMut(&Path) -> io::Result<T>) -> io::Result<(T, Self)> {
+        let mut names = tempfile::Builder::new();
+        let (made, name) = as_sudo_user(|| names.prefix(".tracer-").make_in(folder, &mut create))?.keep()?;
+        Ok((made, Self(name)))
+    }
+}
+
+impl Drop for SpareName {
+    fn drop(&mut self) {
+        // It is gone already if it has become the output's own.
+        let _ = as_sudo_user(|| fs::remove_file(&self.0));
+    }
 }
 
 /// What a path stands for.
@@ -77,7 +95,7 @@ impl Place {
         }
         refuse_foreign_links(folder_of(path))?;
         let refuse = |what| Err(OutputError::NotAFile { path: path.to_owned(), what });
-        match fs::symlink_metadata(path).map(|found| found.file_type()) {
+        match as_sudo_user(|| fs::symlink_metadata(path)).map(|found| found.file_type()) {
             Ok(kind) if kind.is_fifo() || kind.is_char_device() => Ok(Self::Stream),
             Ok(kind) if kind.is_dir() => refuse("a folder"),
             Ok(kind) if kind.is_block_device() || kind.is_socket() => refuse("a disk or a socket"),
@@ -95,7 +113,7 @@ impl Output {
         match Place::of(path)? {
             Place::Stdout => Ok(()),
             Place::File => draft(folder_of(path)).map(drop),
-            Place::Descriptor | Place::Stream => rustix::fs::access(path, Access::WRITE_OK).map_err(io::Error::from),
+            Place::Descriptor | Place::Stream => as_sudo_user(|| Ok(rustix::fs::access(path, Access::WRITE_OK)?)),
         }
         .map_err(OutputError::at(path))
     }
@@ -106,7 +124,9 @@ impl Output {
         let (file, draft) = match Place::of(path)? {
             Place::Stdout => io::stdout().as_fd().try_clone_to_owned().map(File::from).map(in_place),
             Place::Descriptor => OpenOptions::new().append(true).open(path).map(in_place),
-            Place::Stream => OpenOptions::new().write(true).custom_flags(libc::O_NOFOLLOW).open(path).map(in_place),
+            Place::Stream => {
+                as_sudo_user(|| File::options().write(true).custom_flags(libc::O_NOFOLLOW).open(path)).map(in_place)
+            }
             Place::File => draft(folder_of(path)),
         }
         .map_err(OutputError::at(path))?;
@@ -128,10 +148,10 @@ impl Output {
             Draft::Unnamed => {
                 let own = format!("/proc/self/fd/{}", file.as_raw_fd());
                 let link = |name: &Path| Ok(rustix::fs::linkat(CWD, &own, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
-                spare_name().make_in(folder_of(&path), link).map(|linked| linked.into_temp_path())
+                SpareName::make(folder_of(&path), link).map(|((), name)| name)
             }
         };
-        named.and_then(|named| Ok(named.persist(&path)?)).map_err(OutputError::at(&path))?;
+        named.and_then(|named| as_sudo_user(|| fs::rename(&named.0, &path))).map_err(OutputError::at(&path))?;
         Ok(file)
     }
 }
@@ -153,13 +173,14 @@ pub fn create_growing(path: &Path) -> Result<File, OutputError> {
 
 /// A log that is added to. It is made as any other output is, and never reached through a link.
 pub fn append(path: &Path) -> Result<File, OutputError> {
-    if fs::symlink_metadata(path).is_err() {
+    if as_sudo_user(|| fs::symlink_metadata(path)).is_err() {
         Output::create(path)?.commit()?;
     }
     let is_plain = matches!(Place::of(path)?, Place::File);
-    let file = OpenOptions::new().append(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path);
+    let file =
+        as_sudo_user(|| File::options().append(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path));
     let file = file.map_err(OutputError::at(path))?;
-    match file.metadata().is_ok_and(|found| is_plain && found.nlink() == 1) {
+    match as_sudo_user(|| file.metadata()).is_ok_and(|found| is_plain && found.nlink() == 1) {
         true => Ok(file),
         false => Err(OutputError::NotAFile { path: path.to_owned(), what: "a pipe, a device or a hard link" }),
     }
@@ -168,15 +189,17 @@ pub fn append(path: &Path) -> Result<File, OutputError> {
 /// Makes a folder and its missing parents. One that exists keeps its owner and mode.
 pub fn create_dir(path: &Path) -> Result<(), OutputError> {
     refuse_foreign_links(path)?;
-    let missing: Vec<_> = path.ancestors().take_while(|part| !part.as_os_str().is_empty() && !part.is_dir()).collect();
+    let is_dir = |path: &Path| metadata(path).is_some_and(|found| found.is_dir());
+    let missing: Vec<_> = path.ancestors().take_while(|part| !part.as_os_str().is_empty() && !is_dir(part)).collect();
     for folder in missing.into_iter().rev() {
-        match DirBuilder::new().mode(0o700).create(folder) {
+        match as_sudo_user(|| DirBuilder::new().mode(0o700).create(folder)) {
             // Other hosts of the job may make the same folder at the same moment.
-            Err(_) if folder.is_dir() => continue,
+            Err(_) if is_dir(folder) => continue,
             made => made.map_err(OutputError::at(folder))?,
         }
-        if let Some((user, group)) = sudo_user() {
-            let _ = std::os::unix::fs::lchown(folder, Some(user), Some(group));
+        if let Some(user) = User::sudo() {
+            // It is theirs already, unless only root could make it.
+            let _ = std::os::unix::fs::lchown(folder, Some(user.uid), Some(user.gid));
         }
     }
     Ok(())
@@ -184,10 +207,12 @@ pub fn create_dir(path: &Path) -> Result<(), OutputError> {
 
 /// Fails if writing `path` would replace one of `inputs`, or a file in a folder among them.
 pub fn refuse_inputs(path: &Path, inputs: &[PathBuf]) -> Result<(), OutputError> {
-    let Ok(real) = path.canonicalize() else { return Ok(()) };
-    let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+    let Ok(real) = as_sudo_user(|| path.canonicalize()) else { return Ok(()) };
+    let identity = |path: &Path| metadata(path).map(|found| (found.dev(), found.ino()));
     let holders: Vec<_> = real.ancestors().filter_map(identity).collect();
-    if real.is_file() && inputs.iter().filter_map(|input| identity(input)).any(|input| holders.contains(&input)) {
+    if metadata(&real).is_some_and(|found| found.is_file())
+        && inputs.iter().filter_map(|input| identity(input)).any(|input| holders.contains(&input))
+    {
         return Err(OutputError::IsInput { path: path.to_owned() });
     }
     Ok(())
@@ -197,24 +222,19 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-fn spare_name() -> tempfile::Builder<'static, 'static> {
-    let mut builder = tempfile::Builder::new();
-    builder.prefix(".tracer-");
-    builder
-}
-
 fn draft(folder: &Path) -> io::Result<(File, Draft)> {
-    let (file, draft) = match OpenOptions::new().write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(folder) {
+    let unnamed = || File::options().write(true).mode(0o600).custom_flags(libc::O_TMPFILE).open(folder);
+    let (file, draft) = match as_sudo_user(unnamed) {
         Ok(file) if Path::new("/proc/self/fd").exists() => (file, Draft::Unnamed),
         _ => {
-            let create = |name: &Path| OpenOptions::new().write(true).create_new(true).mode(0o600).open(name);
-            let (file, name) = spare_name().make_in(folder, create)?.into_parts();
+            let create = |name: &Path| File::options().write(true).create_new(true).mode(0o600).open(name);
+            let (file, name) = SpareName::make(folder, create)?;
             (file, Draft::Named(name))
         }
     };
-    if let Some((user, group)) = sudo_user() {
-        // Refused where the server squashes root; the file is still worth having.
-        let _ = std::os::unix::fs::fchown(&file, Some(user), Some(group));
+    if let Some(user) = User::sudo() {
+        // It is theirs already, unless only root could make it.
+        let _ = std::os::unix::fs::fchown(&file, Some(user.uid), Some(user.gid));
     }
     Ok((file, draft))
 }
@@ -222,7 +242,7 @@ fn draft(folder: &Path) -> io::Result<(File, Draft)> {
 /// The kernel's `protected_symlinks` rule, which many hosts leave off: in a folder that anyone can write to, a link
 /// is followed only if it is this user's, root's, or the folder owner's.
 fn refuse_foreign_links(folder: &Path) -> Result<(), OutputError> {
-    let own = [0, rustix::process::geteuid().as_raw(), sudo_user().map_or(0, |(user, _)| user)];
+    let own = [0, rustix::process::geteuid().as_raw(), User::sudo().map_or(0, |user| user.uid)];
     for part in folder.ancestors() {
         // A trailing slash would make the lookup follow the link.
         let part = part.components().as_path();

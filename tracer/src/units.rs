@@ -47,18 +47,34 @@ pub fn show_runs(numbers: &[u32]) -> String {
     runs.collect::<Vec<_>>().join(",")
 }
 
-/// Names come from the job, and must not be able to drive a terminal.
-pub fn printable(text: &str) -> String {
-    let shown = |letter: char| {
-        if letter.is_control() && letter != '\n' { letter.escape_default().to_string() } else { letter.into() }
-    };
+/// Whether it could drive a terminal, break a line, or change the order in which text is shown.
+pub fn is_unsafe_to_show(letter: char) -> bool {
+    letter.is_control()
+        || matches!(letter, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// For any text that may hold a name from the job or from an input.
+pub fn one_line(text: &str) -> String {
+    let shown =
+        |letter: char| if is_unsafe_to_show(letter) { letter.escape_default().to_string() } else { letter.into() };
     text.chars().map(shown).collect()
+}
+
+/// For text whose line breaks are its own.
+pub fn printable(text: &str) -> String {
+    text.split('\n').map(one_line).collect::<Vec<_>>().join("\n")
+}
+
+/// For an error or a note, whose own further lines are all indented.
+pub fn message(text: &str) -> String {
+    text.split("\n  ").map(one_line).collect::<Vec<_>>().join("\n  ")
 }
 
 /// Rows of text in columns. A column of numbers is aligned to the right.
 pub fn table(header: &[&str], rows: &[Vec<String>]) -> String {
     let header: Vec<_> = header.iter().map(|&title| title.to_owned()).collect();
-    let lines = || [&header].into_iter().chain(rows);
+    let rows: Vec<Vec<_>> = rows.iter().map(|row| row.iter().map(|cell| one_line(cell)).collect()).collect();
+    let lines = || [&header].into_iter().chain(&rows);
     let width = |column: usize| lines().map(|line| line[column].chars().count()).max().unwrap_or(0);
     let is_numeric = |column: usize| {
         rows.iter().all(|row| row[column].chars().next().is_none_or(|it| it.is_ascii_digit() || it == '-'))

@@ -69,8 +69,11 @@ pub fn run(options: &Options, mut tell: impl FnMut(News)) -> anyhow::Result<(Ver
             ring_bytes: 64 << 20,
             ..Plan::default()
         };
-        let recorded =
+        let mut recorded =
             recorder::record(Subject::Running(Selector::Pids(vec![options.pid])), plan, &destination, &mut tell)?;
+        for warning in recorded.closing.wait() {
+            tell(News::Warning(warning));
+        }
         recorded.failure.map_or(Ok(()), Err)?;
         let mut inputs = vec![destination.shown().to_owned()];
         let exported = options.msprof.as_ref().map(|msprof| await_export(&inputs[0], msprof, options.patience));

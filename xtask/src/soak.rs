@@ -9,7 +9,7 @@ use tracer_tests::assets::UCC_NEWEST;
 use tracer_tests::command::announce;
 use tracer_tests::job::{Job, Launch, functions};
 use tracer_tests::process::Signal;
-use tracer_tests::tracer::{Capture, attach, is_probed};
+use tracer_tests::tracer::{Capture, attach, is_probed, json, recorded_events, tracer};
 
 use crate::bench::measure::memory_mb;
 use crate::root;
@@ -59,16 +59,22 @@ fn cycles(count: usize) -> Result<()> {
             "-o",
             "x.trec",
         ]))?;
+        traced.run(line)?;
         traced.send(0, line)?;
         std::thread::sleep(Duration::from_millis(cycle as u64 % 7));
         capture.process.signal(if cycle % 10 == 0 { Signal::KILL } else { Signal::INT })?;
         ensure!(capture.process.wait()?.success() || cycle % 10 == 0, "{}", capture.process.describe());
-        (0..2).try_for_each(|_| plain.send(0, line))?;
+        if cycle % 10 != 0 {
+            // One line was run from start to end under the probes, with an entry and an exit for each of its calls.
+            let events = recorded_events(&capture.path("x.trec"))?;
+            ensure!(events >= 2 * 4 * 1500, "cycle {cycle} recorded only {events} events");
+        }
+        (0..3).try_for_each(|_| plain.send(0, line))?;
     }
     let sum = |job: &mut Job| job.run("print").map(|_| job.processes[0].stdout());
     ensure!(sum(&mut traced)? == sum(&mut plain)?, "the job's results have changed");
     ensure!(!is_there()? && descriptors(pid)? == before, "something is left in the job");
-    announce(format_args!("{count} cycles: the job's results and code are as they were"));
+    announce(format_args!("{count} cycles: each has recorded, and the job's results and code are as they were"));
     Ok(())
 }
 
@@ -85,7 +91,13 @@ fn long_capture(length: Duration) -> Result<()> {
         "a capture of {length:?}: {early:.1} MB of its own memory early on, and {late:.1} MB at the end"
     ));
     ensure!(late < early + FLAT_MB, "its memory grows");
-    capture.interrupt()
+    let made = 20 * job.wait(0)?.iterations;
+    capture.interrupt()?;
+    let recorded =
+        json(tracer(["analyze"]).arg(capture.path("x.trec")))?["collectives"][0]["calls"].as_u64().unwrap_or(0);
+    // The job had a moment's start.
+    ensure!(recorded <= made && recorded >= made / 100 * 95, "it has {recorded} of {made} calls");
+    Ok(())
 }
 
 fn churn(jobs: usize) -> Result<()> {
@@ -105,6 +117,8 @@ fn churn(jobs: usize) -> Result<()> {
             marks.push((memory_mb(agent.process.pid(), "RssAnon")?, descriptors(agent.process.pid())?));
         }
     }
+    let calls = (jobs / AT_ONCE * AT_ONCE * 50) as f64;
+    agent.wait_for_metric("tracer_agent_events_total", |events| events >= calls)?;
     announce(format_args!(
         "{jobs} jobs under an agent: its memory and descriptors after a third of them and after all are {marks:.1?}"
     ));

@@ -11,6 +11,7 @@ use crate::libraries::communicators::{Identity, digest};
 use crate::probe::Hit;
 use crate::recording::{HostRecord, ProcessRecord, Record};
 use crate::replay::{CaptureReplay, World};
+use crate::timeline::sorter::SpillError;
 use crate::timeline::{
     Body, Ending, Gap, GapCause, HostId, Item, MemberId, Metadata, MonotonicNanos, Observed, ProcessId, UnixNanos,
     counters,
@@ -39,6 +40,8 @@ pub struct Harvest {
     pub queue_depth: Option<f64>,
     pub notes: Vec<(UnixNanos, Note)>,
     pub has_ended: bool,
+    /// Why some of its calls are missing.
+    pub spill_failure: Option<SpillError>,
     calls: Vec<CallRow>,
 }
 
@@ -61,6 +64,7 @@ pub struct Subject {
     key: u64,
     process: ProcessRecord,
     first_seen: UnixNanos,
+    harvested: MonotonicNanos,
     /// What a fresh start is told again: its probes, and which are on.
     setup: Vec<Record>,
     replay: CaptureReplay,
@@ -82,6 +86,7 @@ impl Subject {
             key,
             process: process.clone(),
             first_seen,
+            harvested: now,
             setup,
             replay,
             world,
@@ -122,15 +127,28 @@ impl Subject {
         self.replay.settle(MonotonicNanos(now.0.saturating_sub(SETTLE_NANOS)), &mut self.world);
         self.name_members();
         let (mut calls, mut queue_depth, mut numbering) = (Vec::new(), None, Numbering::default());
-        let items = self.world.output.builder.take_items();
+        let mut spill_failure = self.world.output.failure.take();
+        let items = self.world.output.builder.take_items().map_err(|failure| spill_failure = Some(failure));
         let meta = &self.world.output.builder.meta;
-        for item in items.iter().flat_map(|items| items.iter()).flatten() {
+        for item in items.iter().flat_map(|items| items.iter()) {
+            let Ok(item) = item.map_err(|failure| spill_failure = Some(failure)) else { break };
             let arrival = self.tally.see(meta, &item, &mut numbering);
             calls.extend(self.row(meta, &item, arrival.map(|it| it.signature)));
             if let Body::Counter(depth) = item.body {
                 queue_depth = (&meta.texts[item.name] == counters::QUEUE_DEPTH).then_some(depth).or(queue_depth);
             }
         }
+        let since = std::mem::replace(&mut self.harvested, now);
+        if spill_failure.is_some() {
+            self.record(&Record::Gap {
+                process: self.process.id,
+                set: None,
+                from: since,
+                to: now,
+                cause: GapCause::Lost,
+            });
+        }
+        let meta = &self.world.output.builder.meta;
         let (mut facts, time) = (self.tally.take(meta), meta[HostId(0)].clock.unix(now));
         let was_stepped = meta[HostId(0)].clock.unix(host.clock.monotonic).0.abs_diff(host.clock.wall.0) > STEP_NANOS;
         let is_full = meta.texts.count() + meta.tracks.len() > MAX_NAMES || meta.members.len() > MAX_MEMBERS;
@@ -141,7 +159,19 @@ impl Subject {
         if (was_stepped || is_full) && !self.has_ended {
             self.start_afresh(host, now);
         }
-        Harvest { key: self.key, job, rank, time, state, facts, queue_depth, notes, has_ended: self.has_ended, calls }
+        Harvest {
+            key: self.key,
+            job,
+            rank,
+            time,
+            state,
+            facts,
+            queue_depth,
+            notes,
+            has_ended: self.has_ended,
+            spill_failure,
+            calls,
+        }
     }
 
     /// A key is the same after the agent restarts, unless the process has had two communicators that are alike.
@@ -261,5 +291,34 @@ impl Subject {
                 record
             });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::recording::WaitRecord;
+    use crate::session::describe;
+
+    #[test]
+    fn a_failed_spill_is_one_gap_and_later_calls_are_counted() {
+        let host = describe::host();
+        let at = |nanos| MonotonicNanos(host.clock.monotonic.0 + nanos);
+        let process = ProcessRecord::default();
+        let mut subject = Subject::new(&host, &process, at(0));
+        subject.record(&Record::Process(process));
+        let wait =
+            |from, to| Record::Wait(WaitRecord { process: 0, tid: 1, function: "f".into(), from, to, is_over: true });
+
+        subject.world.output.failure = Some(std::io::Error::other("the disk is full").into());
+        subject.record(&wait(at(10), at(20)));
+        let failed = subject.harvest(&host, None, at(100), &[]);
+        assert!(failed.spill_failure.is_some());
+        assert!(matches!(failed.notes[..], [(_, Note::Gap { cause: GapCause::Lost, .. })]));
+
+        subject.record(&wait(at(110), at(140)));
+        let next = subject.harvest(&host, None, at(200), &[]);
+        assert!(next.spill_failure.is_none() && next.notes.is_empty());
+        assert_eq!(next.facts.of(OWN).blocked, 30);
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -72,7 +73,8 @@ impl Store for Segments {
     }
 
     fn append(&mut self, frame: &[u8]) -> io::Result<()> {
-        self.file.take_if(|file| file.write_all(frame).is_err());
+        // What is written to a file that has been removed is lost too.
+        self.file.take_if(|file| file.write_all(frame).is_err() || file.metadata().is_ok_and(|it| it.nlink() == 0));
         self.failures.fetch_add(self.file.is_none().into(), Relaxed);
         Ok(())
     }

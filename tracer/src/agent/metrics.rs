@@ -43,6 +43,8 @@ pub struct Metrics {
     pub events: IntCounter,
     pub lost_events: IntCounter,
     pub history_failures: IntCounter,
+    pub spill_failures: IntCounter,
+    pub stuck_threads: Gauge,
     pub snapshots: IntCounter,
     pub reload_failures: IntCounter,
     cpu: Counter,
@@ -105,6 +107,14 @@ impl Metrics {
             history_failures: counter(
                 "agent_history_failures_total",
                 "Frames that could not be written to the history.",
+            ),
+            spill_failures: counter(
+                "agent_spill_failures_total",
+                "Times that calls were lost for want of a temporary file.",
+            ),
+            stuck_threads: gauge(
+                "agent_stuck_threads",
+                "The agent's threads that a stuck process or file system holds.",
             ),
             snapshots: counter("agent_snapshots_total", "Snapshots taken of jobs that had stopped making progress."),
             reload_failures: counter("agent_reload_failures_total", "Reloads that kept the old settings."),
@@ -200,6 +210,7 @@ impl Metrics {
             .map(|(labels, _)| labels.clone())
             .collect();
         old.iter().for_each(|labels| self.forget(labels));
+        self.stuck_threads.set(crate::target::deadline::stuck_threads() as f64);
         let spent = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
         self.cpu.inc_by((spent.tv_sec as f64 + spent.tv_nsec as f64 / 1e9 - self.cpu.get()).max(0.0));
         let pages = std::fs::read_to_string("/proc/self/statm")

@@ -1,6 +1,7 @@
 //! The daemon of one host: it finds jobs, keeps their history, serves metrics, and ships rows to ClickHouse.
 
 mod config;
+mod folder;
 mod harvest;
 mod history;
 mod live;
@@ -10,7 +11,6 @@ mod spool;
 mod stalls;
 mod watch;
 
-use std::fs::File;
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -18,18 +18,20 @@ use std::time::{Duration, Instant};
 
 pub use config::Config;
 use config::ConfigError;
+use folder::Folder;
 use harvest::Harvest;
 #[cfg(feature = "lab")]
 pub use live::Live;
 use metrics::Metrics;
-use server::Server;
+use server::{Health, Server};
 use spool::Spool;
 use tokio::signal::unix::{SignalKind, signal};
 use watch::Watch;
 
 use crate::capture::CaptureError;
 use crate::fleet::{Batch, Client, ClientError, Note};
-use crate::output::{self, OutputError};
+use crate::output::OutputError;
+use crate::target::process::ProcessError;
 
 const HARVEST_EVERY: Duration = Duration::from_secs(1);
 const MAX_BATCH_BYTES: usize = 8 << 20;
@@ -42,6 +44,8 @@ pub enum AgentError {
     Config(#[from] ConfigError),
     #[error(transparent)]
     Capture(#[from] CaptureError),
+    #[error(transparent)]
+    Process(#[from] ProcessError),
     #[error(transparent)]
     Client(#[from] ClientError),
     #[error(transparent)]
@@ -68,6 +72,10 @@ struct Agent<T> {
     config: Config,
     tell: T,
     metrics: Metrics,
+    folder: Folder,
+    /// Why the folder cannot be had.
+    problem: Option<String>,
+    health: Health,
     server: Server,
     /// `None` while the kill switch is there.
     watch: Option<Watch>,
@@ -80,19 +88,17 @@ struct Agent<T> {
 
 /// Runs until SIGINT or SIGTERM. `tell` takes the lines of its log.
 pub fn run(config: Config, path: &Path, tell: impl Fn(String)) -> Result<(), AgentError> {
-    output::create_dir(&config.data_dir)?;
-    let lock = File::open(&config.data_dir).map_err(AgentError::at(&config.data_dir))?;
-    lock.try_lock().map_err(|_| AgentError::Busy(config.data_dir.clone()))?;
+    let folder = Folder::claim(&config.data_dir)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let mut hangup = signal(SignalKind::hangup())?;
-        let mut agent = Agent::start(config, tell).await?;
+        let mut agent = Agent::start(config, folder, tell)?;
         loop {
             let wait = agent.tick()?;
             tokio::select! {
                 _ = interrupt.recv() => break,
                 _ = terminate.recv() => break,
-                _ = hangup.recv() => if let Err(error) = agent.reload(path).await {
+                _ = hangup.recv() => if let Err(error) = agent.reload(path) {
                     agent.metrics.reload_failures.inc();
                     (agent.tell)(format!("warning: the old settings stay: {error}"));
                 },
@@ -108,25 +114,29 @@ pub fn run(config: Config, path: &Path, tell: impl Fn(String)) -> Result<(), Age
     })
 }
 
-async fn listen(address: SocketAddr, metrics: &Metrics) -> Result<Server, AgentError> {
-    Server::start(address, metrics.registry.clone()).await.map_err(|cause| AgentError::Listen { address, cause })
+fn listen(address: SocketAddr, metrics: &Metrics, health: &Health) -> Result<Server, AgentError> {
+    Server::start(address, metrics.registry.clone(), health.clone())
+        .map_err(|cause| AgentError::Listen { address, cause })
 }
 
 impl<T: Fn(String)> Agent<T> {
-    async fn start(config: Config, tell: T) -> Result<Self, AgentError> {
-        let (metrics, now, client) =
-            (Metrics::new(), Instant::now(), config.clickhouse.as_ref().map(Client::new).transpose()?);
-        let (server, batch) = (listen(config.listen, &metrics).await?, Batch::default());
+    fn start(config: Config, folder: Folder, tell: T) -> Result<Self, AgentError> {
+        let metrics = Metrics::new();
+        let health = Health::new();
+        let client = config.clickhouse.as_ref().map(Client::new).transpose()?;
         let mut agent = Self {
+            server: listen(config.listen, &metrics, &health)?,
             config,
             tell,
             metrics,
-            server,
+            folder,
+            problem: None,
+            health,
             watch: None,
             spool: None,
-            batch,
-            harvested: now,
-            shipped: now,
+            batch: Batch::default(),
+            harvested: Instant::now(),
+            shipped: Instant::now(),
             is_dropping: false,
         };
         agent.open_spool(client)?;
@@ -147,12 +157,12 @@ impl<T: Fn(String)> Agent<T> {
     }
 
     /// The password is read again too. The probes stay unless the settings have changed.
-    async fn reload(&mut self, path: &Path) -> Result<(), AgentError> {
+    fn reload(&mut self, path: &Path) -> Result<(), AgentError> {
         let config =
             Some(Config::read(path)?).filter(|it| it.data_dir == self.config.data_dir).ok_or(AgentError::Moved)?;
         let client = config.clickhouse.as_ref().map(Client::new).transpose()?;
         if config.listen != self.config.listen {
-            self.server = listen(config.listen, &self.metrics).await?;
+            self.server = listen(config.listen, &self.metrics, &self.health)?;
         }
         if config != self.config {
             self.detach();
@@ -164,7 +174,7 @@ impl<T: Fn(String)> Agent<T> {
     }
 
     fn detach(&mut self) {
-        let harvests = self.watch.take().map(Watch::stop).unwrap_or_default();
+        let harvests = self.watch.take().map(|watch| watch.stop(&self.tell)).unwrap_or_default();
         self.store(&harvests, true);
         [&self.metrics.processes, &self.metrics.overhead].iter().for_each(|gauge| gauge.set(0.0));
     }
@@ -184,15 +194,32 @@ impl<T: Fn(String)> Agent<T> {
         let wait = self.watch.as_mut().map_or(HARVEST_EVERY / 4, |watch| watch.tick(&self.tell));
         if self.harvested.elapsed() >= HARVEST_EVERY.min(self.config.ship_every) {
             self.harvested = Instant::now();
+            self.restore_folder();
             let harvests = self.watch.as_mut().map(|watch| watch.harvest(&self.metrics)).unwrap_or_default();
             self.store(&harvests, self.shipped.elapsed() >= self.config.ship_every);
             self.metrics.refresh();
         }
+        self.health.report(self.problem.clone().or_else(|| self.watch.as_ref()?.problem.clone()));
         Ok(wait)
+    }
+
+    fn restore_folder(&mut self) {
+        let restored = self.folder.restore();
+        let problem = restored.as_ref().err().map(|error| error.to_string().replace("\n  ", ". "));
+        if matches!(restored, Ok(true)) {
+            (self.tell)(format!("warning: {} was removed, and has been made again", self.config.data_dir.display()));
+        } else if let Some(problem) = problem.as_ref().filter(|_| self.problem.is_none()) {
+            (self.tell)(format!("warning: nothing is stored: {problem}"));
+        }
+        self.problem = problem;
     }
 
     fn store(&mut self, harvests: &[Harvest], is_due: bool) {
         harvests.iter().for_each(|harvest| self.metrics.count(harvest));
+        for failure in harvests.iter().filter_map(|harvest| harvest.spill_failure.as_ref()) {
+            self.metrics.spill_failures.inc();
+            (self.tell)(format!("warning: some calls were not counted: {failure}"));
+        }
         let Some(spool) = &self.spool else { return };
         spool.news.try_iter().for_each(|warning| (self.tell)(format!("warning: {warning}")));
         let has_snapshot =

@@ -77,6 +77,7 @@ impl Spool {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
         let path = self.folder.join(format!("{now:020}.{}.{}.gz", rows.table.name, rows.count));
         let write = || {
+            output::create_dir(&self.folder).ok()?;
             let mut file = Output::create(&path).ok()?;
             file.write_all(&rows.compressed().ok()?).ok()?;
             file.commit().ok().and(Waiting::at(path.clone()))

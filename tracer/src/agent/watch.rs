@@ -10,23 +10,31 @@ use super::history::{self, History};
 use super::live::Live;
 use super::metrics::Metrics;
 use super::stalls::Stalls;
-use crate::capture::{self, Backend, Loaded, Totals, clock};
+use crate::capture::{self, Backend, Loaded, Totals, clock, privilege};
 use crate::libraries::{DEFAULT_SETS, Wanted};
 use crate::probe::Hit;
 use crate::recording::{HostRecord, Record, Sink};
 use crate::session::catalog::Catalog;
-use crate::session::looks::Looks;
+use crate::session::looks::{self, Looks};
 use crate::session::{self, Session, Settings, describe};
 use crate::target::family::Family;
+use crate::target::process::ProcessError;
+use crate::target::selection::SelectionError;
 use crate::timeline::MonotonicNanos;
+use crate::units::one_line;
 
 const TICK: Duration = Duration::from_millis(200);
 /// Hot probes can spend a budget in little time.
 const TICK_IN_WINDOW: Duration = Duration::from_millis(20);
+/// While probes are on their way in.
+const TICK_WHILE_BUSY: Duration = Duration::from_millis(10);
+/// The agent waits this long at its start for the probes of the jobs that are there.
+const FIRST_PROBES: Duration = Duration::from_secs(3);
 /// A process can come to belong to a cgroup or a user after it has started.
 const REDISCOVER: Duration = Duration::from_secs(5);
+/// The history starts a new file within a second of a failure.
+const HISTORY_PATIENCE: Duration = Duration::from_secs(3);
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
-const LOOK_PATIENCE: Duration = Duration::from_secs(20);
 
 struct Both(History, Live);
 
@@ -69,6 +77,10 @@ pub struct Watch {
     stalls: Stalls,
     visit: Option<Visit>,
     discovered: Instant,
+    /// Since when the history has lost frames between each two harvests.
+    failing_since: Option<Instant>,
+    /// What makes the agent unhealthy.
+    pub problem: Option<String>,
     /// As the metrics last had them: the hits, the history's failures, and by process the probes' cost.
     counted: (Totals, u64, BTreeMap<u32, u64>, Instant),
 }
@@ -86,6 +98,15 @@ impl Watch {
             idle_wait: TICK / 2,
             empty_programs: false,
         })?;
+        // Without this capability it may still trace its own user's processes.
+        if !privilege::SYS_PTRACE.is_held() {
+            for selector in config.selectors() {
+                if let Err(SelectionError::Process(denied @ ProcessError::Denied(_))) = selector.resolve(&Family::now())
+                {
+                    return Err(denied.into());
+                }
+            }
+        }
         let Sampling { probes, period, .. } = config.sampling.clone();
         let sets = DEFAULT_SETS.into_iter().filter(|&set| set != "queue").chain(probes.clone()).collect();
         let catalog = Catalog::new(Wanted {
@@ -104,9 +125,15 @@ impl Watch {
             ..describe::host()
         };
         let history = History::new(&config.data_dir, config.history_size).map_err(AgentError::at(&config.data_dir))?;
-        let mut session =
-            Session::start(loaded, Both(history, Live::default()), host, catalog, Family::now(), settings)?;
+        let mut sink = Both(history, Live::default());
+        sink.record(&Record::Host(host));
+        let mut session = Session::start(loaded, sink, catalog, Family::now(), settings)?;
         session.rediscover();
+        // A failure concerns one process, and has its warning.
+        let began = Instant::now();
+        while !session.settle().unwrap_or(false) && began.elapsed() < FIRST_PROBES {
+            std::thread::sleep(TICK_WHILE_BUSY);
+        }
         session.go_live();
         let (now, stalls) = (Instant::now(), Stalls::default());
         Ok(Self {
@@ -115,6 +142,8 @@ impl Watch {
             stalls,
             visit: None,
             discovered: now,
+            failing_since: None,
+            problem: None,
             counted: (Totals::default(), 0, BTreeMap::new(), now),
         })
     }
@@ -130,9 +159,10 @@ impl Watch {
             self.session.rediscover();
             self.discovered = Instant::now();
         }
-        self.session.take_news().into_iter().for_each(|warning| tell(format!("warning: {warning}")));
+        self.session.take_news().into_iter().for_each(|warning| tell(format!("warning: {}", one_line(&warning))));
         if self.look() {
             let Visit { job, helpers, .. } = self.visit.take().expect("it has just ended");
+            let job = one_line(&job);
             helpers.into_iter().for_each(|process| self.session.record(Record::Forget { process }));
             // The folder that the log names must hold the looks by then, unless the disk is slow.
             let _ = self.session.with_screen(|screen| screen.sink.0.writer.flush()).recv_timeout(TICK);
@@ -145,6 +175,9 @@ impl Watch {
                 ),
             });
         }
+        if self.session.is_busy() {
+            return TICK_WHILE_BUSY;
+        }
         left.min(if is_hot { TICK_IN_WINDOW } else { TICK })
     }
 
@@ -152,7 +185,7 @@ impl Watch {
     fn look(&mut self) -> bool {
         let Some(visit) = &mut self.visit else { return false };
         visit.looks.ready().into_iter().for_each(|record| self.session.record(record));
-        let is_late = visit.began.elapsed() > LOOK_PATIENCE;
+        let is_late = visit.began.elapsed() > looks::PATIENCE;
         if !visit.looks.is_idle() && !is_late {
             return false;
         } else if visit.has_asked_again || is_late {
@@ -170,6 +203,7 @@ impl Watch {
         let (harvests, failures) =
             self.session.with_screen(|screen| (screen.sink.1.harvest(clock::wall_error()), screen.sink.0.failures()));
         let probed = self.session.processes.iter().filter(|traced| !traced.attachments.is_empty());
+        metrics.processes.set(probed.clone().filter(|traced| traced.is_probed()).count() as f64);
         let now = (
             self.session.totals(),
             failures,
@@ -180,7 +214,14 @@ impl Watch {
         metrics.events.inc_by(now.0.events - before.0.events);
         metrics.lost_events.inc_by(now.0.lost - before.0.lost);
         metrics.history_failures.inc_by(now.1 - before.1);
-        metrics.processes.set(now.2.len() as f64);
+        if now.1 > before.1 {
+            self.failing_since.get_or_insert_with(Instant::now);
+        } else {
+            self.failing_since = None;
+        }
+        let is_failing = self.failing_since.is_some_and(|since| since.elapsed() >= HISTORY_PATIENCE);
+        self.problem =
+            is_failing.then(|| format!("the history cannot be written in {}", self.config.data_dir.display()));
         let most = now.2.iter().map(|(id, cost)| cost - before.2.get(id).unwrap_or(&0)).max().unwrap_or(0);
         metrics.overhead.set(most as f64 / (now.3 - before.3).as_nanos().max(1) as f64);
         if let Some(job) = self.visit.is_none().then(|| self.stalls.next(&harvests, self.config.stall_after)).flatten()
@@ -200,9 +241,12 @@ impl Watch {
     }
 
     /// Takes out every probe, and returns the last harvest.
-    pub fn stop(mut self) -> Vec<Harvest> {
+    pub fn stop(mut self, tell: &impl Fn(String)) -> Vec<Harvest> {
         self.session.stop();
-        let (Both(history, mut live), ..) = self.session.finish();
+        let (Both(history, mut live), _, mut closing) = self.session.finish();
+        for warning in closing.wait() {
+            tell(format!("warning: {}", one_line(&warning)));
+        }
         // The segments report no failure; they count it.
         let _ = history.writer.finish();
         live.harvest(clock::wall_error())

@@ -28,6 +28,8 @@ pub fn of(meta: &Metadata, facts: &Facts) -> Vec<String> {
     let causes = [
         (GapCause::Lost, "events were lost"),
         (GapCause::Paused, "the probes were paused"),
+        (GapCause::Debugger, "a debugger kept the probes out"),
+        (GapCause::Blocked, "a stuck process or file system kept the probes out"),
         (GapCause::Damaged, "the recording is damaged"),
     ];
     for (cause, what) in causes {

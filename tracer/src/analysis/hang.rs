@@ -43,6 +43,10 @@ pub fn find(meta: &Metadata, facts: &Facts, situation: &Situation, caveats: &mut
             players.iter().find(|&&id| situation.of(id).posture == Posture::Waiting).map(|&id| meta[id].parent);
         players.retain(|&id| Some(meta[id].parent) == waiting);
     }
+    // A rank whose memory is stuck cannot be asked for its number, and is known by its siblings.
+    let parents: Vec<_> = players.iter().map(|&id| meta[id].parent).collect();
+    let is_peer = |id: ProcessId| parents.is_empty() || parents.contains(&meta[id].parent);
+    players.extend(meta.process_ids().filter(|&id| situation.is_stuck_in_kernel(id) && is_peer(id)));
     let case = Case { meta, facts, situation, players };
     let splits = case.splits();
     let mut waiting: Processes = splits.iter().flat_map(|split| &split.ahead).copied().collect();
@@ -61,15 +65,18 @@ pub fn find(meta: &Metadata, facts: &Facts, situation: &Situation, caveats: &mut
         .chain(roots.iter().filter(|_| waiting.is_empty()))
         .filter_map(|&id| situation.of(id).stalled)
         .min()?;
-    let is_teardown = !roots.is_empty()
-        && roots.iter().all(|&id| situation.of(id).posture == Posture::Teardown && case.is_stalled(id));
+    let is_stuck_alone = !roots.is_empty() && roots.iter().all(|&id| case.needs_no_peer(id) && case.is_stalled(id));
     let has_peers = case.players.len() > 1 || case.players.iter().any(|&id| meta[id].world_size > Some(1));
-    if !is_teardown && (waiting.is_empty() || !has_peers) {
+    if !is_stuck_alone && (waiting.is_empty() || !has_peers) {
         return None;
     }
     let is_busy = |id: &ProcessId| {
+        let stance = situation.of(*id);
+        // A stall is short also where the probes came late, and then the looks tell.
+        let is_still = stance.moved == Some(false) && facts.of(*id).last.is_none();
         meta[*id].exited.is_none()
-            && (situation.of(*id).moved == Some(true) || situation.of(*id).stalled.is_some_and(|it| it < stalled / 2))
+            && !situation.is_stuck_in_kernel(*id)
+            && (stance.moved == Some(true) || !is_still && stance.stalled.is_some_and(|it| it < stalled / 2))
     };
     let busy: Processes = if roots.is_empty() {
         case.players.difference(&waiting).copied().filter(is_busy).collect()
@@ -109,6 +116,11 @@ pub fn find(meta: &Metadata, facts: &Facts, situation: &Situation, caveats: &mut
 impl Case<'_> {
     fn is_stalled(&self, id: ProcessId) -> bool {
         self.situation.of(id).stalled >= Some(MIN_STALL_NANOS.max(TIMES_USUAL * self.facts.of(id).longest_pause))
+    }
+
+    /// Whether it is hung even if no other rank waits for it.
+    fn needs_no_peer(&self, id: ProcessId) -> bool {
+        self.situation.of(id).posture == Posture::Teardown || self.situation.is_stuck_in_kernel(id)
     }
 
     fn with(&self, postures: &[Posture]) -> Processes {
@@ -231,10 +243,10 @@ impl Case<'_> {
         let (elsewhere, teardown) = (self.with(&[Posture::Elsewhere]), self.with(&[Posture::Teardown]));
         // Those that are behind may wait for their own device, or for a rank that was not recorded.
         let behind = unblocked.iter().copied().filter(|_| self.missing() == 0).collect();
-        // When the others wait for nothing, a teardown that never ends is still a hang.
-        let candidates = [if waiting.is_empty() { teardown.clone() } else { &elsewhere | &teardown }, behind];
+        let alone: Processes = self.players.iter().copied().filter(|&id| self.needs_no_peer(id)).collect();
+        let candidates = [if waiting.is_empty() { alone.clone() } else { &elsewhere | &teardown }, behind];
         // A rank that has entered all that the others have, and gone on, holds no one up.
-        let is_level = |id: &ProcessId| !has_counts && !teardown.contains(id) && self.is_level(*id, waiting);
+        let is_level = |id: &ProcessId| !has_counts && !alone.contains(id) && self.is_level(*id, waiting);
         candidates
             .into_iter()
             .map(|set| set.into_iter().filter(|id| !is_level(id)).collect::<Processes>())
@@ -317,6 +329,14 @@ impl Case<'_> {
             Some(split) if !split.behind.is_disjoint(roots) => (
                 Kind::Hang,
                 format!("{} {} not entered {what}; {waited}.{place}", list(roots), verb(roots, "has", "have")),
+            ),
+            _ if waiting.is_empty() && roots.iter().all(|&id| self.situation.is_stuck_in_kernel(id)) => (
+                Kind::Hang,
+                format!(
+                    "{} {} been stuck in the kernel for at least {time}.{place}",
+                    list(roots),
+                    verb(roots, "has", "have")
+                ),
             ),
             _ if waiting.is_empty() => (
                 Kind::Hang,

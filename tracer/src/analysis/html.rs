@@ -15,7 +15,7 @@ const MARGIN: f64 = 120.0;
 const MAX_ROWS: usize = 128;
 
 fn escape(text: &str) -> String {
-    crate::units::printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+    crate::units::one_line(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
 fn each<T>(items: impl IntoIterator<Item = T>, show: impl FnMut(T) -> String) -> String {
@@ -46,7 +46,7 @@ pub fn page(report: &Report) -> String {
         section(title, format!("<table><tr>{}{rows}</table>", each(header, |title| format!("<th>{title}"))))
     });
     let stacks = each(report.stacks.iter().take(32), |group| {
-        let frames = escape(&group.frames.join("\n"));
+        let frames = group.frames.iter().map(|frame| escape(frame)).collect::<Vec<_>>().join("\n");
         format!(
             "<details><summary>{}: {}</summary><pre>{frames}</pre></details>",
             escape(&group.who),

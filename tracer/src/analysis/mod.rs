@@ -61,6 +61,13 @@ pub fn judge(meta: &Metadata, facts: &Facts, baseline: Option<&Facts>) -> Report
         }
         (slowdown, _) => stragglers.extend(slowdown),
     }
+    // As ranks run into a hang they fall behind one another, which is that one fault.
+    if findings.iter().any(|it| matches!(it.kind, Kind::Hang | Kind::Mismatch) && it.stalled_seconds.is_some()) {
+        for finding in stragglers.drain(..) {
+            let doubt = format!("before the hang: {}", finding.summary);
+            doubts[usize::from(finding.kind == Kind::Slowdown)].1.push(doubt);
+        }
+    }
     findings.extend(stragglers);
     findings.extend(host_bound::find(meta, facts));
     for finding in &mut findings {

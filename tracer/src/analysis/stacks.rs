@@ -89,17 +89,23 @@ impl<'a> Situation<'a> {
                     })
                 },
             );
-        helpers.next().or_else(|| self.look(process).map(describe_process))
+        let look = self.look(process)?;
+        let stuck = look.stuck.as_ref().map(|stuck| format!("; {stuck}")).unwrap_or_default();
+        Some(helpers.next().unwrap_or_else(|| describe_process(look) + &stuck))
     }
 
     /// False only if two looks show that its main thread was never woken between them.
     pub fn may_have_run(&self, process: ProcessId) -> bool {
-        let usage = |snapshot: Option<&Snapshot>| {
-            let main = snapshot?.look.threads.first()?;
-            Some([main.cpu_nanos, main.voluntary_switches, main.involuntary_switches])
-        };
-        let first = usage(self.of(process).first);
-        first.is_none() || first != usage(self.of(process).last)
+        let main = |snapshot: Option<&'a Snapshot>| snapshot?.look.threads.first();
+        main(self.of(process).first)
+            .zip(main(self.of(process).last))
+            .is_none_or(|(first, last)| last.has_run_since(first))
+    }
+
+    /// Whether the kernel holds it, and held the tracer too when that came near: as a dead file system does.
+    pub fn is_stuck_in_kernel(&self, process: ProcessId) -> bool {
+        is_held_by_kernel(self.of(process).first, self.of(process).last)
+            && self.look(process).is_some_and(|look| look.stuck.is_some())
     }
 
     /// Whether its main thread waits for a request, as a server's does.
@@ -173,21 +179,25 @@ fn stance<'a>(
     let first = looks.iter().copied().find(|look| Some(look.time) >= activity.last.max(gap) || watched.is_none());
     let first = first.filter(|first| last.is_some_and(|last| last.time.since(first.time) >= MIN_APART_NANOS));
     let pair = first.zip(last);
-    let has_called = pair.is_some_and(|(first, last)| counts(&first.look) != counts(&last.look));
+    let has_called = pair
+        .is_some_and(|(first, last)| first.look.stuck == last.look.stuck && first.look.counts() != last.look.counts());
     let moved = pair.map(|(first, last)| has_called || has_moved(&first.look, &last.look));
     let whole_since = watched.map(|watched| watched.from.max(gap.unwrap_or_default()));
     let by_probes =
         watched.zip(whole_since).map(|(watched, since)| watched.to.since(since.max(activity.last.unwrap_or_default())));
     let by_looks = pair.map(|(first, last)| if moved == Some(true) { 0 } else { last.time.since(first.time) });
     let stalled = if has_called { Some(0) } else { by_probes.or(by_looks) };
-    Stance { last, first, moved, stalled, whole_since, posture: posture(meta, facts, id, last.map(|last| &last.look)) }
+    // No peer can end a wait for the kernel, whichever call it is made in.
+    let is_held = is_held_by_kernel(first, last);
+    let posture = if is_held { Posture::Elsewhere } else { posture(meta, facts, id, last.map(|last| &last.look)) };
+    Stance { last, first, moved, stalled, whole_since, posture }
 }
 
-fn counts(look: &Look) -> (Vec<u64>, Vec<Option<u64>>) {
-    (
-        look.nccl.iter().map(|comm| comm.counts.values().sum()).collect(),
-        look.ucc.iter().map(|team| team.count).collect(),
-    )
+/// Whether a thread that works for the job has been in one wait for the kernel from one look to the other.
+fn is_held_by_kernel(first: Option<&Snapshot>, last: Option<&Snapshot>) -> bool {
+    let Some((first, last)) = first.zip(last) else { return false };
+    let mut held = last.look.callers().filter(|thread| thread.is_held_by_kernel());
+    held.any(|thread| first.look.threads.iter().any(|was| was.tid == thread.tid && !thread.has_run_since(was)))
 }
 
 fn has_moved(first: &Look, last: &Look) -> bool {
@@ -218,19 +228,7 @@ fn signature(thread: &ThreadLook) -> Vec<String> {
 
 fn posture(meta: &Metadata, facts: &Facts, id: ProcessId, look: Option<&Look>) -> Posture {
     let open = &facts.of(id).open;
-    let threads = look.iter().flat_map(|look| look.threads.iter().enumerate());
-    // The libraries' own threads are always inside them.
-    let calls: Vec<_> = threads
-        .filter_map(|(index, thread)| {
-            let call = thread.inside.as_deref()?;
-            let is_callers = index == 0
-                || thread.is_autograd()
-                || !thread.python.is_empty()
-                || call.ends_with("Synchronize")
-                || call.starts_with("MPI_");
-            is_callers.then_some(call)
-        })
-        .collect();
+    let calls: Vec<_> = look.iter().flat_map(|look| look.callers()).filter_map(|it| it.inside.as_deref()).collect();
     let is_teardown =
         |call: &&str| ["Destroy", "Abort", "Finalize", "_destroy", "shutdown"].iter().any(|word| call.contains(word));
     if meta[id].exited.is_some() || look.is_some_and(|look| matches!(look.state, RunState::Stopped | RunState::Zombie))
@@ -307,6 +305,10 @@ fn describe(thread: &ThreadLook) -> String {
         thread.syscall.as_ref().map(|call| format!("{}({})", call.name, call.target.as_deref().unwrap_or_default()));
     let doing = match (thread.state, thread.inside.clone().or(call)) {
         (RunState::Stopped, call) => format!("stopped{}", call.map(|call| format!(" in {call}")).unwrap_or_default()),
+        (_, call) if thread.is_held_by_kernel() => {
+            let channel = thread.wait_channel.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+            format!("held by the kernel{channel} in {}", call.as_deref().unwrap_or("a page fault"))
+        }
         (_, Some(call)) => format!("in {call}"),
         (_, None) => "running".into(),
     };

@@ -1,7 +1,7 @@
 //! A report for a terminal.
 
 use super::report::{Culprit, Finding, ProcessRow, Report};
-use crate::units::{show_bytes, table};
+use crate::units::{one_line, show_bytes, table};
 
 const MAX_ROWS: usize = 16;
 const MAX_CULPRITS: usize = 8;
@@ -17,13 +17,18 @@ pub fn culprit(Culprit { rank, host, pid, place }: &Culprit) -> String {
 
 fn finding(Finding { kind, summary, culprits, .. }: &Finding) -> String {
     let more = culprits.len().checked_sub(MAX_CULPRITS + 1).map(|more| format!("and {} more", more + 1));
-    let lines = culprits.iter().take(MAX_CULPRITS).map(culprit).chain(more).map(|line| format!("\n  {line}"));
-    format!("{}: {summary}{}", kind.name().to_uppercase(), lines.collect::<String>())
+    let lines =
+        culprits.iter().take(MAX_CULPRITS).map(culprit).chain(more).map(|line| format!("\n  {}", one_line(&line)));
+    format!("{}: {}{}", kind.name().to_uppercase(), one_line(summary), lines.collect::<String>())
 }
 
 fn list(title: &str, lines: &[String]) -> Option<String> {
-    (!lines.is_empty())
-        .then(|| format!("{title}\n{}", lines.iter().map(|line| format!("  - {line}")).collect::<Vec<_>>().join("\n")))
+    (!lines.is_empty()).then(|| {
+        format!(
+            "{title}\n{}",
+            lines.iter().map(|line| format!("  - {}", one_line(line))).collect::<Vec<_>>().join("\n")
+        )
+    })
 }
 
 /// The verdicts alone.
@@ -115,10 +120,10 @@ fn stacks(report: &Report) -> impl Iterator<Item = String> {
             .frames
             .iter()
             .take(MAX_FRAMES)
-            .map(|frame| format!("\n    {}", frame.chars().take(160).collect::<String>()));
+            .map(|frame| format!("\n    {}", one_line(&frame.chars().take(160).collect::<String>())));
         let more =
             if group.frames.len() > MAX_FRAMES { "\n    … --json has every frame of every thread" } else { "" };
-        format!("{}: {}{}{more}", group.who, group.place, frames.collect::<String>())
+        format!("{}: {}{}{more}", group.who, one_line(&group.place), frames.collect::<String>())
     })
 }
 

@@ -1,6 +1,7 @@
 //! What a trap costs on this machine, measured on two functions of the tracer's own.
 
 use std::arch::naked_asm;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
@@ -49,19 +50,20 @@ specimen!(emulated, "push rbp; pop rbp; ret", "b 2f; 2: ret");
 specimen!(stepped, "xor eax, eax; ret", "mov x0, #0; ret");
 
 /// The probes stay in `links` for the caller to close, since that is slow.
-pub fn measure(programs: &Programs, links: &mut Vec<OwnedFd>) -> Option<Prices> {
+pub fn measure(programs: &Programs, links: &mut Vec<OwnedFd>) -> io::Result<Prices> {
     const PLAN_NANOS: u64 = 250;
-    let regions = maps::parse(&std::fs::read("/proc/self/maps").ok()?);
-    let mut probed = |function: extern "C" fn(), on_return| {
+    let regions = maps::parse(&std::fs::read("/proc/self/maps")?);
+    let mut probed = |function: extern "C" fn(), on_return| -> io::Result<u64> {
         let address = function as usize as u64;
-        let region = regions.iter().find(|region| region.range.contains(&address))?;
+        let region = regions.iter().find(|region| region.range.contains(&address)).ok_or(io::ErrorKind::NotFound)?;
         let spot = Spot { path: Path::new("/proc/self/exe"), pid: std::process::id(), on_return };
-        programs.link(spot, &[(address - region.range.start + region.offset, 0)], true, links).ok()?;
-        Some(time(function))
+        programs.link(spot, &[(address - region.range.start + region.offset, 0)], true, links)?;
+        Ok(time(function))
     };
-    let (entry, step, both) = (probed(emulated, false)?, probed(stepped, false)?, probed(emulated, true)?);
-    let on_return = both.saturating_sub(entry);
-    Some(Prices { emulated: entry + PLAN_NANOS, stepped: step + PLAN_NANOS, on_return: on_return + PLAN_NANOS })
+    let entry = probed(emulated, false)?;
+    let step = probed(stepped, false)?;
+    let on_return = probed(emulated, true)?.saturating_sub(entry);
+    Ok(Prices { emulated: entry + PLAN_NANOS, stepped: step + PLAN_NANOS, on_return: on_return + PLAN_NANOS })
 }
 
 fn time(function: extern "C" fn()) -> u64 {

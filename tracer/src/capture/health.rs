@@ -54,12 +54,12 @@ pub fn checks() -> Vec<Check> {
         Ok(loaded) => {
             checks.push(check("eBPF", State::Ok, "the programs and a 16 MiB ring load"));
             checks.push(match loaded.try_probes() {
-                Some(it) => check(
+                Ok(it) => check(
                     "uprobes",
                     State::Ok,
                     format!("a hit costs {} ns, or {} ns where it is stepped", it.emulated, it.stepped),
                 ),
-                None => check("uprobes", State::Failed, format!("the kernel refused one. {}", privilege::advice())),
+                Err(_) => check("uprobes", State::Failed, format!("the kernel refused one. {}", privilege::advice())),
             });
             let slow = "missing, so each probe takes 0.1 s to close and `aten` is a subset; Linux 6.10 has them";
             checks.push(either("multi-uprobe links", loaded.backend() == Backend::Multi, "present", slow));

@@ -1,23 +1,26 @@
 //! Loads the programs, places probes, and drains the ring into a sink. It knows no library.
 
+mod attachment;
 mod budget;
 mod calibration;
 pub mod clock;
 mod drain;
 pub mod health;
+pub mod keeper;
 mod kernel;
+mod links;
 pub mod privilege;
 pub mod seccomp;
 pub mod sys;
 
-use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::task::Poll;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+pub use attachment::{Attachment, News};
 pub use budget::Budget;
 pub use calibration::Prices;
 use drain::Drain;
@@ -25,12 +28,16 @@ pub use drain::{Totals, Usage};
 use foldhash::HashMap;
 pub use kernel::Backend;
 use kernel::{BACKEND_VARIABLE, Plain, Programs};
-use sys::Spot;
+use links::Sites;
+pub use links::{ProbedFile, Refusal};
 use tracer_common::{Cookie, MAX_PLANS, MAX_SLOTS, Plan, Slot};
 
 use crate::probe::{Cost, Group};
 use crate::recording::{Record, Sink};
-use crate::target::process::{Process, path_of};
+use crate::target::files::Version;
+use crate::target::process::Process;
+use crate::task::Task;
+use crate::timeline::GapCause;
 
 #[derive(Debug, thiserror::Error)]
 pub enum CaptureError {
@@ -47,7 +54,7 @@ pub enum CaptureError {
 }
 
 impl CaptureError {
-    fn at(step: &'static str, cause: io::Error) -> Self {
+    pub fn at(step: &'static str, cause: io::Error) -> Self {
         if cause.kind() == io::ErrorKind::PermissionDenied {
             Self::Denied { step }
         } else {
@@ -77,49 +84,35 @@ impl Loaded {
         self.0.backend
     }
 
-    /// Probes two functions of the tracer's own. `None` if the kernel refuses.
-    pub fn try_probes(&self) -> Option<Prices> {
+    pub fn can_probe(&self) -> bool {
+        let mut trial = Vec::new();
+        let can_probe = calibration::measure(&self.0, &mut trial).is_ok();
+        Task::spawn("close", || links::close(trial));
+        can_probe
+    }
+
+    /// Probes two functions of the tracer's own.
+    pub fn try_probes(&self) -> io::Result<Prices> {
         calibration::measure(&self.0, &mut Vec::new())
     }
 }
 
-/// One group of probes in one process. Its probes are in place only between [`Capture::place`] and [`Capture::lift`].
-pub struct Attachment {
-    pub id: u32,
-    pub group: Arc<Group>,
-    pub is_on: bool,
-    file: Arc<File>,
-    pid: u32,
-    slot: u16,
-    settings: Slot,
-    links: Vec<OwnedFd>,
-    /// Has another owner for each of its links that is still closing.
-    lifting: Arc<()>,
-}
-
-impl Attachment {
-    pub fn is_placed(&self) -> bool {
-        !self.links.is_empty()
-    }
-
-    /// While its old probes are still there, new ones would double each hit.
-    pub fn is_lifting(&self) -> bool {
-        Arc::strong_count(&self.lifting) > 1
-    }
-}
-
 pub struct Capture<S> {
-    programs: Programs,
+    programs: Arc<Programs>,
     options: Options,
     drain: Arc<Mutex<Drain<S>>>,
     stopping: Arc<AtomicBool>,
     thread: JoinHandle<()>,
     plans: HashMap<Plan, u16>,
     attachments: u32,
-    /// Threads that are closing links, which takes the kernel a grace period each.
-    closing: Vec<JoinHandle<()>>,
-    /// Given up, and keeping their slots until their probes are gone.
-    released: Vec<Attachment>,
+    released: Vec<Released>,
+}
+
+/// An attachment that has been given up. It keeps its slot until its probes are gone.
+struct Released {
+    slot: u16,
+    file: Version,
+    lifting: Task<Option<String>>,
 }
 
 fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -129,16 +122,31 @@ fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
 impl<S: Sink + 'static> Capture<S> {
     pub fn start(Loaded(programs, maps, options): Loaded, sink: S) -> Result<Self, CaptureError> {
         let mut trial = Vec::new();
-        let prices = calibration::measure(&programs, &mut trial).unwrap_or(Prices::ASSUMED);
+        let prices = calibration::measure(&programs, &mut trial);
+        Task::spawn("close", || links::close(trial));
+        let prices = match prices {
+            // No probe of a job would fare better.
+            Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
+                return Err(CaptureError::at("place a probe", cause));
+            }
+            prices => prices.unwrap_or(Prices::ASSUMED),
+        };
         let drain = Arc::new(Mutex::new(Drain { maps, sink, totals: Totals::default(), prices, taps: Vec::new() }));
         let stopping = Arc::new(AtomicBool::new(false));
         let (shared, stop) = (drain.clone(), stopping.clone());
         let thread = thread::Builder::new().name("drain".into()).spawn(move || keep_draining(&shared, &stop, options));
         let thread = thread.map_err(|error| CaptureError::at("start a thread", error))?;
-        let (plans, closing, released) = Default::default();
-        let mut capture = Self { programs, options, drain, stopping, thread, plans, attachments: 0, closing, released };
-        capture.close(trial, &Arc::default());
-        Ok(capture)
+        let programs = Arc::new(programs);
+        Ok(Self {
+            programs,
+            options,
+            drain,
+            stopping,
+            thread,
+            plans: HashMap::default(),
+            attachments: 0,
+            released: Vec::new(),
+        })
     }
 
     pub fn backend(&self) -> Backend {
@@ -157,47 +165,49 @@ impl<S: Sink + 'static> Capture<S> {
         self.with_sink(|sink| sink.record(&record));
     }
 
+    /// An attachment whose probes are yet to be placed.
     pub fn prepare(
         &mut self,
-        process: &Process,
-        file: Arc<File>,
+        process: Arc<Process>,
+        file: Arc<ProbedFile>,
         group: Arc<Group>,
     ) -> Result<Attachment, CaptureError> {
-        let mut drain = lock(&self.drain);
-        for gone in self.released.extract_if(.., |attachment| !attachment.is_lifting()) {
-            drain.taps[usize::from(gone.slot)] = None;
-        }
-        let slot = drain.taps.iter().position(Option::is_none).unwrap_or(drain.taps.len());
-        if slot >= MAX_SLOTS as usize {
+        let drain = lock(&self.drain);
+        let slot = drain.taps.iter().position(Option::is_none).unwrap_or(drain.taps.len()) as u16;
+        drop(drain);
+        if u32::from(slot) >= MAX_SLOTS {
             return Err(CaptureError::TooMany(MAX_SLOTS, "groups of probes"));
         }
-        self.attachments += 1;
-        let (id, slot, namespace) = (self.attachments, slot as u16, process.namespace);
-        drain.open_tap(slot, id, group.clone(), clock::now());
-        let settings = match namespace.is_initial() {
-            true => Slot::default(),
-            false => Slot { namespace_device: namespace.device, namespace_inode: namespace.inode, armed: 0 },
+        let mut settings = Slot { pid: process.inner_pid, ..Slot::default() };
+        if !process.namespace.is_initial() {
+            settings.namespace_device = process.namespace.device;
+            settings.namespace_inode = process.namespace.inode;
+        }
+        let mut sites = Sites {
+            programs: self.programs.clone(),
+            process,
+            file,
+            at_instructions: Vec::new(),
+            at_returns: Vec::new(),
+            has_empty_programs: self.options.empty_programs,
+            proven: OnceLock::new(),
         };
-        let (links, lifting) = Default::default();
-        Ok(Attachment { id, group, is_on: false, file, pid: process.pid, slot, settings, links, lifting })
+        for (site, number) in group.sites.iter().zip(0..) {
+            let cookie = Cookie { site: number, plan: self.plan(&site.layout.plan)?, slot };
+            let sites = if site.cost == Cost::Return { &mut sites.at_returns } else { &mut sites.at_instructions };
+            sites.push((site.offset.0, cookie.pack()));
+        }
+        self.attachments += 1;
+        let mut drain = lock(&self.drain);
+        let _ = drain.maps.slots.set(slot.into(), Plain(settings), 0);
+        drain.open_tap(slot, self.attachments, group.clone(), clock::now());
+        Ok(Attachment::new(self.attachments, group, slot, settings, sites))
     }
 
-    /// Puts the probes in place. They yield nothing until [`Self::turn_on`].
-    pub fn place(&mut self, attachment: &mut Attachment) -> Result<(), CaptureError> {
-        let mut sites = [Vec::new(), Vec::new()];
-        for (site, number) in attachment.group.sites.iter().zip(0..) {
-            let cookie = Cookie { site: number, plan: self.plan(&site.layout.plan)?, slot: attachment.slot };
-            sites[usize::from(site.cost == Cost::Return)].push((site.offset.0, cookie.pack()));
-        }
-        let (path, pid) = (path_of(&*attachment.file), attachment.pid);
-        let placed = [false, true].into_iter().zip(&sites).try_for_each(|(on_return, sites)| {
-            let spot = Spot { path: &path, pid, on_return };
-            self.programs.link(spot, sites, self.options.empty_programs, &mut attachment.links)
-        });
-        placed.map_err(|error| {
-            self.lift(attachment);
-            CaptureError::at("place a probe", error)
-        })
+    /// The kernel keeps one instruction for all probes at an offset of a file, so those of its old content must go first.
+    pub fn has_stale_probes(&self, file: &ProbedFile) -> bool {
+        let version = file.candidates[0].version;
+        self.released.iter().any(|released| released.file.is_same_file(&version) && released.file != version)
     }
 
     fn plan(&mut self, plan: &Plan) -> Result<u16, CaptureError> {
@@ -218,11 +228,13 @@ impl<S: Sink + 'static> Capture<S> {
         drain.restart_tap(attachment.slot, time);
         drain.sink.record(&Record::On { attachment: attachment.id, time });
         attachment.is_on = true;
+        attachment.pause = None;
     }
 
-    /// Turns them all off at one moment, with every hit before it delivered or counted.
-    pub fn turn_off<'a>(&mut self, attachments: impl IntoIterator<Item = &'a mut Attachment>, paused: bool) {
-        let attachments: Vec<_> = attachments.into_iter().filter(|attachment| attachment.is_on).collect();
+    /// Stops them all at one moment, with every hit before it delivered or counted. With a `pause` they are meant to
+    /// come back, and the time until then is a gap with that cause.
+    pub fn turn_off<'a>(&mut self, attachments: impl IntoIterator<Item = &'a mut Attachment>, pause: Option<GapCause>) {
+        let attachments: Vec<_> = attachments.into_iter().filter(|it| it.is_on || it.pause != pause).collect();
         if attachments.is_empty() {
             return;
         }
@@ -235,32 +247,29 @@ impl<S: Sink + 'static> Capture<S> {
         thread::sleep(Duration::from_micros(500));
         for attachment in attachments {
             drain.settle(attachment.slot, time, self.options.ring_bytes as usize);
-            drain.sink.record(&Record::Off { attachment: attachment.id, time, paused });
+            let cause = pause.filter(|&cause| cause != GapCause::Paused);
+            drain.sink.record(&Record::Off { attachment: attachment.id, time, paused: pause.is_some(), cause });
             attachment.is_on = false;
+            attachment.pause = pause;
         }
     }
 
-    /// Starts to take the probes out of the process, and does not wait.
-    pub fn lift(&mut self, attachment: &mut Attachment) {
-        self.close(std::mem::take(&mut attachment.links), &attachment.lifting);
+    /// Gives up an attachment that is off. `undebugged` is when its process was last seen with no debugger.
+    pub fn release(&mut self, attachment: Attachment, undebugged: Instant) {
+        let file = attachment.file().candidates[0].version;
+        self.released.push(Released { slot: attachment.slot, file, lifting: attachment.release(undebugged) });
     }
 
-    /// Gives up an attachment that is off.
-    pub fn release(&mut self, mut attachment: Attachment) {
-        self.lift(&mut attachment);
-        self.released.push(attachment);
-    }
-
-    /// Takes the breakpoints out of the children that the process has forked: a link that closes sweeps its sites.
-    pub fn sweep_children(&mut self, attachment: &Attachment) {
-        if self.backend() == Backend::Multi && attachment.is_placed() {
-            let sites = attachment.group.sites.iter().filter(|site| site.cost != Cost::Return);
-            let sites: Vec<_> = sites.map(|site| (site.offset.0, 0)).collect();
-            let spot = Spot { path: &path_of(&*attachment.file), pid: attachment.pid, on_return: false };
-            let mut links = Vec::new();
-            let _ = self.programs.link(spot, &sites, true, &mut links);
-            self.close(links, &Arc::default());
-        }
+    /// Frees the slots of the attachments whose probes are gone, and returns what the user must be told of them.
+    pub fn reap(&mut self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        self.released.retain(|released| {
+            let Poll::Ready(warning) = released.lifting.poll() else { return true };
+            warnings.extend(warning.flatten());
+            lock(&self.drain).taps[usize::from(released.slot)] = None;
+            false
+        });
+        warnings
     }
 
     pub fn take_usage(&mut self, attachment: &Attachment) -> Usage {
@@ -272,30 +281,34 @@ impl<S: Sink + 'static> Capture<S> {
         usage
     }
 
-    /// Closes links side by side, so that they share their grace periods.
-    fn close(&mut self, links: Vec<OwnedFd>, token: &Arc<()>) {
-        self.closing.retain(|thread| !thread.is_finished());
-        // A link whose thread cannot start is closed here, as the closure drops.
-        let close = |held: (OwnedFd, Arc<()>)| thread::Builder::new().stack_size(64 << 10).spawn(|| drop(held)).ok();
-        self.closing.extend(links.into_iter().map(|link| (link, token.clone())).filter_map(close));
-    }
-
     /// Returns the sink at once, while probes may still be closing.
     pub fn finish(self) -> (S, Closing) {
         self.stopping.store(true, Relaxed);
         self.thread.thread().unpark();
         let _ = self.thread.join();
         let drain = Arc::into_inner(self.drain).expect("the only other owner has ended");
-        (drain.into_inner().unwrap_or_else(PoisonError::into_inner).sink, Closing(self.closing))
+        (drain.into_inner().unwrap_or_else(PoisonError::into_inner).sink, Closing(self.released))
     }
 }
 
-/// Probes on their way out of their processes. Dropping it waits until they are gone.
-pub struct Closing(Vec<JoinHandle<()>>);
+/// Probes on their way out of their processes. Dropping it waits too, since the tracer's exit would close them blindly.
+#[derive(Default)]
+pub struct Closing(Vec<Released>);
+
+impl Closing {
+    /// Waits until they are gone, or for ten seconds. Returns what the user must be told.
+    pub fn wait(&mut self) -> Vec<String> {
+        let deadline = Instant::now() + Duration::from_secs(10);
+        let mut warnings: Vec<_> = self.0.drain(..).filter_map(|it| it.lifting.wait_until(deadline)?).collect();
+        warnings.sort();
+        warnings.dedup();
+        warnings
+    }
+}
 
 impl Drop for Closing {
     fn drop(&mut self) {
-        self.0.drain(..).for_each(|thread| _ = thread.join());
+        self.wait();
     }
 }
 

@@ -7,14 +7,14 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use super::options::{Capture, Targets, target};
-use super::{note, print, warn};
+use super::{note, note_lines, print, warn};
 use crate::capture::Backend;
 use crate::export::{self, Moment};
 use crate::session::destination::{Destination, numbered};
 use crate::session::recorder::{self, News, Plan, Recorded, Subject};
 use crate::timeline::Timeline;
 use crate::units::{show_bytes, table};
-use crate::{analysis, input};
+use crate::{analysis, input, output};
 
 /// Past this many events, a capture that is only recorded is not read back for a verdict.
 const MAX_EVENTS_FOR_VERDICT: u64 = 5_000_000;
@@ -29,15 +29,16 @@ pub struct Args {
 }
 
 pub fn run(Args { targets, capture }: Args) -> anyhow::Result<ExitCode> {
-    let (summary, recorded) = trace(Subject::Running(targets.selector()), capture)?;
-    let Summary { text, uses_stdout } = summary?;
-    if uses_stdout {
-        note(text)
-    } else {
-        print(text)?
-    };
-    drop(recorded);
-    Ok(ExitCode::SUCCESS)
+    let (summary, mut recorded) = trace(Subject::Running(targets.selector()), capture)?;
+    let shown = summary.and_then(|Summary { text, uses_stdout }| {
+        if uses_stdout {
+            note_lines(&text);
+            return Ok(());
+        }
+        print(text)
+    });
+    recorded.closing.wait().iter().for_each(warn);
+    shown.map(|()| ExitCode::SUCCESS)
 }
 
 pub struct Summary {
@@ -173,7 +174,7 @@ impl Outputs<'_> {
             }
         }
         self.written
-            .extend(self.destination.readable().and_then(|path| Some((path.into(), path.metadata().ok()?.len()))));
+            .extend(self.destination.readable().and_then(|path| Some((path.into(), output::metadata(path)?.len()))));
         let verdict = timeline.as_ref().map(|timeline| analysis::analyze(timeline, None)).transpose()?;
         let verdict = verdict.map(|report| format!("\n\n{}", analysis::text::short(&report))).unwrap_or_default();
         Ok(self.summary(recorded, timeline.as_ref()) + &verdict)

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use crate::analysis::Report;
-use crate::units::printable;
+use crate::units::{is_unsafe_to_show, message, one_line, printable};
 
 mod agent;
 mod analyze;
@@ -56,6 +56,8 @@ enum Command {
     Manual(manual::Args),
     #[command(hide = true, name = crate::session::launch::HOLD)]
     Hold(run::Hold),
+    #[command(hide = true, name = crate::capture::keeper::KEEP)]
+    Keep(run::Keep),
     #[command(hide = true, name = crate::plugins::SERVE)]
     ServePlugin(run::ServePlugin),
     /// Reach the inside of the program, for benchmarks and tests
@@ -79,6 +81,7 @@ pub fn main() -> ExitCode {
         Command::Manual(args) => manual::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::ServePlugin(args) => run::serve_plugin(args),
+        Command::Keep(args) => Ok(run::keep(args)),
         Command::Hold(args) => Ok(run::hold(args)),
         #[cfg(feature = "lab")]
         Command::Lab(command) => lab::run(command),
@@ -91,11 +94,15 @@ pub fn main() -> ExitCode {
 
 /// Prints a line on stderr. Unlike `eprintln!`, it does not panic once the terminal is gone.
 fn note(line: impl Display) {
-    let _ = writeln!(std::io::stderr(), "{}", printable(&line.to_string()));
+    note_lines(&message(&line.to_string()));
+}
+
+fn note_lines(lines: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", printable(lines));
 }
 
 fn warn(warning: impl Display) {
-    note(format_args!("warning: {warning}"));
+    note(format_args!("warning: {}", one_line(&warning.to_string())));
 }
 
 /// Prints a result on stdout. A reader that has seen enough and left, as `head` does, is no failure.
@@ -104,7 +111,12 @@ fn print(result: impl Display) -> anyhow::Result<()> {
 }
 
 fn print_json(result: &impl serde::Serialize) -> anyhow::Result<()> {
-    print_as_is(&serde_json::to_string_pretty(result)?)
+    // JSON has escaped the line breaks within its strings, and leaves the rest that a terminal would obey.
+    let shown = |letter: char| match letter {
+        _ if letter != '\n' && is_unsafe_to_show(letter) => format!("\\u{:04x}", u32::from(letter)),
+        _ => letter.into(),
+    };
+    print_as_is(&serde_json::to_string_pretty(result)?.chars().map(shown).collect::<String>())
 }
 
 fn status(report: &Report, fail_on_finding: bool) -> ExitCode {

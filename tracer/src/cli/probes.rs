@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use serde_json::{Value, json};
@@ -13,9 +14,11 @@ use crate::libraries::Wanted;
 use crate::probe::{Cost, Edge, Group, Site, SiteDescription};
 use crate::session::catalog::{self, Catalog};
 use crate::session::preflight;
+use crate::session::survey::{Survey, Surveyor};
+use crate::target::binary::Binary;
 use crate::target::family::Family;
 use crate::target::files::open_regular;
-use crate::units::table;
+use crate::units::{one_line, table};
 
 #[derive(clap::Args)]
 #[command(group = target())]
@@ -37,19 +40,23 @@ pub fn run(Args { file, json, targets, probes }: Args) -> anyhow::Result<ExitCod
     let found: Vec<(Option<u32>, Arc<Group>)> = if let Some(path) = file {
         let groups = open_regular(&path)
             .map_err(anyhow::Error::new)
-            .and_then(|file| Ok(catalog::analyse(&file, &path, &wanted)?));
+            .and_then(|file| Ok(catalog::analyse(&Binary::open(&file)?, &path, &wanted)));
         let groups = groups.with_context(|| format!("cannot read {}", path.display()))?;
         let fix = "Name a library of NCCL, UCC, CUDA, Ascend or PyTorch, or give --function.";
         anyhow::ensure!(!groups.is_empty(), "{} has nothing to probe\n  {fix}", path.display());
         groups.into_iter().map(|group| (None, Arc::new(group))).collect()
     } else {
-        let (family, mut catalog) = (Family::now(), Catalog::new(wanted));
+        let family = Family::now();
+        let mut surveyor = Surveyor::new(Catalog::new(wanted));
         let processes = targets.selector().resolve(&family)?;
-        let surveys = preflight::survey(&mut catalog, &processes)?;
-        let warnings = preflight::check_found(&catalog, &processes, &surveys, &family)?;
-        warnings.iter().chain(surveys.iter().flat_map(|survey| &survey.unreadable)).for_each(warn);
-        let each = processes.iter().zip(surveys);
-        each.flat_map(|(process, survey)| survey.groups.into_iter().map(|group| (Some(process.pid), group))).collect()
+        let surveys = surveyor.all(&processes, || {
+            std::thread::sleep(Duration::from_millis(1));
+            anyhow::Ok(())
+        })?;
+        preflight::check_access(&surveys)?;
+        let warnings = preflight::check_found(&surveyor.catalog, &surveys, &family)?;
+        warnings.into_iter().chain(surveys.iter().flat_map(Survey::warnings)).for_each(warn);
+        surveys.iter().flat_map(|it| it.groups().map(|group| (Some(it.process.pid), group.clone()))).collect()
     };
     if json {
         print_json(&json!({"groups": found.iter().map(|(pid, group)| as_json(*pid, group)).collect::<Vec<_>>()}))?;
@@ -85,7 +92,8 @@ fn as_json(pid: Option<u32>, group: &Group) -> Value {
 
 fn as_text(pid: Option<u32>, group: &Group) -> String {
     let (description, owner) = (&group.description, pid.map(|pid| format!(" of process {pid}")).unwrap_or_default());
-    let mut lines = vec![format!("{}: {} probes in {}{owner}", description.set, group.sites.len(), description.path)];
+    let mut lines =
+        vec![format!("{}: {} probes in {}{owner}", description.set, group.sites.len(), one_line(&description.path))];
     let facts: Vec<_> = description.facts.iter().map(|(name, value)| format!("{name}={value}")).collect();
     lines.extend((!facts.is_empty()).then(|| format!("  derived: {}", facts.join(" "))));
     let rows = sites(group).map(|(description, site, place, trap)| {
@@ -94,7 +102,7 @@ fn as_text(pid: Option<u32>, group: &Group) -> String {
     lines.extend(
         (!group.sites.is_empty()).then(|| table(&["address", "place", "trap", "function"], &rows.collect::<Vec<_>>())),
     );
-    lines.extend(group.missing.iter().map(|(name, why)| format!("  missing: {name}: {why}")));
-    lines.extend(group.warnings.iter().map(|warning| format!("  warning: {warning}")));
+    lines.extend(group.missing.iter().map(|(name, why)| one_line(&format!("  missing: {name}: {why}"))));
+    lines.extend(group.warnings.iter().map(|warning| one_line(&format!("  warning: {warning}"))));
     lines.join("\n")
 }

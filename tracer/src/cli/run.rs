@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::options::Capture;
-use super::{attach, note};
+use super::{attach, note, note_lines, warn};
+use crate::capture::keeper;
 use crate::plugins;
 use crate::session::launch;
 use crate::session::recorder::Subject;
@@ -24,9 +25,10 @@ pub fn run(Args { command, capture }: Args) -> anyhow::Result<ExitCode> {
     anyhow::ensure!(capture.output.as_os_str() != "-", "stdout is the command's own\n  Name a file with -o.");
     let (summary, mut recorded) = attach::trace(Subject::Command(command), capture)?;
     match &summary {
-        Ok(summary) => note(&summary.text),
+        Ok(summary) => note_lines(&summary.text),
         Err(error) => note(format_args!("error: {error:#}")),
     }
+    recorded.closing.wait().iter().for_each(warn);
     let status = recorded.command_status()?.unwrap_or(0);
     Ok(if status == 0 && summary.is_err() { ExitCode::FAILURE } else { status.into() })
 }
@@ -45,6 +47,18 @@ pub fn hold(Hold { gate, command }: Hold) -> ExitCode {
         note(format_args!("error: cannot run {}: {error}", command[0].display()));
     }
     ExitCode::from(126)
+}
+
+#[derive(clap::Args)]
+pub struct Keep {
+    pid: u32,
+    started: u64,
+    inode_number: u64,
+}
+
+pub fn keep(Keep { pid, started, inode_number }: Keep) -> ExitCode {
+    keeper::keep(pid, started, inode_number);
+    ExitCode::SUCCESS
 }
 
 #[derive(clap::Args)]

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use super::options::{Targets, start_time, target};
-use super::{note, print, print_json};
+use super::{note, print, print_json, warn};
 use crate::session::destination::Destination;
 use crate::session::still;
 use crate::{analysis, input, units};
@@ -25,7 +25,7 @@ pub struct Args {
     /// Wait until an RFC 3339 time, a Unix time, or for a while (+5s), so that many hosts look together
     #[arg(long, value_name = "TIME", value_parser = start_time)]
     start_at: Option<SystemTime>,
-    /// Only read: place no probes to see whether calls are made between the looks
+    /// Only read: place no probes, even where the looks cannot tell a wait that is stuck from many short ones
     #[arg(long)]
     no_probes: bool,
     /// Exit with 3 if there is a finding
@@ -42,15 +42,23 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         destination.trace.is_none(),
         "a snapshot is kept as a recording\n  End its name in .trec, or pass --json."
     );
-    let closing = still::take(args.targets.selector(), args.start_at, args.interval, !args.no_probes, &destination)?;
+    let mut closing =
+        still::take(args.targets.selector(), args.start_at, args.interval, !args.no_probes, &destination)?;
+    let status = report(&destination, args.json, args.output.is_some(), args.fail_on_finding);
+    closing.wait().iter().for_each(warn);
+    status
+}
+
+fn report(destination: &Destination, json: bool, is_kept: bool, fail_on_finding: bool) -> anyhow::Result<ExitCode> {
     let Some(path) = destination.readable() else { return Ok(ExitCode::SUCCESS) };
     let report = analysis::analyze(&input::load(&[path.into()], &input::Options::default())?, None)?;
-    if args.json {
+    if json {
         print_json(&report)?
     } else {
         print(analysis::text::snapshot(&report))?
     };
-    args.output.iter().for_each(|_| note(format_args!("Wrote {}", path.display())));
-    drop(closing);
-    Ok(super::status(&report, args.fail_on_finding))
+    if is_kept {
+        note(format_args!("Wrote {}", path.display()));
+    }
+    Ok(super::status(&report, fail_on_finding))
 }

@@ -19,6 +19,8 @@ pub fn as_items(meta: &mut Metadata) -> Vec<Item> {
             GapCause::LibraryLoaded => "gap: library not yet probed",
             GapCause::ProcessStarted => "gap: process not yet probed",
             GapCause::Paused => "gap: probes paused",
+            GapCause::Debugger => "gap: debugger attached",
+            GapCause::Blocked => "gap: probes could not be placed",
             GapCause::Damaged => "gap: recording damaged",
             GapCause::Unknown => "gap",
         });

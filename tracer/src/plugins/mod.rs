@@ -16,8 +16,8 @@ pub use child::serve;
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
-use crate::output::sudo_user;
 use crate::recording::{PluginTrace, Record};
+use crate::user::User;
 
 /// The hidden command that a plugin's process runs.
 pub const SERVE: &str = "serve-plugin";
@@ -119,7 +119,8 @@ impl Plugin {
         let mut command = Command::new("/proc/self/exe");
         command.arg(SERVE).arg(std::path::absolute(path)?);
         if !as_root && rustix::process::geteuid().is_root() {
-            let (uid, gid) = sudo_user().filter(|&(uid, _)| uid != 0).unwrap_or((NOBODY, NOBODY));
+            let (uid, gid) =
+                User::sudo().filter(|user| user.uid != 0).map_or((NOBODY, NOBODY), |user| (user.uid, user.gid));
             command.arg(format!("--user={uid}:{gid}"));
         }
         // In a group of its own, Ctrl-C does not end it before it has handed over its events.

@@ -51,6 +51,9 @@ pub enum Record {
         time: MonotonicNanos,
         /// It is meant to come back on, so the time until then is a gap.
         paused: bool,
+        /// Of that gap, if it is not the budget or the schedule.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        cause: Option<GapCause>,
     },
     Loss {
         attachment: u32,

@@ -25,7 +25,7 @@ struct Attachment {
     process: u32,
     set: String,
     on_since: Option<UnixNanos>,
-    paused_since: Option<UnixNanos>,
+    paused_since: Option<(UnixNanos, GapCause)>,
     /// An index of the timeline's gaps.
     last_loss: Option<usize>,
 }
@@ -84,7 +84,7 @@ impl CaptureReplay {
     /// Says whether the capture ended in good order.
     pub fn finish(&mut self, world: &mut World) -> bool {
         let ids: Vec<_> = self.attachments.keys().copied().collect();
-        ids.into_iter().for_each(|id| self.turn_off(id, self.latest, false, world));
+        ids.into_iter().for_each(|id| self.turn_off(id, self.latest, None, world));
         (self.processes, self.probes, self.attachments) = Default::default();
         self.has_ended || self.is_rolling
     }
@@ -194,9 +194,9 @@ impl CaptureReplay {
                 self.end_pause(attachment, time, world);
                 self.attachments.get_mut(&attachment)?.on_since.get_or_insert(time);
             }
-            &Record::Off { attachment, time, paused } => {
+            &Record::Off { attachment, time, paused, cause } => {
                 let time = self.unix(time, world)?;
-                self.turn_off(attachment, time, paused, world);
+                self.turn_off(attachment, time, paused.then(|| cause.unwrap_or(GapCause::Paused)), world);
             }
             &Record::Loss { attachment, from, to, count } => {
                 let (from, to) = (self.unix(from, world)?, self.unix(to, world)?);
@@ -274,11 +274,11 @@ impl CaptureReplay {
         }
     }
 
-    fn turn_off(&mut self, id: u32, to: UnixNanos, paused: bool, world: &mut World) {
-        self.cut(id, to, if paused { Ending::Unseen } else { Ending::Unfinished }, world);
+    fn turn_off(&mut self, id: u32, to: UnixNanos, pause: Option<GapCause>, world: &mut World) {
+        self.cut(id, to, if pause.is_some() { Ending::Unseen } else { Ending::Unfinished }, world);
         self.end_pause(id, to, world);
         let Some(attachment) = self.attachments.get_mut(&id) else { return };
-        attachment.paused_since = paused.then_some(to);
+        attachment.paused_since = pause.map(|cause| (to, cause));
         if let Some((from, calls)) = attachment.on_since.take().zip(self.processes.get(&attachment.process)) {
             let meta = &mut world.output.builder.meta;
             meta[calls.process].observed.push(Observed { set: attachment.set.clone(), from, to });
@@ -288,9 +288,11 @@ impl CaptureReplay {
 
     fn end_pause(&mut self, id: u32, to: UnixNanos, world: &mut World) {
         let Some(attachment) = self.attachments.get_mut(&id) else { return };
-        if let Some((from, calls)) = attachment.paused_since.take().zip(self.processes.get(&attachment.process)) {
+        if let Some(((from, cause), calls)) =
+            attachment.paused_since.take().zip(self.processes.get(&attachment.process))
+        {
             let (process, set) = (Some(calls.process), Some(attachment.set.clone()));
-            world.output.builder.meta.gaps.push(Gap { process, set, from, to, cause: GapCause::Paused, lost: 0 });
+            world.output.builder.meta.gaps.push(Gap { process, set, from, to, cause, lost: 0 });
         }
     }
 

@@ -17,7 +17,7 @@ pub enum Choice {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("there is no process of job `{job}`\n  {}", if known.is_empty() { "No process has a job's name.".into() } else { format!("These jobs are there: {}.", known.join(", ")) })]
+#[error("there is no process of job `{job}`\n  {}", if known.is_empty() { "No process has a job's name.".into() } else { format!("These jobs are there: {}.", crate::units::one_line(&known.join(", "))) })]
 pub struct NoSuchJob {
     pub job: String,
     pub known: Vec<String>,

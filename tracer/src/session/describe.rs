@@ -1,13 +1,14 @@
 //! The records that say where and what was traced.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use crate::capture::clock;
 use crate::recording::{HostRecord, ProcessRecord, Record};
-use crate::target::labels;
 use crate::target::process::{Namespace, Process};
+use crate::target::symbolize::Symbolizer;
+use crate::target::{deadline, labels};
 
 /// In a pod, the kernel's name is the pod's and not the node's, so `TRACER_HOST` can give another.
 pub fn host_name() -> String {
@@ -26,18 +27,22 @@ pub fn host() -> HostRecord {
     }
 }
 
-/// `None` if it has gone.
-pub fn process(id: u32, process: &Process) -> Option<ProcessRecord> {
+/// `None` if it has gone. It waits for the process, up to a deadline, and one that is stuck gets no variables.
+pub fn process(id: u32, process: &Arc<Process>) -> Option<ProcessRecord> {
     let stat = process.stat("stat").filter(|stat| stat.state != 'Z')?;
-    let mut environment = process.environment(labels::is_consulted);
+    let read = deadline::environment(process, labels::is_consulted);
+    let is_read = read.is_ok();
+    let mut environment = read.unwrap_or_default();
     let labels = labels::labels(&environment, &process.text("cgroup").unwrap_or_default());
     environment.retain(|variable, _| labels::is_recorded(variable));
-    let program = |process: &Process| fs::metadata(process.path("exe")).ok().map(|file| (file.dev(), file.ino()));
-    let is_copy = process.is_fork()
-        || Process::open(stat.ppid as u32).is_ok_and(|parent| {
-            program(&parent) == program(process) && parent.environment(labels::is_recorded) == environment
-        });
-    let &Process { pid, inner_pid, started, .. } = process;
+    // The link's text is had without asking the program's file system.
+    let program = |process: &Process| fs::read_link(process.path("exe")).ok();
+    let is_like = |parent: Process| {
+        program(&parent) == program(process)
+            && deadline::environment(&Arc::new(parent), labels::is_recorded).is_ok_and(|theirs| theirs == environment)
+    };
+    let is_copy = process.is_fork() || is_read && Process::open(stat.ppid as u32).is_ok_and(is_like);
+    let &Process { pid, inner_pid, started, .. } = &**process;
     Some(ProcessRecord {
         id,
         pid,
@@ -63,6 +68,22 @@ pub fn thread(id: u32, process: &Process, tid: u32, root_tid: u32) -> Record {
     };
     let name = outer_tid.and_then(|outer| process.text(format!("task/{outer}/comm")));
     Record::Thread { process: id, tid, outer_tid, name: name.map(|name| name.trim_end().into()) }
+}
+
+/// The names of these addresses, each given with its process's number. It waits for the processes, up to a deadline.
+pub fn symbols(symbolizer: &Symbolizer, processes: &[(u32, Arc<Process>)], addresses: &[(u32, u64)]) -> Vec<Record> {
+    let mut records = Vec::new();
+    for (id, process) in processes {
+        let own: Vec<_> = addresses.iter().filter(|(owner, _)| owner == id).map(|&(_, address)| address).collect();
+        if own.is_empty() {
+            continue;
+        }
+        let mut names = symbolizer.names(process, &own);
+        for address in own {
+            records.push(Record::Symbol { process: *id, address, name: names.remove(&address).unwrap_or_default() });
+        }
+    }
+    records
 }
 
 /// How long the main thread has waited for a CPU, and its cgroup for its quota.

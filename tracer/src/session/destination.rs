@@ -36,13 +36,14 @@ impl Destination {
                 Ok(Self { recording: None, trace: None })
             };
         }
+        let kind = output::metadata(path).map(|found| found.file_type());
         let (recording, trace) = match Format::from_path(path) {
-            _ if path.as_os_str().as_encoded_bytes().ends_with(b"/") || path.is_dir() => {
+            _ if path.as_os_str().as_encoded_bytes().ends_with(b"/") || kind.is_some_and(|it| it.is_dir()) => {
                 output::create_dir(path)?;
                 (path.join(unique_name()), None)
             }
             Some(_) => (split(path).0.with_added_extension("trec"), Some(path.to_owned())),
-            None if path.extension().is_some_and(|it| it == "trec") || path.exists() && !path.is_file() => {
+            None if path.extension().is_some_and(|it| it == "trec") || kind.is_some_and(|it| !it.is_file()) => {
                 (path.to_owned(), None)
             }
             None => return Err(DestinationError::UnknownFormat(path.to_owned())),
@@ -61,7 +62,7 @@ impl Destination {
 
     /// Where the recording can be read back from.
     pub fn readable(&self) -> Option<&Path> {
-        self.recording.as_deref().filter(|path| path.is_file())
+        self.recording.as_deref().filter(|path| output::metadata(path).is_some_and(|found| found.is_file()))
     }
 }
 

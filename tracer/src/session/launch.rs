@@ -1,6 +1,6 @@
 //! Starts a command, and holds it just before its program runs so that the probes can go in first.
 
-use std::ffi::{CStr, OsStr, OsString};
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, PipeWriter, Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
@@ -12,8 +12,8 @@ use std::process::{Child, Command, Stdio};
 
 use rustix::io::{FdFlags, fcntl_setfd};
 
-use crate::output::sudo_user;
 use crate::target::files::open_regular;
+use crate::user::command_as_sudo_user;
 
 /// The hidden command that a held process runs.
 pub const HOLD: &str = "hold";
@@ -53,7 +53,8 @@ impl Held {
     /// The program and the libraries that it is linked to.
     pub fn files(&self) -> Vec<PathBuf> {
         let program = interpreter(&self.program).unwrap_or_else(|| self.program.clone());
-        let listing = as_user(Command::new("ldd").arg(&program)).stdin(Stdio::null()).stderr(Stdio::null()).output();
+        let listing =
+            command_as_sudo_user(Command::new("ldd").arg(&program)).stdin(Stdio::null()).stderr(Stdio::null()).output();
         let listing = listing.map(|output| output.stdout).unwrap_or_default();
         let libraries = listing.split(|&byte| byte == b'\n').filter_map(|line| {
             let start = memchr::memmem::find(line, b" => ").map_or(0, |arrow| arrow + 4);
@@ -68,35 +69,7 @@ impl Held {
 pub fn hold(gate: RawFd, command: &[OsString]) -> io::Error {
     // SAFETY: `Held::spawn` left this descriptor open for this process, and nothing else here owns it.
     let released = unsafe { File::from_raw_fd(gate) }.read_exact(&mut [0]);
-    released.err().unwrap_or_else(|| as_user(Command::new(&command[0]).args(&command[1..])).exec())
-}
-
-/// Makes a command run as the user who ran sudo, if one did.
-pub fn as_user(command: &mut Command) -> &mut Command {
-    sudo_user().into_iter().fold(command, |command, (uid, gid)| run_as(command, uid, gid))
-}
-
-pub fn run_as(command: &mut Command, uid: u32, gid: u32) -> &mut Command {
-    const MAX_GROUPS: usize = 1024;
-    let (mut groups, mut count) = (vec![gid; MAX_GROUPS], 1);
-    // SAFETY: the entry is copied before any other call could replace it, and `groups` has the room that is claimed.
-    unsafe {
-        if let Some(user) = libc::getpwuid(uid).as_ref() {
-            let text = |text| OsStr::from_bytes(CStr::from_ptr(text).to_bytes());
-            command.envs([("USER", text(user.pw_name)), ("LOGNAME", text(user.pw_name)), ("HOME", text(user.pw_dir))]);
-            count = MAX_GROUPS as i32;
-            libc::getgrouplist(user.pw_name, gid, groups.as_mut_ptr(), &mut count);
-        }
-    }
-    groups.truncate(count.max(1) as usize);
-    // SAFETY: the closure makes three system calls, on data that is ready.
-    unsafe {
-        command.pre_exec(move || {
-            let failed =
-                libc::setgroups(groups.len(), groups.as_ptr()) != 0 || libc::setgid(gid) != 0 || libc::setuid(uid) != 0;
-            if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
-        })
-    }
+    released.err().unwrap_or_else(|| command_as_sudo_user(Command::new(&command[0]).args(&command[1..])).exec())
 }
 
 fn find_program(name: &OsStr) -> Option<PathBuf> {

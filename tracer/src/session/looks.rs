@@ -1,77 +1,139 @@
 //! Snapshots of a session's processes and of their descendants, since the cause of a hang is often a helper.
 
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use super::describe;
 use crate::recording::Record;
-use crate::snapshot::{Files, Observer};
+use crate::snapshot::{self, Observer};
 use crate::target::family::Family;
 use crate::target::process::Process;
+use crate::target::symbolize::Symbolizer;
 
 /// A rank has a few dozen helpers at most.
 const MAX_PROCESSES: usize = 1024;
+/// A process that is stuck is given up long before this. It is for a host that is too busy.
+pub const PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
 pub struct Looks {
-    files: Files,
-    /// Each with its number in the recording.
-    observers: Vec<(u32, Observer)>,
+    symbolizer: Symbolizer,
+    lookers: Vec<Looker>,
+}
+
+/// Looks at one process, on a thread of its own.
+struct Looker {
+    /// The process's number in the recording.
+    id: u32,
+    process: Arc<Process>,
+    requests: mpsc::Sender<()>,
+    records: mpsc::Receiver<Record>,
+    /// Looks that have been asked for and not taken.
+    owed: usize,
 }
 
 impl Looks {
-    pub fn with_files(files: Files) -> Self {
-        Self { files, observers: Vec::new() }
+    pub fn with(symbolizer: Symbolizer) -> Self {
+        Self { symbolizer, lookers: Vec::new() }
     }
 
-    /// Starts a look at each of these and their descendants. Returns the records for the descendants that are new,
-    /// which get their numbers from `new_id`.
-    pub fn ask(&mut self, known: &[(u32, Arc<Process>)], mut new_id: impl FnMut() -> u32) -> Vec<Record> {
-        let roots: Vec<_> = known.iter().map(|(_, process)| process.pid).collect();
-        let is_new = |observers: &[(u32, Observer)], pid| {
-            observers.iter().all(|(_, it)| it.process.pid != pid || it.process.has_exited())
-        };
-        let mut records = Vec::new();
+    /// Starts a look at each of these, which are on record, and at their descendants. Those that are new get their
+    /// numbers from `new_id`, and their records come before their looks.
+    pub fn ask(&mut self, known: &[(u32, Arc<Process>)], new_id: impl FnMut() -> u32) {
         for (id, process) in known {
-            if is_new(&self.observers, process.pid) {
-                self.observers.push((*id, Observer::new(process.clone(), &self.files)));
+            if self.is_new(process.pid) {
+                self.lookers.push(Looker::start(*id, process.clone(), true, &self.symbolizer));
             }
         }
-        for pid in Family::now().descendants(&roots).into_iter().take(MAX_PROCESSES) {
-            if let Some(process) = is_new(&self.observers, pid).then(|| Process::open(pid).ok()).flatten() {
-                let id = new_id();
-                records.extend(describe::process(id, &process).map(Record::Process));
-                self.observers.push((id, Observer::new(Arc::new(process), &self.files)));
-            }
-        }
-        self.observers.iter_mut().filter(|(_, it)| !it.process.has_exited()).for_each(|(_, observer)| observer.ask());
-        records
+        let roots: Vec<_> = known.iter().map(|(_, process)| process.pid).collect();
+        self.add(Family::now().descendants(&roots), new_id);
+        self.ask_again();
     }
 
-    /// The looks that are done, without waiting.
+    /// Takes in processes that are not on record yet.
+    pub fn add(&mut self, pids: Vec<u32>, mut new_id: impl FnMut() -> u32) {
+        for pid in pids.into_iter().take(MAX_PROCESSES) {
+            if self.is_new(pid)
+                && let Ok(process) = Process::open(pid)
+            {
+                self.lookers.push(Looker::start(new_id(), Arc::new(process), false, &self.symbolizer));
+            }
+        }
+    }
+
+    /// Starts a look at each process that it has.
+    pub fn ask_again(&mut self) {
+        for looker in self.lookers.iter_mut().filter(|it| !it.process.has_exited()) {
+            looker.owed += 1;
+            let _ = looker.requests.send(());
+        }
+    }
+
+    pub fn process(&self, id: u32) -> Option<&Arc<Process>> {
+        self.lookers.iter().find(|looker| looker.id == id).map(|looker| &looker.process)
+    }
+
+    fn is_new(&self, pid: u32) -> bool {
+        self.lookers.iter().all(|looker| looker.process.pid != pid || looker.process.has_exited())
+    }
+
+    /// The records that are done, without waiting.
     pub fn ready(&mut self) -> Vec<Record> {
         let now = Instant::now();
-        self.collect(|observer| observer.take(now))
+        self.lookers.iter_mut().flat_map(|looker| looker.take(now)).collect()
     }
 
     pub fn wait(&mut self) -> Vec<Record> {
-        let since = Instant::now();
-        self.collect(|observer| observer.finish(since))
+        let deadline = Instant::now() + PATIENCE;
+        let mut records: Vec<_> = self.lookers.iter_mut().flat_map(|looker| looker.take(deadline)).collect();
+        records.extend(self.give_up());
+        records
     }
 
     pub fn is_idle(&self) -> bool {
-        self.observers.iter().all(|(_, observer)| observer.is_idle())
+        self.lookers.iter().all(|looker| looker.owed == 0)
     }
 
-    /// In place of each look that is still owed, one that says so.
+    /// In place of each look that is still owed, what the kernel tells at once.
     pub fn give_up(&mut self) -> Vec<Record> {
-        self.collect(|observer| observer.give_up().into_iter().collect())
+        let mut records = Vec::new();
+        for looker in self.lookers.iter_mut().filter(|looker| looker.owed > 0) {
+            looker.owed = 0;
+            let mut look = snapshot::glance(&looker.process);
+            look.notes.push("its stacks could not be read in time".into());
+            records.push(Record::Look { process: looker.id, look: Box::new(look) });
+        }
+        records
+    }
+}
+
+impl Looker {
+    fn start(id: u32, process: Arc<Process>, is_on_record: bool, symbolizer: &Symbolizer) -> Self {
+        let (requests, inbox) = mpsc::channel();
+        let (outbox, records) = mpsc::channel();
+        let mut observer = Observer::new(process.clone(), symbolizer.clone());
+        let own = process.clone();
+        // Without the thread there is no look, which is reported like a host that is too busy.
+        let _ = std::thread::Builder::new().name("look".into()).spawn(move || {
+            // Nobody listens once the looks have been given up, and then no more are asked for.
+            if !is_on_record && let Some(record) = describe::process(id, &own) {
+                let _ = outbox.send(Record::Process(record));
+            }
+            for () in inbox {
+                let _ = outbox.send(Record::Look { process: id, look: Box::new(observer.look()) });
+            }
+        });
+        Self { id, process, requests, records, owed: 0 }
     }
 
-    fn collect(&mut self, take: impl Fn(&mut Observer) -> Vec<crate::timeline::snapshot::Look>) -> Vec<Record> {
-        let looks = self.observers.iter_mut().flat_map(|(id, observer)| {
-            take(observer).into_iter().map(|look| Record::Look { process: *id, look: Box::new(look) })
-        });
-        looks.collect()
+    fn take(&mut self, deadline: Instant) -> Vec<Record> {
+        let mut records = Vec::new();
+        while self.owed > 0
+            && let Ok(record) = self.records.recv_timeout(deadline.saturating_duration_since(Instant::now()))
+        {
+            self.owed -= usize::from(matches!(record, Record::Look { .. }));
+            records.push(record);
+        }
+        records
     }
 }

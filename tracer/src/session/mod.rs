@@ -1,4 +1,6 @@
 //! Keeps probes on a changing set of processes. `attach`, `run` and the agent all drive one.
+//!
+//! No method waits for a target: surveys, looks, and the placing and lifting of probes have threads of their own.
 
 pub mod catalog;
 pub mod describe;
@@ -10,27 +12,35 @@ pub mod preflight;
 pub mod recorder;
 mod screen;
 pub mod still;
+mod stops;
+pub mod survey;
 mod traced;
 
-use std::fs::File;
-use std::path::Path;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use catalog::Catalog;
+use foldhash::HashMap;
 use looks::Looks;
 use placer::{Lateness, Placer};
 use screen::Screen;
 pub use screen::Window;
+use survey::{Library, Request, Survey, Surveyor};
 pub use traced::Traced;
 
-use crate::capture::{Attachment, Capture, CaptureError, Closing, Loaded, Totals, clock};
+use crate::capture::{Attachment, Backend, Capture, CaptureError, Closing, Loaded, Totals, clock};
 use crate::libraries::cuda;
-use crate::recording::{HostRecord, Record, Sink};
-use crate::snapshot::{Files, WaitSampler};
+use crate::recording::{ProcessRecord, Record, Sink};
+use crate::snapshot::WaitSampler;
 use crate::target::family::Family;
-use crate::target::process::Process;
+use crate::target::maps::MappedFile;
+use crate::target::process::{Process, Status};
+use crate::target::rewrites;
 use crate::target::selection::Selector;
 use crate::target::symbolize::Symbolizer;
+use crate::task::Task;
 use crate::timeline::{GapCause, MonotonicNanos};
 
 /// The share of a thread's time that the hot sets get when no budget is given.
@@ -42,6 +52,8 @@ const SECOND: u64 = 1_000_000_000;
 const RESCAN_NANOS: u64 = 10 * SECOND;
 /// A sampler stops at once, unless a stuck process holds it up.
 const SAMPLER_PATIENCE: Duration = Duration::from_millis(200);
+/// For the last names of kernels.
+const NAMES_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default)]
 pub struct Settings {
@@ -97,9 +109,12 @@ pub struct Session<S> {
     pub processes: Vec<Traced>,
     /// Of the processes that have gone.
     pub seen: Vec<Seen>,
-    symbolizer: Symbolizer,
+    surveyor: Surveyor,
+    /// By pid, the gap that will open the probes which a survey finds.
+    lateness: HashMap<u32, (MonotonicNanos, GapCause)>,
     /// What the samplers have opened, which looks can use too.
-    pub files: Files,
+    pub symbolizer: Symbolizer,
+    naming: Option<Task<Vec<Record>>>,
     ids: u32,
     began: MonotonicNanos,
     polled: MonotonicNanos,
@@ -109,25 +124,25 @@ pub struct Session<S> {
 }
 
 impl<S: Sink + 'static> Session<S> {
+    /// The sink must have the host's record already.
     pub fn start(
         loaded: Loaded,
         sink: S,
-        host: HostRecord,
-        catalog: Catalog,
+        catalog: Arc<Catalog>,
         family: Family,
         settings: Settings,
     ) -> Result<Self, CaptureError> {
         let capture = Capture::start(loaded, Screen::new(sink, settings.window))?;
-        capture.record(Record::Host(host));
-        let (now, (processes, seen, symbolizer)) = (clock::now(), Default::default());
-        let placer = Placer::new(capture, catalog, settings);
+        let now = clock::now();
         Ok(Self {
-            placer,
+            placer: Placer::new(capture, settings),
             family,
-            processes,
-            seen,
-            symbolizer,
-            files: Files::default(),
+            processes: Vec::new(),
+            seen: Vec::new(),
+            surveyor: Surveyor::new(catalog),
+            lateness: HashMap::default(),
+            symbolizer: Symbolizer::default(),
+            naming: None,
             ids: 0,
             began: now,
             polled: now,
@@ -136,34 +151,81 @@ impl<S: Sink + 'static> Session<S> {
         })
     }
 
-    pub fn add(&mut self, process: Process) -> Result<(), CaptureError> {
-        self.admit(process, |placer, traced| placer.scan(traced, None))
+    /// Adds a process, or takes in what has changed in one that is there.
+    pub fn add(&mut self, survey: Survey) {
+        let late = self.lateness.remove(&survey.process.pid);
+        let Some(record) = survey.record.clone().filter(|_| !survey.process.has_exited()) else { return };
+        for warning in survey.warnings() {
+            self.warn(warning);
+        }
+        for library in &survey.libraries {
+            let new = library.file.candidates[0].version;
+            self.remove_everywhere(|old| old.file.candidates[0].version.is_rewrite_of(&new));
+        }
+        self.remove_everywhere(|old| survey.rewritten.iter().any(|file| Arc::ptr_eq(file, &old.file)));
+        let known = self.processes.iter().position(|traced| Arc::ptr_eq(&traced.process, &survey.process));
+        let index = known.unwrap_or_else(|| {
+            self.admit(survey.process.clone(), ProcessRecord { id: self.ids + 1, ..record.clone() })
+        });
+        let traced = &mut self.processes[index];
+        traced.redescribe(record, &self.placer.capture);
+        if survey.mapped.is_empty() {
+            return;
+        }
+        // Were the file rewritten and loaded again, these probes would land in the middle of its instructions.
+        let is_unloaded =
+            |file: &MappedFile| !file.regions.is_empty() && survey.mapped.iter().all(|(inode, _)| *inode != file.inode);
+        self.placer.remove(traced, |library| is_unloaded(&library.file.mapped));
+        traced.seen.retain(|load| survey.mapped.contains(load));
+        traced.seen.extend(survey.seen);
+        for library in survey.libraries {
+            let version = library.file.candidates[0].version;
+            if !traced.libraries.iter().any(|known| known.file.candidates[0].version.is_same_file(&version)) {
+                self.placer.add(traced, library, late);
+            }
+        }
     }
 
-    /// Adds a process that is about to run a program, with probes in the files that it will map.
-    pub fn add_held(&mut self, process: Process, files: Vec<(File, &Path)>) -> Result<(), CaptureError> {
-        self.admit(process, |placer, traced| {
-            let return_probes = catalog::allows_return_probes(&traced.process);
-            files.into_iter().try_for_each(|(file, path)| {
-                let groups = placer.catalog.groups(&file, path, return_probes);
-                placer.probe_file(traced, file, &groups)
-            })
-        })
-    }
-
-    fn admit(
-        &mut self,
-        process: Process,
-        probe: impl FnOnce(&mut Placer<S>, &mut Traced) -> Result<(), CaptureError>,
-    ) -> Result<(), CaptureError> {
-        self.ids += 1;
-        let Some(mut traced) = Traced::new(self.ids, process, &self.placer.settings) else { return Ok(()) };
+    /// Adds a process under the number in its record. Its probes follow. Returns its index.
+    pub fn admit(&mut self, process: Arc<Process>, record: ProcessRecord) -> usize {
+        self.ids = self.ids.max(record.id);
+        let mut traced = Traced::new(process, record, &self.placer.settings);
         if !self.placer.settings.is_picky {
             traced.announce(&self.placer.capture);
         }
-        let outcome = probe(&mut self.placer, &mut traced);
         self.processes.push(traced);
-        outcome
+        self.processes.len() - 1
+    }
+
+    /// Adds a process that is about to run a program, with probes in the files that it will map.
+    pub fn add_held(&mut self, process: Arc<Process>, files: &[PathBuf]) {
+        let Some(record) = describe::process(self.ids + 1, &process) else { return };
+        let index = self.admit(process.clone(), record);
+        for library in files.iter().filter_map(|path| Library::unmapped(path, &process, &self.surveyor.catalog)) {
+            self.placer.add(&mut self.processes[index], library, None);
+        }
+    }
+
+    fn remove_everywhere(&mut self, is_gone: impl Fn(&Library) -> bool) {
+        for traced in self.processes.iter_mut().filter(|traced| traced.libraries.iter().any(&is_gone)) {
+            self.placer.remove(traced, &is_gone);
+            traced.code = None;
+        }
+    }
+
+    /// Whether surveys are being taken or probes placed, so that the next poll should come soon.
+    pub fn is_busy(&self) -> bool {
+        !self.surveyor.is_idle() || self.processes.iter().flat_map(|it| &it.attachments).any(Attachment::is_placing)
+    }
+
+    /// Gets the probes into place before they go live. Says whether they are.
+    pub fn settle(&mut self) -> Result<bool, CaptureError> {
+        for survey in self.surveyor.ready() {
+            self.add(survey);
+        }
+        self.look_at_statuses();
+        self.switch();
+        self.placer.failure.take().map_or(Ok(!self.is_busy()), Err)
     }
 
     /// Turns on all the probes placed so far, as nearly at once as can be, and later ones as they come.
@@ -209,23 +271,35 @@ impl<S: Sink + 'static> Session<S> {
             self.ids += 1;
             self.ids
         };
-        looks.ask(&known, new_id).into_iter().for_each(|record| self.record(record));
+        looks.ask(&known, new_id);
         (first..=self.ids).collect()
     }
 
     /// Keeps to the budget, and follows the processes as they load libraries, start others and exit.
     pub fn poll(&mut self) {
-        let (before, now) = (self.polled, clock::now());
-        self.polled = now;
+        let now = clock::now();
+        let before = std::mem::replace(&mut self.polled, now);
         self.count(now);
+        let written = rewrites::take();
+        self.remove_everywhere(|library| library.writes.as_ref().is_some_and(|watch| watch.is_among(&written)));
+        for survey in self.surveyor.ready() {
+            self.add(survey);
+        }
+        let statuses = self.look_at_statuses();
+        self.follow_libraries(&statuses, before, now);
         self.switch();
-        self.name_addresses();
+        self.name_addresses(None);
         self.sample_waits();
-        let mut gone: Vec<_> = self.processes.extract_if(.., |traced| traced.process.has_exited()).collect();
+        let is_gone = |it: &mut Traced| statuses.get(&it.id).is_none_or(Status::has_exited) && it.process.has_exited();
+        let mut gone: Vec<_> = self.processes.extract_if(.., is_gone).collect();
         self.retire(&mut gone);
-        gone.iter().filter(|it| it.is_announced).for_each(|it| self.record(Record::Exit { process: it.id, time: now }));
-        self.follow_libraries(now);
+        for traced in gone.iter().filter(|it| it.is_announced) {
+            self.record(Record::Exit { process: traced.id, time: now });
+        }
         self.follow_processes(before);
+        for warning in self.placer.capture.reap() {
+            self.warn(warning);
+        }
         if now.0 - self.scheduled.0 >= if self.placer.settings.sampling.is_some() { SECOND } else { SECOND / 4 } {
             self.scheduled = now;
             let probed = self.processes.iter().filter(|traced| traced.events > 0);
@@ -257,41 +331,47 @@ impl<S: Sink + 'static> Session<S> {
         }
     }
 
-    /// Puts each attachment in the state that the budget and the schedule want.
-    fn switch(&mut self) {
-        let Placer { capture, settings, .. } = &mut self.placer;
-        let mut warnings = Vec::new();
-        for traced in self.processes.iter_mut().filter(|_| settings.is_live) {
-            let mut attachments = std::mem::take(&mut traced.attachments);
-            let (wanted, mut unwanted): (Vec<_>, Vec<_>) =
-                attachments.iter_mut().partition(|it| traced.may_run(it, settings));
-            if unwanted.iter().any(|it| it.is_on && traced.is_over_budget(it, settings)) {
-                let share = settings.share().unwrap_or(1.0) * 100.0;
-                let option = if settings.sampling.is_some() { "max_overhead" } else { "--max-overhead" };
-                warnings.push(format!(
-                    "probes were paused at times, to keep their overhead to {share}% of a thread's time, and each pause \
-                     is a gap; {option} sets that budget"
-                ));
+    /// Notes which processes have a debugger. Returns the statuses, by process.
+    fn look_at_statuses(&mut self) -> HashMap<u32, Status> {
+        let mut statuses = HashMap::default();
+        for traced in &mut self.processes {
+            let asked = Instant::now();
+            let Some(status) = traced.process.status() else { continue };
+            traced.has_debugger = status.has_debugger();
+            if !traced.has_debugger {
+                traced.undebugged = asked;
             }
-            capture.turn_off(unwanted.iter_mut().map(|it| &mut **it), true);
-            unwanted.into_iter().filter(|it| it.is_placed()).for_each(|attachment| capture.lift(attachment));
-            for attachment in wanted.into_iter().filter(|it| !it.is_on && !it.is_lifting()) {
-                match if attachment.is_placed() { Ok(()) } else { capture.place(attachment) } {
-                    Ok(()) => capture.turn_on(attachment),
-                    Err(error) => warnings.extend((!traced.process.has_exited()).then(|| error.to_string())),
-                }
-            }
-            traced.attachments = attachments;
+            statuses.insert(traced.id, status);
         }
-        warnings.into_iter().for_each(|warning| self.warn(warning));
+        statuses
     }
 
-    fn name_addresses(&mut self) {
-        for (process, address) in self.with_screen(|screen| std::mem::take(&mut screen.unnamed)) {
-            let traced = self.processes.iter().find(|traced| traced.id == process);
-            let name = traced.and_then(|traced| self.symbolizer.name(&traced.process, address)).unwrap_or_default();
-            self.record(Record::Symbol { process, address, name });
+    fn switch(&mut self) {
+        for traced in &mut self.processes {
+            self.placer.switch(traced);
         }
+    }
+
+    /// With a deadline, it waits until then for the names that are under way.
+    fn name_addresses(&mut self, deadline: Option<Instant>) {
+        let named = match (self.naming.take(), deadline) {
+            (None, _) => None,
+            (Some(task), Some(deadline)) => task.wait_until(deadline),
+            (Some(task), None) => match task.poll() {
+                Poll::Ready(records) => records,
+                Poll::Pending => return self.naming = Some(task),
+            },
+        };
+        for record in named.unwrap_or_default() {
+            self.record(record);
+        }
+        let unnamed = self.with_screen(|screen| std::mem::take(&mut screen.unnamed));
+        if unnamed.is_empty() {
+            return;
+        }
+        let processes: Vec<_> = self.processes.iter().map(|traced| (traced.id, traced.process.clone())).collect();
+        let symbolizer = self.symbolizer.clone();
+        self.naming = Some(Task::spawn("names", move || describe::symbols(&symbolizer, &processes, &unnamed)));
     }
 
     /// A process is sampled from its first call on, so a launcher or a loader's worker never is.
@@ -300,8 +380,8 @@ impl<S: Sink + 'static> Session<S> {
         for traced in &mut self.processes {
             let callers = std::mem::take(&mut traced.new_callers);
             let is_due = self.placer.settings.samples_waits && traced.events > 0 && traced.waits.is_none();
-            if is_due && traced.sets().contains(&cuda::WAITS) {
-                traced.waits = Some(WaitSampler::start(traced.id, traced.process.clone(), self.files.clone()));
+            if is_due && traced.sets.contains(cuda::WAITS) && !traced.attachments.is_empty() {
+                traced.waits = Some(WaitSampler::start(traced.id, traced.process.clone(), self.symbolizer.clone()));
             }
             if let Some(waits) = &traced.waits {
                 callers.into_iter().for_each(|tid| waits.add_caller(tid));
@@ -329,68 +409,76 @@ impl<S: Sink + 'static> Session<S> {
         }
     }
 
-    fn follow_libraries(&mut self, now: MonotonicNanos) {
+    /// `before` is the time of the last poll.
+    fn follow_libraries(&mut self, statuses: &HashMap<u32, Status>, before: MonotonicNanos, now: MonotonicNanos) {
         for traced in &mut self.processes {
             // Reading the maps takes a lock that the job needs, and this does not.
-            let code = traced.process.status().and_then(|status| status.number("VmLib").zip(status.number("VmExe")));
-            let (before, since) = std::mem::replace(&mut traced.code, (code, now));
-            if code != before || now.0.saturating_sub(traced.scanned_at.0) >= RESCAN_NANOS {
-                let since = if code == before { traced.scanned_at } else { since };
-                traced.scanned_at = now;
-                traced.redescribe(&self.placer.capture);
-                if let Err(error) = self.placer.scan(traced, Some((since, GapCause::LibraryLoaded))) {
-                    self.placer.warn(format!("process {}: {error}", traced.process.pid));
-                }
+            let code = statuses.get(&traced.id).and_then(|it| Some(it.number("VmLib")? + it.number("VmExe")?));
+            let has_changed = code != traced.code;
+            let is_due = has_changed || now.0.saturating_sub(traced.surveyed.0) >= RESCAN_NANOS;
+            if !is_due || self.surveyor.is_at(traced.process.pid) {
+                continue;
             }
+            // A change may have come while the last survey was being taken.
+            let is_fresh = has_changed && now.0.saturating_sub(traced.surveyed.0) > SECOND;
+            let since = if is_fresh { before } else { traced.surveyed };
+            self.lateness.insert(traced.process.pid, (since, GapCause::LibraryLoaded));
+            traced.code = code;
+            traced.surveyed = now;
+            self.surveyor.ask(traced.request());
         }
     }
 
     fn follow_processes(&mut self, since: MonotonicNanos) {
         let mut parents = Vec::new();
         for pid in self.family.refresh() {
-            parents.extend(self.family.ancestors(pid));
-            let is_followed = self.placer.settings.follow.iter().any(|selector| selector.holds(pid, &self.family));
-            if is_followed && self.processes.iter().all(|traced| traced.process.pid != pid) {
-                self.add_late(pid, Some((since, GapCause::ProcessStarted)));
-            }
+            parents.extend(self.family.ancestors(pid).take_while(|&above| above != std::process::id()));
+            self.follow(pid, Some((since, GapCause::ProcessStarted)));
         }
-        // A forked child has its parent's breakpoints, and would pay for each hit.
-        for traced in self.processes.iter().filter(|traced| parents.contains(&traced.process.pid)) {
-            traced.attachments.iter().for_each(|attachment| self.placer.capture.sweep_children(attachment));
+        // Under perf events, the kernel frees a child of a breakpoint at its first hit.
+        if self.placer.capture.backend() == Backend::Multi {
+            let parents = self.processes.iter_mut().filter(|traced| parents.contains(&traced.process.pid));
+            for attachment in parents.flat_map(|traced| &mut traced.attachments) {
+                attachment.sweep_children();
+            }
         }
     }
 
     /// Adds the processes that belong to the followed selectors now, as after a move between cgroups.
     pub fn rediscover(&mut self) {
         for pid in self.family.pids() {
-            let is_new = self.processes.iter().all(|traced| traced.process.pid != pid);
-            if is_new && self.placer.settings.follow.iter().any(|selector| selector.holds(pid, &self.family)) {
-                self.add_late(pid, None);
-            }
+            self.follow(pid, None);
         }
     }
 
-    fn add_late(&mut self, pid: u32, late: Lateness) {
-        let Ok(process) = Process::open(pid) else { return };
-        if let Err(error) = self.admit(process, |placer, traced| placer.scan(traced, late)) {
-            self.warn(format!("process {pid}: {error}"));
+    fn follow(&mut self, pid: u32, late: Lateness) {
+        if self.surveyor.is_at(pid) || self.processes.iter().any(|traced| traced.process.pid == pid) {
+            return;
+        }
+        let selectors = self.placer.settings.follow.iter().filter(|selector| selector.may_hold(pid, &self.family));
+        let selectors: Vec<_> = selectors.cloned().collect();
+        if !selectors.is_empty()
+            && let Ok(process) = Process::open(pid)
+        {
+            self.lateness.extend(late.map(|late| (pid, late)));
+            self.surveyor.ask(Request { selectors, ..Request::new(Arc::new(process)) });
         }
     }
 
     fn retire(&mut self, processes: &mut [Traced]) {
-        self.stop_sampling(processes);
-        let (Placer { capture, settings, .. }, now) = (&mut self.placer, clock::now());
-        let attachments = processes.iter_mut().flat_map(|traced| &mut traced.attachments);
-        let (on, paused): (Vec<_>, Vec<_>) = attachments.partition(|attachment| attachment.is_on);
-        paused.iter().for_each(|it| capture.record(Record::Off { attachment: it.id, time: now, paused: false }));
-        capture.turn_off(on, false);
-        for traced in processes.iter_mut().filter(|traced| !traced.attachments.is_empty()) {
-            traced.count(capture, settings);
-            let overhead = (traced.cost_nanos as f64 / now.0.saturating_sub(self.began.0).max(1) as f64).min(1.0);
-            let (pid, name, sets) = (traced.process.pid, traced.record.name.clone(), traced.sets().join(","));
-            self.seen.push(Seen { pid, name, sets, events: traced.events, overhead });
-            traced.attachments.drain(..).for_each(|attachment| capture.release(attachment));
+        let now = clock::now();
+        self.placer.capture.turn_off(processes.iter_mut().flat_map(|traced| &mut traced.attachments), None);
+        for traced in processes.iter_mut().filter(|traced| !traced.sets.is_empty()) {
+            self.placer.release(traced, |_| true);
+            self.seen.push(Seen {
+                pid: traced.process.pid,
+                name: traced.record.name.clone(),
+                sets: Vec::from_iter(std::mem::take(&mut traced.sets)).join(","),
+                events: traced.events,
+                overhead: (traced.cost_nanos as f64 / now.0.saturating_sub(self.began.0).max(1) as f64).min(1.0),
+            });
         }
+        self.stop_sampling(processes);
     }
 
     /// Turns every probe off and starts to take it out. The processes stay known, for a last look at them.
@@ -398,10 +486,14 @@ impl<S: Sink + 'static> Session<S> {
         let now = clock::now();
         self.count(now);
         self.judge(self.second.1 as f64 / now.0.saturating_sub(self.second.0.0).max(SECOND / 2) as f64);
-        self.name_addresses();
         let mut processes = std::mem::take(&mut self.processes);
         self.retire(&mut processes);
-        (self.processes, self.placer.settings.is_live) = (processes, false);
+        self.processes = processes;
+        self.placer.settings.is_live = false;
+        // The first call waits for the names that are under way, and the second for the last.
+        let deadline = Instant::now() + NAMES_PATIENCE;
+        self.name_addresses(Some(deadline));
+        self.name_addresses(Some(deadline));
     }
 
     pub fn finish(self) -> (S, Vec<Seen>, Closing) {

@@ -1,19 +1,17 @@
-//! Puts a file's probes into a process, and proves that they took hold.
+//! Gives each of a process's libraries its attachments, and keeps them in the state that is wanted and safe.
 
-use std::fs::File;
 use std::sync::Arc;
 
 use foldhash::HashSet;
 
 use super::Settings;
-use super::catalog::{self, Catalog, Groups};
+use super::catalog;
 use super::screen::Screen;
+use super::survey::Library;
 use super::traced::Traced;
-use crate::capture::{Attachment, Backend, Capture, CaptureError, clock};
+use crate::capture::{Attachment, Backend, Capture, CaptureError, News, ProbedFile, Refusal, clock};
 use crate::probe::{Description, Group};
 use crate::recording::{Record, Sink};
-use crate::target::files::{self, Version};
-use crate::target::maps::{self, MappedFile};
 use crate::timeline::{GapCause, MonotonicNanos};
 
 /// A kernel without multi-uprobe links takes a tenth of a second to close each.
@@ -21,10 +19,11 @@ pub const MAX_SLOW_SITES: usize = 200;
 
 pub struct Placer<S> {
     pub capture: Capture<Screen<S>>,
-    pub catalog: Catalog,
     pub settings: Settings,
     /// Warnings that the user has yet to be shown.
     pub news: Vec<String>,
+    /// The first failure from before the probes went live.
+    pub failure: Option<CaptureError>,
     warned: HashSet<String>,
     /// By number. Equal descriptions are recorded once.
     descriptions: Vec<Arc<Description>>,
@@ -34,8 +33,15 @@ pub struct Placer<S> {
 pub type Lateness = Option<(MonotonicNanos, GapCause)>;
 
 impl<S: Sink + 'static> Placer<S> {
-    pub fn new(capture: Capture<Screen<S>>, catalog: Catalog, settings: Settings) -> Self {
-        Self { capture, catalog, settings, news: Vec::new(), warned: HashSet::default(), descriptions: Vec::new() }
+    pub fn new(capture: Capture<Screen<S>>, settings: Settings) -> Self {
+        Self {
+            capture,
+            settings,
+            news: Vec::new(),
+            failure: None,
+            warned: HashSet::default(),
+            descriptions: Vec::new(),
+        }
     }
 
     pub fn warn(&mut self, text: String) {
@@ -49,168 +55,170 @@ impl<S: Sink + 'static> Placer<S> {
         }
     }
 
-    /// Probes the files that the process has mapped since the last scan.
-    pub fn scan(&mut self, traced: &mut Traced, late: Lateness) -> Result<(), CaptureError> {
-        let mapped = maps::files_with_code(&traced.process.regions().unwrap_or_default());
-        // An inode's number can come back as another file's.
-        traced.seen.retain(|inode| mapped.iter().any(|file| file.inode == *inode));
-        let (return_probes, mut failure) = (catalog::allows_return_probes(&traced.process), None);
-        for mapped in mapped.iter().filter(|mapped| traced.seen.insert(mapped.inode)).collect::<Vec<_>>() {
-            failure = self.probe_mapped(traced, mapped, return_probes, late).err().or(failure);
+    fn fail(&mut self, traced: &Traced, error: CaptureError) {
+        if traced.process.has_exited() {
+            return;
         }
-        self.probe_companions(traced, late)?;
-        failure.filter(|_| !traced.process.has_exited()).map_or(Ok(()), Err)
+        self.warn(format!("process {}: {}", traced.process.pid, error.to_string().replace("\n  ", ". ")));
+        if !self.settings.is_live {
+            self.failure.get_or_insert(error);
+        }
     }
 
-    fn probe_mapped(
-        &mut self,
-        traced: &mut Traced,
-        mapped: &MappedFile,
-        return_probes: bool,
-        late: Lateness,
-    ) -> Result<(), CaptureError> {
-        let (process, mut problem) = (traced.process.clone(), None);
-        for candidate in files::candidates(&process, mapped) {
-            let (file, version) = match candidate.and_then(|file| Version::of(&file).map(|version| (file, version))) {
-                Ok((_, version)) if traced.probed.contains(&version) => return Ok(()),
-                Ok(opened) => opened,
-                Err(cause) => {
-                    let is_notable = cause.kind() == std::io::ErrorKind::PermissionDenied && !process.has_exited();
-                    problem = is_notable.then(|| catalog::unreadable(mapped, &cause));
-                    continue;
-                }
-            };
-            let groups = self.catalog.groups(&file, &mapped.path, return_probes);
-            let file = Arc::new(file);
-            let placed = self.place(traced, &file, &groups)?;
-            let first = placed.first().and_then(|first| mapped.code_address(first.group.sites[0].offset));
-            if first.and_then(|address| process.peek(address)).is_none_or(is_breakpoint) {
-                self.adopt(traced, (version, file), &groups, placed, late);
-                return Ok(());
-            }
-            placed.into_iter().for_each(|attachment| self.capture.release(attachment));
-            problem = Some(format!(
-                "the probes in {} did not take hold in process {}, so its calls are not recorded; the file has been \
-                 replaced in an overlay mount whose lower layers tracer cannot reach, so run tracer on the host",
-                mapped.path.display(),
-                process.pid
-            ));
-        }
-        problem.into_iter().for_each(|problem| self.warn(problem));
-        Ok(())
-    }
-
-    /// Probes a file that the process is yet to map.
-    pub fn probe_file(&mut self, traced: &mut Traced, file: File, groups: &Groups) -> Result<(), CaptureError> {
-        if let Some(version) = Version::of(&file).ok().filter(|version| !traced.probed.contains(version)) {
-            let file = Arc::new(file);
-            let placed = self.place(traced, &file, groups)?;
-            self.adopt(traced, (version, file), groups, placed, None);
-        }
-        Ok(())
-    }
-
-    /// The groups that were waiting for another library to be there.
-    fn probe_companions(&mut self, traced: &mut Traced, late: Lateness) -> Result<(), CaptureError> {
-        let is_due = |(_, group): &mut (_, Arc<Group>)| {
-            catalog::is_of_use(group, traced.attachments.iter().map(|it| &*it.group))
-        };
-        for (file, group) in traced.companions.extract_if(.., is_due).collect::<Vec<_>>() {
-            let attachment = self.place_one(traced, &file, &group)?;
-            self.announce(traced, attachment, late);
-        }
-        Ok(())
-    }
-
-    fn place(&mut self, traced: &Traced, file: &Arc<File>, groups: &Groups) -> Result<Vec<Attachment>, CaptureError> {
-        let mut placed = Vec::new();
-        for group in groups.iter().filter(|group| group.only_beside.is_none() && !group.sites.is_empty()) {
+    pub fn add(&mut self, traced: &mut Traced, library: Library, late: Lateness) {
+        for group in library.groups.iter() {
+            self.warn_of_limits(group);
             if self.capture.backend() != Backend::Multi && group.sites.len() > MAX_SLOW_SITES {
                 self.warn(too_many_sites(group));
-                continue;
-            }
-            match self.place_one(traced, file, group) {
-                Ok(attachment) => placed.push(attachment),
-                Err(error) => {
-                    placed.into_iter().for_each(|attachment| self.capture.release(attachment));
-                    return Err(error);
-                }
+            } else if !group.sites.is_empty() {
+                traced.unattached.push((library.file.clone(), group.clone()));
             }
         }
-        Ok(placed)
-    }
-
-    fn place_one(&mut self, traced: &Traced, file: &Arc<File>, group: &Arc<Group>) -> Result<Attachment, CaptureError> {
-        let mut attachment = self.capture.prepare(&traced.process, file.clone(), group.clone())?;
-        match self.capture.place(&mut attachment) {
-            Ok(()) => Ok(attachment),
-            Err(error) => {
-                self.capture.release(attachment);
-                Err(error)
+        traced.libraries.push(library);
+        // Some groups are of use only beside another library, which may have come just now.
+        let is_due =
+            |traced: &Traced, group: &Group| catalog::is_of_use(group, traced.attachments.iter().map(|it| &*it.group));
+        while let Some(due) = traced.unattached.iter().position(|(_, group)| is_due(traced, group)) {
+            let (file, group) = traced.unattached.remove(due);
+            match self.capture.prepare(traced.process.clone(), file, group) {
+                Ok(attachment) => self.announce(traced, attachment, late),
+                Err(error) => self.fail(traced, error),
             }
         }
     }
 
-    fn adopt(
-        &mut self,
-        traced: &mut Traced,
-        (version, file): (Version, Arc<File>),
-        groups: &Groups,
-        placed: Vec<Attachment>,
-        late: Lateness,
-    ) {
-        traced.probed.extend((!groups.is_empty()).then_some(version));
-        for group in groups.iter() {
-            let path = &group.description.path;
-            group.warnings.iter().for_each(|warning| self.warn(format!("{path}: {warning}")));
-            if let [(name, why), rest @ ..] = &group.missing[..]
-                && group.warnings.is_empty()
-                && group.only_beside.is_none()
-            {
-                let more = if rest.is_empty() {
-                    String::new()
-                } else {
-                    format!("; `tracer probes` lists {} more", rest.len())
-                };
-                self.warn(format!("{path}: {name} is not fully traced ({why}){more}"));
-            }
+    /// Gives up the libraries that are no longer there as they were.
+    pub fn remove(&mut self, traced: &mut Traced, is_gone: impl Fn(&Library) -> bool) {
+        for library in traced.libraries.extract_if(.., |library| is_gone(library)).collect::<Vec<_>>() {
+            let is_its = |file: &Arc<ProbedFile>| Arc::ptr_eq(file, &library.file);
+            traced.seen.retain(|(inode, _)| *inode != library.file.mapped.inode);
+            traced.unattached.retain(|(file, _)| !is_its(file));
+            self.release(traced, |attachment| is_its(attachment.file()));
         }
-        let companions = groups.iter().filter(|group| group.only_beside.is_some() && !group.sites.is_empty());
-        traced.companions.extend(companions.map(|group| (file.clone(), group.clone())));
-        placed.into_iter().for_each(|attachment| self.announce(traced, attachment, late));
     }
 
-    fn announce(&mut self, traced: &mut Traced, mut attachment: Attachment, late: Lateness) {
+    pub fn release(&mut self, traced: &mut Traced, is_over: impl Fn(&Attachment) -> bool) {
+        self.capture.turn_off(traced.attachments.iter_mut().filter(|it| is_over(it)), None);
+        traced.count(&mut self.capture, &self.settings);
+        for attachment in traced.attachments.extract_if(.., |it| is_over(it)) {
+            self.capture.release(attachment, traced.undebugged);
+        }
+    }
+
+    fn warn_of_limits(&mut self, group: &Group) {
+        let path = &group.description.path;
+        for warning in &group.warnings {
+            self.warn(format!("{path}: {warning}"));
+        }
+        if let [(name, why), rest @ ..] = &group.missing[..]
+            && group.warnings.is_empty()
+            && group.only_beside.is_none()
+        {
+            let more =
+                if rest.is_empty() { String::new() } else { format!("; `tracer probes` lists {} more", rest.len()) };
+            self.warn(format!("{path}: {name} is not fully traced ({why}){more}"));
+        }
+    }
+
+    fn announce(&mut self, traced: &mut Traced, attachment: Attachment, late: Lateness) {
         traced.announce(&self.capture);
         let description = &attachment.group.description;
         let probes = self.descriptions.iter().position(|known| **known == *description).unwrap_or_else(|| {
-            let (id, description) = (self.descriptions.len(), Arc::new(description.clone()));
+            let id = self.descriptions.len();
+            let description = Arc::new(description.clone());
             self.descriptions.push(description.clone());
             self.capture.record(Record::Probes { id: id as u32, description });
             id
         }) as u32;
-        let (process, set) = (traced.id, Some(description.set.clone()));
-        self.capture.record(Record::Attach { id: attachment.id, process, probes });
-        if self.settings.is_live && traced.may_run(&attachment, &self.settings) {
-            self.capture.turn_on(&mut attachment);
-            if let Some((from, cause)) = late {
-                self.capture.record(Record::Gap { process, set, from, to: clock::now(), cause });
-            }
+        self.capture.record(Record::Attach { id: attachment.id, process: traced.id, probes });
+        traced.sets.insert(description.set.clone());
+        if let Some(late) = late.filter(|_| self.settings.is_live && traced.may_run(&attachment, &self.settings)) {
+            traced.late.insert(attachment.id, late);
         }
         traced.attachments.push(attachment);
+    }
+
+    /// Moves each attachment towards the state that the budget, the schedule and the job's safety want.
+    pub fn switch(&mut self, traced: &mut Traced) {
+        let mut attachments = std::mem::take(&mut traced.attachments);
+        let failed: Vec<_> =
+            attachments.iter_mut().filter_map(|it| self.take_news(traced, it).then_some(it.id)).collect();
+        let (wanted, mut unwanted): (Vec<_>, Vec<_>) = attachments
+            .iter_mut()
+            .filter(|it| !failed.contains(&it.id))
+            .partition(|it| !traced.has_debugger && traced.may_run(it, &self.settings));
+        self.pause(traced, &mut unwanted);
+        for attachment in wanted.into_iter().filter(|it| !it.is_on) {
+            if attachment.is_placed() {
+                self.turn_on(traced, attachment);
+            } else if !self.capture.has_stale_probes(attachment.file()) {
+                attachment.place();
+            }
+        }
+        traced.attachments = attachments;
+        if !failed.is_empty() {
+            self.release(traced, |attachment| failed.contains(&attachment.id));
+        }
+    }
+
+    /// Says whether its probes can never be placed.
+    fn take_news(&mut self, traced: &Traced, attachment: &mut Attachment) -> bool {
+        let refusal = match attachment.poll() {
+            None | Some(News::Refused(Refusal::Debugger)) => return false,
+            Some(News::Warning(warning)) => {
+                self.warn(warning);
+                return false;
+            }
+            Some(News::Refused(Refusal::Kernel(cause))) => {
+                self.fail(traced, CaptureError::at("place a probe", cause));
+                return true;
+            }
+            Some(News::Refused(refusal)) => refusal,
+        };
+        let path = &attachment.group.description.path;
+        self.warn(format!("process {} has no probes in {path}: {refusal}", traced.process.pid));
+        self.capture.turn_off([attachment], Some(GapCause::Blocked));
+        matches!(refusal, Refusal::NoHold)
+    }
+
+    fn pause(&mut self, traced: &Traced, attachments: &mut [&mut Attachment]) {
+        if traced.has_debugger && !attachments.is_empty() {
+            self.warn(format!("process {} has no probes while {}", traced.process.pid, Refusal::Debugger));
+            self.capture.turn_off(attachments.iter_mut().map(|it| &mut **it), Some(GapCause::Debugger));
+        } else {
+            if attachments.iter().any(|it| it.is_on && traced.is_over_budget(it, &self.settings)) {
+                let share = self.settings.share().unwrap_or(1.0) * 100.0;
+                let option = if self.settings.sampling.is_some() { "max_overhead" } else { "--max-overhead" };
+                self.warn(format!(
+                    "probes were paused at times, to keep their overhead to {share}% of a thread's time, and each pause \
+                     is a gap; {option} sets that budget"
+                ));
+            }
+            let started = attachments.iter_mut().filter(|it| it.is_on || it.pause.is_some());
+            self.capture.turn_off(started.map(|it| &mut **it), Some(GapCause::Paused));
+        }
+        for attachment in attachments {
+            attachment.lift(traced.undebugged);
+        }
+    }
+
+    fn turn_on(&mut self, traced: &mut Traced, attachment: &mut Attachment) {
+        if !self.settings.is_live {
+            return;
+        }
+        self.capture.turn_on(attachment);
+        if let Some((from, cause)) = traced.late.remove(&attachment.id) {
+            let set = Some(attachment.group.description.set.clone());
+            self.capture.record(Record::Gap { process: traced.id, set, from, to: clock::now(), cause });
+        }
     }
 }
 
 pub fn too_many_sites(group: &Group) -> String {
     format!(
-        "{} probes in {} are too many for a kernel without multi-uprobe links, which would take minutes to close them\n  \
+        "{} probes in {} are too many for a kernel without multi-uprobe links, which would take minutes to close them. \
          Narrow --function or --operators to {MAX_SLOW_SITES} probes, or use Linux 6.10 or later.",
         group.sites.len(),
         group.description.path
     )
-}
-
-/// `int3`, or `brk #5`.
-fn is_breakpoint(code: [u8; 4]) -> bool {
-    if cfg!(target_arch = "x86_64") { code[0] == 0xcc } else { u32::from_le_bytes(code) == 0xd420_00a0 }
 }

@@ -1,22 +1,26 @@
 //! Everything that can be known to fail, checked before any probe is placed.
 
 use std::collections::BTreeSet;
-use std::io;
+use std::sync::Arc;
 
-use super::catalog::{Catalog, Survey};
+use super::catalog::Catalog;
 use super::placer::{MAX_SLOW_SITES, too_many_sites};
+use super::survey::Survey;
 use crate::libraries::{DEFAULT_SETS, HOT_SETS};
+use crate::target::deadline;
 use crate::target::family::Family;
 use crate::target::labels::RANKS;
 use crate::target::process::{Process, ProcessError};
+use crate::task::Task;
+use crate::units::one_line;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PreflightError {
     #[error(transparent)]
     Process(#[from] ProcessError),
-    #[error("{what}\n  {fix}")]
+    #[error("{}\n  {}", one_line(what), one_line(fix))]
     Nothing { what: String, fix: String },
-    #[error("{0}")]
+    #[error("{}", one_line(.0))]
     TooMany(String),
     #[error(
         "{0} needs the `torch` probes, and no target has them\n  Trace a PyTorch process, or give --duration instead."
@@ -24,43 +28,33 @@ pub enum PreflightError {
     NeedsTorch(&'static str),
 }
 
-pub fn survey(catalog: &mut Catalog, processes: &[Process]) -> Result<Vec<Survey>, PreflightError> {
-    let surveys = processes.iter().map(|process| match catalog.survey(process) {
-        Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => Err(ProcessError::Denied(process.pid).into()),
-        // One that has just exited has nothing to probe.
-        survey => Ok(survey.unwrap_or_default()),
-    });
-    surveys.collect()
+pub fn check_access(surveys: &[Survey]) -> Result<(), PreflightError> {
+    match surveys.iter().find(|survey| survey.is_denied) {
+        Some(survey) => Err(ProcessError::Denied(survey.process.pid).into()),
+        None => Ok(()),
+    }
 }
 
 pub fn check_size(catalog: &Catalog, surveys: &[Survey]) -> Result<(), PreflightError> {
-    let mut groups = surveys.iter().flat_map(|survey| &survey.groups);
+    let mut groups = surveys.iter().flat_map(Survey::groups);
     let large = groups.find(|group| !catalog.wanted.many_probes && group.sites.len() > MAX_SLOW_SITES);
     large.map_or(Ok(()), |group| Err(PreflightError::TooMany(too_many_sites(group))))
 }
 
 pub fn has_set(surveys: &[Survey], set: &str) -> bool {
-    surveys
-        .iter()
-        .flat_map(|survey| &survey.groups)
-        .any(|group| group.description.set == set && !group.sites.is_empty())
+    surveys.iter().flat_map(Survey::groups).any(|group| group.description.set == set && !group.sites.is_empty())
 }
 
 /// Fails if no process has anything to probe, and else gives warnings on what was asked for and is not there.
-pub fn check_found(
-    catalog: &Catalog,
-    processes: &[Process],
-    surveys: &[Survey],
-    family: &Family,
-) -> Result<Vec<String>, PreflightError> {
+pub fn check_found(catalog: &Catalog, surveys: &[Survey], family: &Family) -> Result<Vec<String>, PreflightError> {
     let wanted = &catalog.wanted;
-    let is_empty = |survey: &Survey| survey.groups.iter().all(|group| group.sites.is_empty());
+    let is_empty = |survey: &Survey| survey.groups().all(|group| group.sites.is_empty());
     if !surveys.iter().all(is_empty) {
         let asked = HOT_SETS.into_iter().filter(|set| wanted.sets.contains(set));
         let asked = asked.chain((!wanted.functions.is_empty()).then_some("function"));
         return Ok(asked.filter(|set| !has_set(surveys, set)).map(|set| absent(set, &wanted.functions)).collect());
     }
-    let pids: Vec<_> = processes.iter().map(|process| process.pid).collect();
+    let pids: Vec<_> = surveys.iter().map(|survey| survey.process.pid).collect();
     let list = pids.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
     let subject = if let [pid] = pids[..] { format!("process {pid} maps") } else { format!("processes {list} map") };
     let mut what = match DEFAULT_SETS.iter().all(|set| wanted.sets.contains(set)) {
@@ -70,10 +64,10 @@ pub fn check_found(
     if !wanted.functions.is_empty() {
         what += &format!(", and {}", absent("function", &wanted.functions));
     }
-    let mut missing = surveys.iter().flat_map(|survey| &survey.groups).flat_map(|group| &group.missing);
+    let mut missing = surveys.iter().flat_map(Survey::groups).flat_map(|group| &group.missing);
     let children = family.descendants(&pids).len();
-    let fix = if let Some(why) = surveys.iter().flat_map(|survey| &survey.unreadable).next() {
-        why.clone()
+    let fix = if let Some(why) = surveys.iter().flat_map(Survey::warnings).next() {
+        why
     } else if let Some((name, why)) = missing.next() {
         format!("{name} cannot be probed: {why}")
     } else if children > 0 {
@@ -86,11 +80,18 @@ pub fn check_found(
 }
 
 /// A warning if the targets have started ranks that are not among them. torchrun maps PyTorch, so it passes for a rank.
-pub fn ranks_left_out(processes: &[Process], family: &Family) -> Option<String> {
-    let claim = |process: &Process| process.environment(|variable| RANKS.iter().any(|(rank, _)| *rank == variable));
-    let (pids, own): (Vec<_>, Vec<_>) = processes.iter().map(|process| (process.pid, claim(process))).unzip();
+pub fn ranks_left_out(surveys: &[Survey], family: &Family) -> Option<String> {
+    let is_rank = |variable: &str| RANKS.iter().any(|(rank, _)| *rank == variable);
+    let pids: Vec<_> = surveys.iter().map(|survey| survey.process.pid).collect();
+    let mut own: Vec<_> = surveys.iter().filter_map(|it| Some(it.record.as_ref()?.environment.clone())).collect();
+    for variables in &mut own {
+        variables.retain(|variable, _| is_rank(variable));
+    }
     let below = family.descendants(&pids).into_iter().filter_map(|pid| Process::open(pid).ok());
-    let others: BTreeSet<_> = below.map(|it| claim(&it)).filter(|it| !it.is_empty() && !own.contains(it)).collect();
+    let read = |process| Task::spawn("rank", move || deadline::environment(&Arc::new(process), is_rank));
+    let claims: Vec<_> = below.map(read).collect();
+    let claims = claims.into_iter().filter_map(|claim| claim.wait()?.ok());
+    let others: BTreeSet<_> = claims.filter(|claim| !claim.is_empty() && !own.contains(claim)).collect();
     let ranks = if others.len() == 1 { "rank that is" } else { "ranks that are" };
     (!others.is_empty())
         .then(|| format!("the targets have started {} {ranks} not traced; for a launcher, add --tree", others.len()))

@@ -7,27 +7,31 @@ use std::process::{Child, ExitStatus};
 use std::time::{Duration, Instant, SystemTime};
 
 use rustix::process::{Pid, Signal, kill_process};
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::catalog::Catalog;
 use super::destination::Destination;
 use super::launch::{Held, LaunchError};
 use super::looks::Looks;
 use super::preflight::{self, PreflightError};
+use super::stops::Stops;
+use super::survey::{Survey, Surveyor};
 use super::{Seen, Session, Settings, Window, describe};
 use crate::capture::{self, Backend, CaptureError, Closing, Loaded, Totals};
 use crate::libraries::Wanted;
 use crate::output::OutputError;
 use crate::plugins::{self, PluginError, Plugins};
-use crate::recording::Writer;
-use crate::snapshot;
+use crate::recording::{Record, Sink, Writer};
 use crate::target::family::Family;
-use crate::target::files::open_regular;
-use crate::target::process::Process;
 use crate::target::selection::{SelectionError, Selector};
 
-/// How soon a new library, a new process or a spent budget is noticed.
-const TICK: Duration = Duration::from_millis(10);
+/// How soon a new library, a new process, a debugger or a spent budget is noticed.
+pub const TICK: Duration = Duration::from_millis(10);
+/// While the user waits for the start.
+const SHORT_TICK: Duration = Duration::from_millis(1);
+/// In a capture that has only its two looks.
+const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
+/// Probes that take longer than this to go in come on when they can.
+const PLACING_PATIENCE: Duration = Duration::from_secs(20);
 
 #[derive(Debug, thiserror::Error)]
 pub enum RecordError {
@@ -43,7 +47,7 @@ pub enum RecordError {
     Output(#[from] OutputError),
     #[error(transparent)]
     Plugin(#[from] PluginError),
-    #[error("cannot wait for signals or for the command: {0}")]
+    #[error("the capture did not run: {0}")]
     Io(#[from] io::Error),
 }
 
@@ -63,8 +67,6 @@ pub struct Plan {
     pub plugins: Option<plugins::Options>,
     /// Look at the processes at the start and at the end.
     pub looks: bool,
-    /// It is made for its looks: the duration is the time between them, and having nothing to probe is no failure.
-    pub is_still: bool,
 }
 
 /// What a capture tells its user as it goes.
@@ -109,23 +111,13 @@ pub fn record(
     subject: Subject,
     plan: Plan,
     destination: &Destination,
-    tell: impl FnMut(News),
-) -> Result<Recorded, RecordError> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(capture(subject, plan, destination, tell))
-}
-
-async fn capture(
-    subject: Subject,
-    plan: Plan,
-    destination: &Destination,
     mut tell: impl FnMut(News),
 ) -> Result<Recorded, RecordError> {
-    let mut stops = Stops::new()?;
-    let (mut recorder, held) = Recorder::prepare(subject, &plan, destination, &mut stops, &mut tell).await?;
+    let stops = Stops::new()?;
+    let (mut recorder, held) = Recorder::prepare(subject, &plan, destination, &stops, &mut tell)?;
     recorder.session.go_live();
     let (began, processes) = (Instant::now(), &recorder.session.processes);
-    let mut sets: Vec<_> = processes.iter().flat_map(|traced| traced.sets()).collect();
+    let mut sets: Vec<_> = processes.iter().flat_map(|traced| &traced.sets).map(String::as_str).collect();
     sets.sort_unstable();
     sets.dedup();
     let probes = processes.iter().flat_map(|traced| &traced.attachments).map(|it| it.group.sites.len()).sum();
@@ -134,16 +126,12 @@ async fn capture(
     if plan.looks {
         recorder.session.look(&mut recorder.looks, |_| true);
     }
-    let mut since = began;
     while recorder.tick(began, &mut tell) {
-        if plan.is_still && !recorder.looks.is_idle() && began.elapsed() < snapshot::PATIENCE {
-            since = Instant::now();
-        }
-        let left = plan.duration.map_or(TICK, |duration| duration.saturating_sub(since.elapsed()));
+        let left = plan.duration.map_or(TICK, |duration| duration.saturating_sub(began.elapsed()));
         if left.is_zero() || command.as_mut().is_some_and(|child| !matches!(child.try_wait(), Ok(None))) {
             break;
         }
-        match (stops.within(left.min(TICK)).await, &command) {
+        match (stops.within(left.min(TICK)), &command) {
             (None, _) => {}
             (Some(_), None) => break,
             // A terminal's Ctrl-C reaches the command by itself. It is ours to pass on only what was sent to us alone.
@@ -151,6 +139,7 @@ async fn capture(
             (Some(signal), Some(child)) => _ = kill_process(Pid::from_child(child), signal),
         }
     }
+    drop(stops);
     let mut recorded = recorder.finish(began, &plan, destination, &mut tell);
     recorded.command = command;
     Ok(recorded)
@@ -162,25 +151,13 @@ fn is_in_foreground() -> bool {
         .is_some_and(|stat| stat.tpgid == stat.pgrp)
 }
 
-/// The signals that end a capture.
-struct Stops([tokio::signal::unix::Signal; 3]);
-
-impl Stops {
-    fn new() -> io::Result<Self> {
-        // Past a limit on file size, a write should fail rather than kill us.
-        drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?]))
+/// Waits until the session's probes are in place.
+pub fn settle(session: &mut Session<Writer>, stops: &Stops) -> Result<(), RecordError> {
+    let began = Instant::now();
+    while !session.settle()? && began.elapsed() < PLACING_PATIENCE {
+        stops.pause(SHORT_TICK)?;
     }
-
-    async fn within(&mut self, time: Duration) -> Option<Signal> {
-        let [interrupt, terminate, hangup] = &mut self.0;
-        tokio::select! {
-            _ = interrupt.recv() => Some(Signal::INT),
-            _ = terminate.recv() => Some(Signal::TERM),
-            _ = hangup.recv() => Some(Signal::HUP),
-            () = tokio::time::sleep(time) => None,
-        }
-    }
+    Ok(())
 }
 
 struct Recorder {
@@ -189,14 +166,16 @@ struct Recorder {
     looks: Looks,
     plugins: Option<Plugins>,
     windows_told: u64,
+    /// All that could have probes is stuck, so there is only looking to do.
+    is_futile: bool,
 }
 
 impl Recorder {
-    async fn prepare(
+    fn prepare(
         subject: Subject,
         plan: &Plan,
         destination: &Destination,
-        stops: &mut Stops,
+        stops: &Stops,
         tell: &mut impl FnMut(News),
     ) -> Result<(Self, Option<Held>), RecordError> {
         let (held, selector) = match subject {
@@ -213,35 +192,50 @@ impl Recorder {
         let empty_programs = cfg!(feature = "lab") && std::env::var_os("TRACER_LAB_EMPTY").is_some();
         let loaded = Loaded::new(capture::Options { ring_bytes: plan.ring_bytes, idle_wait: TICK, empty_programs })?;
         let backend = loaded.backend();
-        let mut catalog = Catalog::new(Wanted { many_probes: backend == Backend::Multi, ..plan.wanted.clone() });
-        let warnings =
-            if held.is_none() { check(&mut catalog, &processes, &selector, &family, plan)? } else { Vec::new() };
+        let catalog = Catalog::new(Wanted { many_probes: backend == Backend::Multi, ..plan.wanted.clone() });
+        let mut surveys = Vec::new();
+        let mut warnings = Vec::new();
+        if held.is_none() {
+            surveys = Surveyor::new(catalog.clone()).all(&processes, || stops.pause(SHORT_TICK))?;
+            warnings = check(&catalog, &surveys, &selector, &family, plan)?;
+        }
+        let is_futile = is_any_stuck(&surveys) && surveys.iter().flat_map(Survey::groups).all(|it| it.sites.is_empty());
         let mut plugins = plan.plugins.as_ref().map(Plugins::load).transpose()?;
         if let Some(wait) = plan.start_at.and_then(|time| time.duration_since(SystemTime::now()).ok()) {
             tell(News::Waiting(wait));
-            stops.within(wait).await.map_or(Ok(()), |_| Err(io::Error::other("interrupted before the start")))?;
+            stops.pause(wait)?;
+            // The processes may have loaded other libraries meanwhile.
+            let known: Vec<_> = surveys.into_iter().map(|survey| survey.process).collect();
+            surveys = Surveyor::new(catalog.clone()).all(&known, || stops.pause(SHORT_TICK))?;
         }
         let follow = selector.is_open().then_some(selector).into_iter().collect();
         let settings = Settings {
             max_overhead: plan.max_overhead,
             window: plan.window,
             follow,
-            samples_waits: !plan.is_still,
+            samples_waits: true,
             ..Settings::default()
         };
-        let mut session = Session::start(loaded, destination.open()?, describe::host(), catalog, family, settings)?;
-        warnings.into_iter().for_each(|warning| session.warn(warning));
-        let paths = held.as_ref().map(Held::files);
-        for process in processes {
-            match &paths {
-                Some(paths) => session
-                    .add_held(process, paths.iter().filter_map(|it| Some((open_regular(it).ok()?, &**it))).collect()),
-                None => session.add(process),
-            }?;
+        let mut writer = destination.open()?;
+        writer.record(&Record::Host(describe::host()));
+        let mut session = Session::start(loaded, writer, catalog, family, settings)?;
+        for warning in warnings {
+            session.warn(warning);
+        }
+        for survey in surveys {
+            session.add(survey);
+        }
+        if let Some(held) = &held {
+            session.add_held(processes[0].clone(), &held.files());
+        }
+        if let Err(error) = settle(&mut session, stops) {
+            session.stop();
+            session.finish();
+            return Err(error);
         }
         plugins.iter_mut().for_each(Plugins::start);
-        let looks = Looks::with_files(session.files.clone());
-        Ok((Self { session, backend, looks, plugins, windows_told: 0 }, held))
+        let looks = Looks::with(session.symbolizer.clone());
+        Ok((Self { session, backend, looks, plugins, windows_told: 0, is_futile }, held))
     }
 
     /// Says whether there is cause to go on.
@@ -259,7 +253,8 @@ impl Recorder {
             let _ = self.session.with_screen(|screen| screen.sink.flush()).recv_timeout(Duration::from_secs(1));
             tell(News::WindowClosed);
         }
-        !is_done && !self.session.processes.is_empty()
+        let has_only_looked = self.is_futile && self.looks.is_idle() && began.elapsed() >= BETWEEN_LOOKS;
+        !is_done && !has_only_looked && !self.session.processes.is_empty()
     }
 
     fn finish(
@@ -277,7 +272,7 @@ impl Recorder {
         let (traces, warnings) = self.plugins.map(Plugins::finish).unwrap_or_default();
         traces.into_iter().chain(self.looks.wait()).for_each(|record| self.session.record(record));
         warnings.into_iter().for_each(|warning| self.session.warn(warning));
-        if self.session.seen.is_empty() && !plan.is_still {
+        if self.session.seen.is_empty() && !self.is_futile {
             self.session.warn("nothing to probe turned up while tracing".into());
         }
         self.session.take_news().into_iter().for_each(|warning| tell(News::Warning(warning)));
@@ -287,23 +282,29 @@ impl Recorder {
     }
 }
 
+fn is_any_stuck(surveys: &[Survey]) -> bool {
+    surveys.iter().any(|survey| !survey.stuck.is_empty())
+}
+
 fn check(
-    catalog: &mut Catalog,
-    processes: &[Process],
+    catalog: &Catalog,
+    surveys: &[Survey],
     selector: &Selector,
     family: &Family,
     plan: &Plan,
 ) -> Result<Vec<String>, PreflightError> {
-    let surveys = preflight::survey(catalog, processes)?;
-    preflight::check_size(catalog, &surveys)?;
-    let mut warnings = match preflight::check_found(catalog, processes, &surveys, family) {
-        Err(_) if plan.is_still || matches!(selector, Selector::Trees(_)) => return Ok(Vec::new()),
+    preflight::check_access(surveys)?;
+    preflight::check_size(catalog, surveys)?;
+    let mut warnings = match preflight::check_found(catalog, surveys, family) {
+        Err(_) if is_any_stuck(surveys) || matches!(selector, Selector::Trees(_)) => return Ok(Vec::new()),
         found => found?,
     };
-    warnings.extend(preflight::ranks_left_out(processes, family).filter(|_| !plan.is_still));
+    if !selector.is_open() {
+        warnings.extend(preflight::ranks_left_out(surveys, family));
+    }
     match plan.window {
-        Window::Steps(_) if !preflight::has_set(&surveys, "torch") => Err(PreflightError::NeedsTorch("--steps")),
-        Window::Profiler if !preflight::has_set(&surveys, "torch") => {
+        Window::Steps(_) if !preflight::has_set(surveys, "torch") => Err(PreflightError::NeedsTorch("--steps")),
+        Window::Profiler if !preflight::has_set(surveys, "torch") => {
             Err(PreflightError::NeedsTorch("--follow-profiler"))
         }
         _ => Ok(warnings),

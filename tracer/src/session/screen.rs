@@ -86,7 +86,8 @@ impl<S: Sink> Screen<S> {
     fn set_open(&mut self, process: u32, is_open: bool, time: MonotonicNanos) {
         if std::mem::replace(&mut self.processes.entry(process).or_default().is_open, is_open) != is_open {
             for (&attachment, _) in self.attachments.iter().filter(|(_, it)| it.process == process && it.is_on) {
-                let (on, off) = (Record::On { attachment, time }, Record::Off { attachment, time, paused: false });
+                let (on, off) =
+                    (Record::On { attachment, time }, Record::Off { attachment, time, paused: false, cause: None });
                 self.sink.record(if is_open { &on } else { &off });
             }
         }

@@ -1,52 +1,153 @@
-//! A snapshot on its own: two looks, as a recording.
+//! A snapshot on its own: two looks, as a recording. Probes are placed only where those cannot decide.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::thread::sleep;
+use std::time::{Duration, Instant, SystemTime};
 
-use super::describe;
+use super::catalog::Catalog;
 use super::destination::Destination;
 use super::looks::Looks;
-use super::recorder::{self, Plan, RecordError, Subject};
+use super::recorder::{RecordError, TICK, settle};
+use super::stops::Stops;
+use super::survey::Request;
+use super::{Session, Settings, describe};
 use crate::capture::{self, Closing, Loaded, clock};
 use crate::libraries::Wanted;
 use crate::output::OutputError;
-use crate::recording::{Record, Sink};
+use crate::recording::{ProcessRecord, Record, Sink, Writer};
 use crate::target::family::Family;
+use crate::target::process::Process;
 use crate::target::selection::Selector;
+use crate::timeline::snapshot::Look;
 
-/// A rank that spins in a wait looks the same whether or not the waits end. So where probes can be placed, the
-/// calls between the looks are recorded too.
+/// However long the interval, the second look comes within this, and tells whether the rest needs probes.
+const FIRST_INTERVAL: Duration = Duration::from_secs(1);
+
+/// What has been seen of one process.
+#[derive(Default)]
+struct Sighting {
+    record: ProcessRecord,
+    looks: Vec<Look>,
+}
+
 pub fn take(
     selector: Selector,
     start_at: Option<SystemTime>,
     interval: Duration,
     may_probe: bool,
     destination: &Destination,
-) -> Result<Option<Closing>, RecordError> {
-    const RING_BYTES: u32 = 8 << 20;
-    let trial = capture::Options { ring_bytes: 1 << 16, idle_wait: interval, empty_programs: false };
-    if may_probe && Loaded::new(trial).is_ok() {
-        let wanted = Wanted { sets: ["nccl", "ucc", "acl", "torch", "sync"].into(), lean: true, ..Wanted::default() };
-        let (duration, ring_bytes) = (Some(interval), RING_BYTES);
-        let plan = Plan { wanted, duration, start_at, ring_bytes, looks: true, is_still: true, ..Plan::default() };
-        let recorded = recorder::record(Subject::Running(selector), plan, destination, |_| {})?;
-        return recorded.failure.map_or(Ok(Some(recorded.closing)), |failure| Err(failure.into()));
-    }
-    let processes: Vec<_> = (1..).zip(selector.resolve(&Family::now())?.into_iter().map(Arc::new)).collect();
-    std::thread::sleep(start_at.and_then(|time| time.duration_since(SystemTime::now()).ok()).unwrap_or_default());
-    let (mut looks, mut ids, mut records) =
-        (Looks::default(), processes.len() as u32 + 1.., vec![Record::Host(describe::host())]);
-    records.extend(processes.iter().filter_map(|(id, process)| describe::process(*id, process)).map(Record::Process));
-    for pause in [interval, Duration::ZERO] {
-        records.extend(looks.ask(&processes, || ids.next().unwrap_or(0)));
+) -> Result<Closing, RecordError> {
+    let family = Family::now();
+    let targets: Vec<_> = selector.resolve(&family)?.iter().map(|process| process.pid).collect();
+    sleep(start_at.and_then(|time| time.duration_since(SystemTime::now()).ok()).unwrap_or_default());
+    let mut records = vec![Record::Host(describe::host())];
+    let mut looks = Looks::default();
+    let mut ids = 0;
+    let mut new_id = || {
+        ids += 1;
+        ids
+    };
+    let first_interval = interval.min(FIRST_INTERVAL);
+    looks.add(targets.clone(), &mut new_id);
+    for pause in [first_interval, Duration::ZERO] {
+        looks.add(Family::now().descendants(&targets), &mut new_id);
+        looks.ask_again();
         records.extend(looks.wait());
-        std::thread::sleep(pause);
+        sleep(pause);
     }
     let mut writer = destination.open()?;
-    records
-        .iter()
-        .chain([&Record::End { time: clock::now(), overhead: None }])
-        .for_each(|record| writer.record(record));
+    for record in &records {
+        writer.record(record);
+    }
+
+    let mut undecided = undecided(&records);
+    undecided.retain(|record| may_probe && targets.contains(&record.pid));
+    let options = capture::Options { ring_bytes: 8 << 20, idle_wait: TICK, empty_programs: false };
+    // Where eBPF cannot be had, the report says what the looks leave open.
+    let loaded = if undecided.is_empty() { None } else { Loaded::new(options).ok().filter(Loaded::can_probe) };
+    let (writer, closing) = match loaded {
+        Some(loaded) => {
+            let processes = undecided.into_iter().filter_map(|it| Some((looks.process(it.id)?.clone(), it))).collect();
+            probe(loaded, writer, processes, interval, &mut looks)?
+        }
+        None => {
+            if interval > first_interval {
+                sleep(interval - first_interval);
+                looks.ask_again();
+            }
+            for record in looks.wait() {
+                writer.record(&record);
+            }
+            writer.record(&Record::End { time: clock::now(), overhead: None });
+            (writer, Closing::default())
+        }
+    };
     writer.finish().map_err(OutputError::at(destination.shown()))?;
-    Ok(None)
+    Ok(closing)
+}
+
+/// The processes that look the same whether or not their waits end: they spin or poll inside a library, and no count
+/// shows either that they have moved or that they wait for a peer.
+fn undecided(records: &[Record]) -> Vec<ProcessRecord> {
+    let mut sightings: BTreeMap<u32, Sighting> = BTreeMap::new();
+    for record in records {
+        match record {
+            Record::Process(record) => sightings.entry(record.id).or_default().record = record.clone(),
+            Record::Look { process, look } => sightings.entry(*process).or_default().looks.push((**look).clone()),
+            _ => {}
+        }
+    }
+    let last_looks: Vec<_> = sightings.values().filter_map(|sighting| sighting.looks.last()).collect();
+    let is_undecided = |sighting: &&Sighting| {
+        let [first, last] = &sighting.looks[..] else { return false };
+        let mut waiting = last.callers().filter(|thread| thread.inside.is_some());
+        let may_have_moved =
+            waiting.any(|it| first.threads.iter().all(|was| was.tid != it.tid || it.has_run_since(was)));
+        let is_in_flight = last.ucc.iter().any(|team| !team.in_flight.is_empty());
+        let is_ahead = last_looks.iter().any(|peer| is_ahead_of(last, peer));
+        last.has_library && may_have_moved && first.counts() == last.counts() && !is_in_flight && !is_ahead
+    };
+    sightings.values().filter(is_undecided).map(|sighting| sighting.record.clone()).collect()
+}
+
+fn is_ahead_of(own: &Look, peer: &Look) -> bool {
+    own.nccl.iter().any(|comm| {
+        let mut members = peer.nccl.iter().filter(|theirs| theirs.id == comm.id && theirs.rank != comm.rank);
+        members
+            .any(|theirs| comm.counts.iter().any(|(kind, count)| theirs.counts.get(kind).is_some_and(|it| it < count)))
+    })
+}
+
+/// Records the calls of these processes for an interval, and then looks once more.
+fn probe(
+    loaded: Loaded,
+    writer: Writer,
+    processes: Vec<(Arc<Process>, ProcessRecord)>,
+    interval: Duration,
+    looks: &mut Looks,
+) -> Result<(Writer, Closing), RecordError> {
+    let stops = Stops::new()?;
+    let wanted = Wanted { sets: ["nccl", "ucc", "acl", "torch", "sync"].into(), lean: true, ..Wanted::default() };
+    let mut session = Session::start(loaded, writer, Catalog::new(wanted), Family::now(), Settings::default())?;
+    for (process, record) in processes {
+        session.admit(process.clone(), record);
+        session.surveyor.ask(Request::new(process));
+    }
+    // What was seen so far is worth a verdict, whatever becomes of the probes.
+    if settle(&mut session, &stops).is_ok() {
+        session.go_live();
+        let began = Instant::now();
+        while began.elapsed() < interval && stops.within(TICK).is_none() {
+            session.poll();
+        }
+    }
+    drop(stops);
+    session.stop();
+    looks.ask_again();
+    for record in looks.wait() {
+        session.record(record);
+    }
+    let (writer, _, closing) = session.finish();
+    Ok((writer, closing))
 }

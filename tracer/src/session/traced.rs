@@ -1,21 +1,21 @@
 //! One process in a session: its probes, and what they cost it.
 
-use std::fs::File;
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 
+use super::survey::{Library, Request};
 use super::{Settings, describe};
-use crate::capture::{Attachment, Budget, Capture, clock};
+use crate::capture::{Attachment, Budget, Capture, ProbedFile, clock};
 use crate::libraries::DEFAULT_SETS;
 use crate::probe::Group;
 use crate::recording::{ProcessRecord, Record, Sink};
 use crate::snapshot::WaitSampler;
-use crate::target::files::Version;
-use crate::target::maps::Inode;
+use crate::target::maps::Load;
 use crate::target::process::Process;
-use crate::timeline::MonotonicNanos;
+use crate::timeline::{GapCause, MonotonicNanos};
 
 /// Over this long a budget's share holds. Shorter would mean more gaps, and more time spent placing probes.
 const PERIOD: Duration = Duration::from_secs(1);
@@ -25,10 +25,18 @@ pub struct Traced {
     pub process: Arc<Process>,
     pub record: ProcessRecord,
     pub attachments: Vec<Attachment>,
-    /// Mapped files that have been looked at, and those of them that have probes.
-    pub seen: HashSet<Inode>,
-    pub probed: HashSet<Version>,
-    pub companions: Vec<(Arc<File>, Arc<Group>)>,
+    /// The probe sets that it has had.
+    pub sets: BTreeSet<String>,
+    /// The mapped files that have been looked at, and those of them that have something to probe.
+    pub(super) seen: HashSet<Load>,
+    pub(super) libraries: Vec<Library>,
+    /// The groups that wait for another library to be there.
+    pub(super) unattached: Vec<(Arc<ProbedFile>, Arc<Group>)>,
+    /// By attachment, the gap that ends when its probes are first on.
+    pub(super) late: HashMap<u32, (MonotonicNanos, GapCause)>,
+    pub(super) has_debugger: bool,
+    /// When it was last seen with no debugger.
+    pub(super) undebugged: Instant,
     pub events: u64,
     /// An upper bound on what the probes have cost its busiest thread.
     pub cost_nanos: u64,
@@ -39,9 +47,9 @@ pub struct Traced {
     budget: Option<Budget>,
     /// Under sampling, the budget of the sets that are otherwise always on.
     reserve: Option<Budget>,
-    /// The kilobytes of code that it had mapped when it was last looked at, and when that was.
-    pub(super) code: (Option<(u64, u64)>, MonotonicNanos),
-    pub(super) scanned_at: MonotonicNanos,
+    /// The kilobytes of code that it had mapped when its last survey was asked for. `None` calls for another.
+    pub(super) code: Option<u64>,
+    pub(super) surveyed: MonotonicNanos,
     threads: HashSet<u32>,
 }
 
@@ -56,18 +64,21 @@ pub fn is_hot(attachment: &Attachment) -> bool {
 }
 
 impl Traced {
-    pub fn new(id: u32, process: Process, settings: &Settings) -> Option<Self> {
-        let (record, now) = (describe::process(id, &process)?, clock::now());
-        let (attachments, seen, probed, companions, threads) = Default::default();
+    pub fn new(process: Arc<Process>, record: ProcessRecord, settings: &Settings) -> Self {
+        let now = clock::now();
         let budget = |period| settings.share().map(|share| Budget::new(share, period, now));
-        Some(Self {
-            id,
-            process: Arc::new(process),
+        Self {
+            id: record.id,
+            has_debugger: process.has_debugger(),
+            process,
             record,
-            attachments,
-            seen,
-            probed,
-            companions,
+            attachments: Vec::new(),
+            sets: BTreeSet::new(),
+            seen: HashSet::default(),
+            libraries: Vec::new(),
+            unattached: Vec::new(),
+            late: HashMap::default(),
+            undebugged: Instant::now(),
             events: 0,
             cost_nanos: 0,
             is_announced: false,
@@ -75,10 +86,21 @@ impl Traced {
             new_callers: Vec::new(),
             budget: budget(settings.sampling.as_ref().map_or(PERIOD, |sampling| sampling.period)),
             reserve: settings.sampling.as_ref().and_then(|sampling| budget(sampling.period)),
-            code: (None, now),
-            scanned_at: now,
-            threads,
-        })
+            code: None,
+            surveyed: now,
+            threads: HashSet::default(),
+        }
+    }
+
+    /// For a survey of what has changed since the last.
+    pub(super) fn request(&self) -> Request {
+        let probed = self.libraries.iter().map(|library| library.file.clone()).collect();
+        Request { seen: self.seen.clone(), probed, ..Request::new(self.process.clone()) }
+    }
+
+    /// Whether it has probes, and none of them is still on its way in.
+    pub fn is_probed(&self) -> bool {
+        !self.attachments.is_empty() && !self.attachments.iter().any(Attachment::is_placing)
     }
 
     pub fn announce(&mut self, capture: &Capture<impl Sink + 'static>) {
@@ -88,11 +110,9 @@ impl Traced {
     }
 
     /// Records it again if it has become another program.
-    pub fn redescribe(&mut self, capture: &Capture<impl Sink + 'static>) {
-        if let Some(record) = describe::process(self.id, &self.process)
-            .map(|record| record.after(&self.record))
-            .filter(|record| record.name != self.record.name || record.environment != self.record.environment)
-        {
+    pub fn redescribe(&mut self, record: ProcessRecord, capture: &Capture<impl Sink + 'static>) {
+        let record = ProcessRecord { id: self.id, ..record }.after(&self.record);
+        if record.name != self.record.name || record.environment != self.record.environment {
             self.record = record;
             if std::mem::take(&mut self.is_announced) {
                 self.announce(capture);
@@ -145,13 +165,5 @@ impl Traced {
         let [other, budgeted] = [0, 1].map(|kind| by_thread[kind].values().max().unwrap_or(&0) + unattributed[kind]);
         self.cost_nanos += other + budgeted;
         Spent { budgeted, other }
-    }
-
-    /// The probe sets that it has, each once.
-    pub fn sets(&self) -> Vec<&str> {
-        let mut sets: Vec<_> = self.attachments.iter().map(|attachment| &*attachment.group.description.set).collect();
-        sets.sort_unstable();
-        sets.dedup();
-        sets
     }
 }

@@ -7,79 +7,72 @@ mod registers;
 mod syscall;
 mod waits;
 
-use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
-pub use modules::Files;
 use modules::Modules;
+use registers::{Blocked, Unsampled};
 pub use waits::WaitSampler;
 
 use crate::capture::clock;
 use crate::libraries::{ascend, nccl, torch, ucc};
 use crate::target::binary::Binary;
+use crate::target::deadline;
 use crate::target::process::Process;
+use crate::target::symbolize::Symbolizer;
 use crate::timeline::snapshot::{Look, RunState, ThreadLook};
 
-/// Reading a process's memory waits for a lock that a stuck driver can hold for good.
-pub const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_THREADS: usize = 2048;
 
-/// Keeps what it has learnt of one process from one look to the next. It works on a thread of its own.
+/// Keeps what it has learnt of one process from one look to the next.
 pub struct Observer {
-    pub process: Arc<Process>,
-    requests: mpsc::Sender<()>,
-    looks: mpsc::Receiver<Look>,
-    /// Looks that have been asked for and not taken.
-    owed: usize,
+    process: Arc<Process>,
+    symbolizer: Symbolizer,
+    subject: Subject,
 }
 
 impl Observer {
-    pub fn new(process: Arc<Process>, files: &Files) -> Self {
-        let ((requests, inbox), (outbox, looks)) = (mpsc::channel(), mpsc::channel());
-        let (files, own) = (files.clone(), process.clone());
-        // Without the thread there is no look, which is reported like a process that does not answer.
-        let _ = std::thread::Builder::new().name("look".into()).spawn(move || {
-            let mut subject = Subject::default();
-            inbox.iter().try_for_each(|()| outbox.send(subject.look(&own, &files)).ok())
-        });
-        Self { process, requests, looks, owed: 0 }
+    pub fn new(process: Arc<Process>, symbolizer: Symbolizer) -> Self {
+        Self { process, symbolizer, subject: Subject::default() }
     }
 
-    pub fn ask(&mut self) {
-        self.owed += 1;
-        let _ = self.requests.send(());
+    /// It waits for the process, up to a deadline. Past that, the look has what the kernel tells at once.
+    pub fn look(&mut self) -> Look {
+        let mut subject = std::mem::take(&mut self.subject);
+        let mut stuck = subject.learn(&self.process, &self.symbolizer);
+        let looked = deadline::read(&self.process, move |process| (subject.look(process), subject));
+        let mut look = match looked {
+            Ok((look, subject)) => {
+                self.subject = subject;
+                look
+            }
+            Err(why) => {
+                stuck.push(why);
+                glance(&self.process)
+            }
+        };
+        stuck.dedup();
+        look.notes.extend(stuck.iter().map(ToString::to_string));
+        look.stuck = stuck.first().map(ToString::to_string);
+        look
     }
+}
 
-    /// The looks that are ready by the deadline.
-    pub fn take(&mut self, deadline: Instant) -> Vec<Look> {
-        let wait = || self.looks.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok();
-        let looks: Vec<_> = std::iter::from_fn(wait).take(self.owed).collect();
-        self.owed -= looks.len();
-        looks
-    }
-
-    /// Every look that is owed, or in place of the rest, one that says why not.
-    pub fn finish(&mut self, since: Instant) -> Vec<Look> {
-        let mut looks = self.take(since + PATIENCE);
-        looks.extend(self.give_up());
-        looks
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.owed == 0
-    }
-
-    pub fn give_up(&mut self) -> Option<Look> {
-        (std::mem::take(&mut self.owed) > 0).then(|| {
-            let notes = vec!["its memory could not be read in time, as when a driver is stuck".into()];
-            Look { at: clock::now(), state: state(&self.process, "stat"), notes, ..Look::default() }
-        })
-    }
+/// All that can be had without the process's memory or files, which is nothing that it could block.
+pub fn glance(process: &Process) -> Look {
+    let thread = |tid| {
+        let call = Blocked::read(process, tid).and_then(|blocked| blocked.syscall());
+        let syscall = call.map(|call| syscall::describe_without_memory(process, call));
+        Some(ThreadLook { syscall, native_partial: true, ..thread_state(process, tid)? })
+    };
+    let threads = process.threads().into_iter().take(MAX_THREADS).filter_map(thread).collect();
+    Look { at: clock::now(), state: state(process), threads, ..Look::default() }
 }
 
 #[derive(Default)]
 struct Subject {
     modules: Modules,
+    /// How many of the modules have been searched for libraries.
+    learnt: usize,
     python: python::Interpreter,
     nccl: Vec<nccl::live::Finder>,
     ucc: Vec<ucc::live::Finder>,
@@ -90,12 +83,17 @@ struct Subject {
 }
 
 impl Subject {
-    fn learn(&mut self, process: &Process, files: &Files) {
-        let kept = self.modules.refresh(process, files);
-        if kept == 0 {
+    /// Returns why some files are left out.
+    fn learn(&mut self, process: &Arc<Process>, symbolizer: &Symbolizer) -> Vec<deadline::Stuck> {
+        let refreshed = self.modules.refresh(process, symbolizer);
+        if refreshed.kept == 0 {
             *self = Self { modules: std::mem::take(&mut self.modules), ..Self::default() };
         }
-        for module in &self.modules.all[kept..] {
+        refreshed.stuck
+    }
+
+    fn find_libraries(&mut self) {
+        for module in &self.modules.all[self.learnt..] {
             self.python.is_there |= module.binary.function("Py_Initialize").is_some();
             self.has_torch |= torch::is_in(&module.binary);
             self.has_mpi |= module.binary.exports("MPI_Allreduce");
@@ -104,16 +102,18 @@ impl Subject {
             self.queues.extend(ascend::live::Finder::new(module));
             self.process_groups.extend(torch::groups::Finder::new(module));
         }
+        self.learnt = self.modules.all.len();
     }
 
-    fn look(&mut self, process: &Process, files: &Files) -> Look {
-        self.learn(process, files);
+    fn look(&mut self, process: &Process) -> Look {
+        self.find_libraries();
         let has_library = self.has_torch || self.nccl.len() + self.ucc.len() + self.queues.len() > 0;
-        let state = state(process, "stat");
+        let state = state(process);
         let mut look = Look { at: clock::now(), state, has_library, has_mpi: self.has_mpi, ..Look::default() };
         self.nccl.iter_mut().for_each(|finder| finder.look(process, &mut look));
         let tids: Vec<_> = process.threads().into_iter().take(MAX_THREADS).collect();
-        look.threads = tids.iter().filter_map(|&tid| self.thread(process, tid)).collect();
+        look.threads = tids.iter().filter_map(|&tid| self.thread(process, tid, &mut look.notes)).collect();
+        look.notes.dedup();
         self.python.add_stacks(process, &mut look);
         self.ucc.iter().for_each(|finder| finder.look(process, &mut look));
         if !self.has_only_inherited(process, &look, ascend::has_queue) {
@@ -137,30 +137,43 @@ impl Subject {
         process.is_fork() && !look.threads.iter().any(may_serve)
     }
 
-    fn thread(&mut self, process: &Process, tid: u32) -> Option<ThreadLook> {
-        let (stat, status) = (process.stat(format!("task/{tid}/stat"))?, process.thread_status(tid)?);
-        let position = registers::read(process, tid);
+    fn thread(&mut self, process: &Process, tid: u32, notes: &mut Vec<String>) -> Option<ThreadLook> {
+        let mut thread = ThreadLook { native_partial: true, ..thread_state(process, tid)? };
+        let position = match registers::read(process, tid) {
+            Ok(position) => position,
+            Err(Unsampled::Elusive) => return Some(thread),
+            Err(why) => {
+                notes.push(why.to_string());
+                return Some(thread);
+            }
+        };
         let Modules { all, unwinder } = &mut self.modules;
-        let stack = position.as_ref().map(|position| unwinder.unwind(process, position, all));
-        let (native, is_whole) = stack.unwrap_or_default();
-        Some(ThreadLook {
-            tid: tid.into(),
-            state: run_state(stat.state),
-            cpu_nanos: (stat.utime + stat.stime) * (1_000_000_000 / rustix::param::clock_ticks_per_second()),
-            name: stat.comm,
-            voluntary_switches: status.number("voluntary_ctxt_switches").unwrap_or(0),
-            involuntary_switches: status.number("nonvoluntary_ctxt_switches").unwrap_or(0),
-            syscall: position.and_then(|position| position.syscall).map(|call| syscall::describe(process, call)),
-            inside: native::library_call(&native),
-            native,
-            native_partial: !is_whole,
-            ..ThreadLook::default()
-        })
+        let (native, is_whole) = unwinder.unwind(process, &position, all);
+        thread.syscall = position.syscall.map(|call| syscall::describe(process, call));
+        thread.inside = native::library_call(&native);
+        thread.native = native;
+        thread.native_partial = !is_whole;
+        Some(thread)
     }
 }
 
-fn state(process: &Process, stat: &str) -> RunState {
-    process.stat(stat).map_or(RunState::Zombie, |stat| run_state(stat.state))
+fn thread_state(process: &Process, tid: u32) -> Option<ThreadLook> {
+    let stat = process.stat(format!("task/{tid}/stat"))?;
+    let status = process.thread_status(tid)?;
+    Some(ThreadLook {
+        tid: tid.into(),
+        state: run_state(stat.state),
+        cpu_nanos: (stat.utime + stat.stime) * (1_000_000_000 / rustix::param::clock_ticks_per_second()),
+        name: stat.comm,
+        voluntary_switches: status.number("voluntary_ctxt_switches").unwrap_or(0),
+        involuntary_switches: status.number("nonvoluntary_ctxt_switches").unwrap_or(0),
+        wait_channel: process.text(format!("task/{tid}/wchan")).filter(|name| !matches!(&**name, "" | "0")),
+        ..ThreadLook::default()
+    })
+}
+
+fn state(process: &Process) -> RunState {
+    process.status().map_or(RunState::Zombie, |status| run_state(status.state()))
 }
 
 fn run_state(letter: char) -> RunState {

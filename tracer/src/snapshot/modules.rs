@@ -1,15 +1,12 @@
 //! The files with code that a process maps, opened and ready for unwinding.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use super::native::Unwinder;
+use crate::target::deadline::{self, Stuck};
 use crate::target::maps;
 use crate::target::process::Process;
 use crate::target::symbolize::{Module, Symbolizer};
-
-/// The files that have been opened, for all the processes that map them.
-#[derive(Clone, Default)]
-pub struct Files(Arc<Mutex<Symbolizer>>);
 
 #[derive(Default)]
 pub struct Modules {
@@ -17,26 +14,31 @@ pub struct Modules {
     pub unwinder: Unwinder,
 }
 
+pub struct Refreshed {
+    /// How many of the first modules are as they were. That is none if any has been unmapped.
+    pub kept: usize,
+    /// Why some files are left out.
+    pub stuck: Vec<Stuck>,
+}
+
 impl Modules {
-    /// Catches up with the process, and returns how many of the first modules are as they were. That is none if any
-    /// has been unmapped.
-    pub fn refresh(&mut self, process: &Process, files: &Files) -> usize {
-        let mapped = maps::files_with_code(&process.regions().unwrap_or_default());
-        let is_mapped = |module: &Module| mapped.iter().any(|file| file.regions[0] == module.mapped.regions[0]);
+    /// Catches up with the process, for which it waits up to a deadline.
+    pub fn refresh(&mut self, process: &Arc<Process>, symbolizer: &Symbolizer) -> Refreshed {
+        let mut files = match deadline::regions(process) {
+            Ok(regions) => maps::files_with_code(&regions.unwrap_or_default()),
+            Err(stuck) => return Refreshed { kept: self.all.len(), stuck: vec![stuck] },
+        };
+        let is_mapped = |module: &Module| files.iter().any(|file| file.regions[0] == module.mapped.regions[0]);
         if !self.all.iter().all(is_mapped) {
             *self = Self::default();
         }
         let kept = self.all.len();
-        for file in &mapped {
-            if self.all.iter().any(|module| module.mapped.inode == file.inode) {
-                continue;
-            }
-            let opened = files.0.lock().unwrap_or_else(PoisonError::into_inner).open(process, file);
-            if let Some(module) = opened {
-                self.unwinder.add(&module);
-                self.all.push(module);
-            }
+        files.retain(|file| self.all.iter().all(|module| module.mapped.inode != file.inode));
+        let opened = symbolizer.open_all(process, files);
+        for module in opened.done.into_iter().filter_map(|(_, module)| module) {
+            self.unwinder.add(&module);
+            self.all.push(module);
         }
-        kept
+        Refreshed { kept, stuck: opened.stuck }
     }
 }

@@ -35,18 +35,43 @@ const SAMPLED_STACK_BYTES: usize = 60 << 10;
 const REGISTERS: u64 = if cfg!(target_arch = "x86_64") { 0b111 << 6 } else { 0b1111 << 29 };
 const RING_BYTES: usize = 64 << 10;
 
-pub fn read(process: &Process, tid: u32) -> Option<Position> {
-    const TRIES: usize = 8;
-    (0..TRIES).find_map(|_| match Blocked::read(process, tid) {
-        Some(blocked) => blocked.position(process, BLOCKED_STACK_BYTES),
-        None => sampled(tid, Duration::from_millis(15)),
-    })
+#[derive(Debug, thiserror::Error)]
+pub enum Unsampled {
+    #[error("it kept falling asleep and waking")]
+    Elusive,
+    #[error(
+        "the native stacks of its running threads are missing, since sampling them was refused ({0}); that takes \
+         CAP_PERFMON, and on some kernels CAP_SYS_ADMIN"
+    )]
+    Refused(io::Error),
+    #[error("its native stacks are missing, since its threads' registers cannot be read; that takes CAP_SYS_PTRACE")]
+    Unreadable,
 }
 
-fn sampled(tid: u32, patience: Duration) -> Option<Position> {
-    let mut samples = Samples::start(tid, Duration::from_micros(200), SAMPLED_STACK_BYTES).ok()?;
-    poll(&mut [PollFd::new(&samples.event, PollFlags::IN)], Timespec::try_from(patience).ok().as_ref()).ok()?;
-    samples.take().pop()
+pub fn read(process: &Process, tid: u32) -> Result<Position, Unsampled> {
+    const TRIES: usize = 8;
+    let mut failure = Unsampled::Elusive;
+    for _ in 0..TRIES {
+        let position = match Blocked::read(process, tid) {
+            Some(blocked) => Ok(blocked.position(process, BLOCKED_STACK_BYTES)),
+            None => sampled(tid, Duration::from_millis(15)),
+        };
+        match position {
+            Ok(Some(position)) => return Ok(position),
+            Err(cause) if cause.raw_os_error() != Some(libc::ESRCH) => failure = Unsampled::Refused(cause),
+            _ => {}
+        }
+    }
+    let is_unreadable =
+        process.read(format!("task/{tid}/syscall")).is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied);
+    Err(if is_unreadable { Unsampled::Unreadable } else { failure })
+}
+
+fn sampled(tid: u32, patience: Duration) -> io::Result<Option<Position>> {
+    let mut samples = Samples::start(tid, Duration::from_micros(200), SAMPLED_STACK_BYTES)?;
+    // An interrupted wait is only a shorter one.
+    let _ = poll(&mut [PollFd::new(&samples.event, PollFlags::IN)], Timespec::try_from(patience).ok().as_ref());
+    Ok(samples.take().pop())
 }
 
 /// What the kernel says of a thread that is not running.
@@ -66,6 +91,11 @@ impl Blocked {
         (words.len() >= 2).then_some(Self { tid, words })
     }
 
+    /// Its number and arguments. There is none in a page fault.
+    pub fn syscall(&self) -> Option<[u64; 7]> {
+        self.words.first_chunk().copied()
+    }
+
     /// `None` if the thread has moved on meanwhile, since its stack is then of another moment.
     pub fn position(&self, process: &Process, stack_bytes: usize) -> Option<Position> {
         let &[sp, pc] = self.words.last_chunk()?;
@@ -76,7 +106,7 @@ impl Blocked {
         if Self::read(process, self.tid)? != *self {
             return None;
         }
-        Some(Position { time, pc, sp, stack, syscall: self.words.first_chunk().copied(), ..Position::default() })
+        Some(Position { time, pc, sp, stack, syscall: self.syscall(), ..Position::default() })
     }
 }
 

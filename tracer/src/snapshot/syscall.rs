@@ -11,16 +11,27 @@ use crate::timeline::snapshot::Syscall;
 
 const MAX_PATH_BYTES: usize = 1024;
 
-pub fn describe(process: &Process, [number, arguments @ ..]: [u64; 7]) -> Syscall {
+pub fn describe(process: &Process, call: [u64; 7]) -> Syscall {
+    describe_with(process, Some(process), call)
+}
+
+/// It names no path that the call was given as text.
+pub fn describe_without_memory(process: &Process, call: [u64; 7]) -> Syscall {
+    describe_with(process, None, call)
+}
+
+fn describe_with(process: &Process, memory: Option<&Process>, [number, arguments @ ..]: [u64; 7]) -> Syscall {
     let name = Sysno::new(number as usize).map_or_else(|| format!("system call {number}"), |call| call.name().into());
-    let path = |index: usize| process.peek_text(arguments[index], MAX_PATH_BYTES);
+    let path = |index: usize| memory?.peek_text(arguments[index], MAX_PATH_BYTES);
     let target = match &*name {
         "open" | "stat" | "lstat" | "access" | "execve" | "readlink" | "unlink" | "rename" | "mkdir" => path(0),
         "openat" | "openat2" | "newfstatat" | "fstatat" | "statx" | "faccessat" | "unlinkat" | "renameat" => path(1),
         "read" | "write" | "pread64" | "pwrite64" | "readv" | "writev" | "recvfrom" | "recvmsg" | "sendto"
         | "sendmsg" | "accept" | "accept4" | "connect" | "ioctl" | "flock" | "fcntl" | "fsync" | "fdatasync"
         | "getdents64" => descriptor(process, arguments[0] as i32),
-        "poll" | "ppoll" if arguments[1] == 1 => process.peek(arguments[0]).and_then(|fd| descriptor(process, fd)),
+        "poll" | "ppoll" if arguments[1] == 1 => {
+            memory.and_then(|memory| descriptor(process, memory.peek(arguments[0])?))
+        }
         "wait4" if arguments[0] as i32 > 0 => Some(format!("process {}", arguments[0])),
         _ => None,
     };

@@ -8,12 +8,13 @@ use std::ops::ControlFlow;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use super::modules::{Files, Modules};
+use super::modules::Modules;
 use super::registers::{Blocked, Position, Samples};
 use crate::capture::clock;
 use crate::libraries::cuda;
 use crate::recording::{Record, WaitRecord};
 use crate::target::process::Process;
+use crate::target::symbolize::Symbolizer;
 use crate::timeline::MonotonicNanos;
 use crate::timeline::snapshot::AUTOGRAD_THREADS;
 
@@ -35,11 +36,11 @@ pub struct WaitSampler {
 
 impl WaitSampler {
     /// `id` is the process's number in the recording.
-    pub fn start(id: u32, process: Arc<Process>, files: Files) -> Self {
+    pub fn start(id: u32, process: Arc<Process>, symbolizer: Symbolizer) -> Self {
         let (callers, inbox) = mpsc::channel();
         let (outbox, records) = mpsc::channel();
         let failures = outbox.clone();
-        let run = move || Sampler::new(id, process, files, outbox).run(&inbox);
+        let run = move || Sampler::new(id, process, symbolizer, outbox).run(&inbox);
         if let Err(cause) = std::thread::Builder::new().name("waits".into()).spawn(run) {
             let _ = failures.send(Record::Warning { text: format!("blocked launches are not measured: {cause}") });
         }
@@ -130,7 +131,7 @@ struct Thread {
 struct Sampler {
     id: u32,
     process: Arc<Process>,
-    files: Files,
+    symbolizer: Symbolizer,
     outbox: mpsc::Sender<Record>,
     modules: Modules,
     /// For each module, whether it is the device's runtime or driver.
@@ -141,9 +142,18 @@ struct Sampler {
 }
 
 impl Sampler {
-    fn new(id: u32, process: Arc<Process>, files: Files, outbox: mpsc::Sender<Record>) -> Self {
+    fn new(id: u32, process: Arc<Process>, symbolizer: Symbolizer, outbox: mpsc::Sender<Record>) -> Self {
         let modules = Modules::default();
-        Self { id, process, files, outbox, modules, is_driver: Vec::new(), mapped_code: None, threads: BTreeMap::new() }
+        Self {
+            id,
+            process,
+            symbolizer,
+            outbox,
+            modules,
+            is_driver: Vec::new(),
+            mapped_code: None,
+            threads: BTreeMap::new(),
+        }
     }
 
     fn run(mut self, callers: &mpsc::Receiver<u32>) {
@@ -171,7 +181,7 @@ impl Sampler {
         // Reading the maps takes a lock that the job needs, and this does not.
         let mapped_code = self.process.status().and_then(|status| status.number("VmLib"));
         if std::mem::replace(&mut self.mapped_code, mapped_code) != mapped_code {
-            self.modules.refresh(&self.process, &self.files);
+            self.modules.refresh(&self.process, &self.symbolizer);
             self.is_driver = self.modules.all.iter().map(|module| cuda::is_runtime_or_driver(&module.binary)).collect();
         }
         let live = self.process.threads();

@@ -4,66 +4,136 @@ use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use super::maps::MappedFile;
+use super::maps::{Inode, MappedFile};
 use super::process::{Process, path_of};
+use crate::mapping::Mapping;
+use crate::user::User;
+
+/// The ELF headers, which hold the sizes of all segments and which no loader or probe changes.
+type Headers = [u8; 256];
 
 /// Equal for as long as it is the same file with the same content, as far as `stat` can tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Version {
-    device: u64,
-    inode: u64,
+    pub inode: Inode,
     size: u64,
+    modified: (i64, i64),
     changed: (i64, i64),
 }
 
 impl Version {
-    pub fn of(file: &File) -> io::Result<Self> {
+    fn of(file: &File) -> io::Result<Self> {
         let found = file.metadata()?;
         Ok(Self {
-            device: found.dev(),
-            inode: found.ino(),
+            inode: Inode { device: found.dev(), number: found.ino() },
             size: found.len(),
+            modified: (found.mtime(), found.mtime_nsec()),
             changed: (found.ctime(), found.ctime_nsec()),
         })
     }
+
+    pub fn is_same_file(&self, other: &Self) -> bool {
+        self.inode == other.inode
+    }
+
+    /// A new link or mode is no rewrite.
+    pub fn is_rewrite_of(&self, other: &Self) -> bool {
+        self.is_same_file(other) && (self.size != other.size || self.modified != other.modified)
+    }
+}
+
+/// A target's file. It keeps no descriptor that is open for reading, since closing one waits for the file system.
+pub struct OpenFile {
+    handle: File,
+    pub version: Version,
+    pub contents: Arc<Mapping>,
+    headers: Option<Headers>,
+    /// Whom it was opened as, if root was refused.
+    user: Option<User>,
+}
+
+impl OpenFile {
+    pub fn open(path: &Path, process: &Process) -> io::Result<Self> {
+        let by_root = handle(path).and_then(|handle| Self::of(handle, None));
+        let Some(user) = process.user().filter(|_| is_refused(&by_root)) else { return by_root };
+        // Only root may follow a link in `map_files`, and only the user may enter some folders.
+        let handle = handle(path).or_else(|_| user.run(|| handle(path))?)?;
+        user.run(|| Self::of(handle, Some(user.clone())))?
+    }
+
+    fn of(handle: File, user: Option<User>) -> io::Result<Self> {
+        let file = open_if_regular(&handle)?;
+        let mut headers = [0; _];
+        let headers = file.read_exact_at(&mut headers, 0).is_ok().then_some(headers);
+        Ok(Self { handle, version: Version::of(&file)?, contents: Arc::new(Mapping::new(&file)?), headers, user })
+    }
+
+    /// A path that leads to it.
+    pub fn path(&self) -> PathBuf {
+        path_of(&self.handle)
+    }
+
+    /// Does `work` as the one who may read it.
+    pub fn as_reader<T>(&self, work: impl FnOnce() -> T) -> io::Result<T> {
+        match &self.user {
+            Some(user) => user.run(work),
+            None => Ok(work()),
+        }
+    }
+
+    pub fn was_rewritten(&self) -> bool {
+        matches!(self.as_reader(|| Version::of(&self.handle)), Ok(Ok(now)) if now.is_rewrite_of(&self.version))
+    }
+}
+
+fn is_refused<T>(result: &io::Result<T>) -> bool {
+    result.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied)
+}
+
+fn handle(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)
+}
+
+pub fn open_regular(path: &Path) -> io::Result<File> {
+    open_if_regular(&handle(path)?)
 }
 
 /// Opening a device or a FIFO can block or have effects, so the kind is checked first.
-pub fn open_regular(path: &Path) -> io::Result<File> {
-    let handle = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)?;
+fn open_if_regular(handle: &File) -> io::Result<File> {
     if !handle.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    File::open(path_of(&handle))
+    File::open(path_of(handle))
 }
 
 /// The files that may be the mapped one, likeliest first. An overlay mount can have the same content under several
 /// inodes, and only placing a probe tells which one is mapped.
-pub fn candidates<'a>(process: &'a Process, mapped: &'a MappedFile) -> impl Iterator<Item = io::Result<File>> + 'a {
-    let inside_root = || process.path("root").join(mapped.path.strip_prefix("/").unwrap_or(&mapped.path));
+pub fn candidates<'a>(process: &'a Process, mapped: &'a MappedFile) -> impl Iterator<Item = io::Result<OpenFile>> + 'a {
+    let open = |path: &Path| OpenFile::open(path, process);
     let direct = mapped.regions.first().map(|region| {
         let link = process.path(format!("map_files/{:x}-{:x}", region.range.start, region.range.end));
         // `map_files` takes a capability of its own.
-        open_regular(&link).or_else(|error| open_regular(&inside_root()).map_err(|_| error))
+        open(&link).or_else(|error| open(&under(&process.path("root"), &mapped.path)).map_err(|_| error))
     });
     let lower = std::iter::once_with(|| lower_layers(&process.text("mountinfo").unwrap_or_default(), &mapped.path));
-    let lower = lower.flatten().filter_map(|path| open_regular(&path).or_else(|_| open_in_root_of_init(&path)).ok());
+    // A tracer in a container of its own sees the host's folders through the host's first process.
+    let lower = lower
+        .flatten()
+        .filter_map(move |path| open(&path).or_else(|_| open(&under("/proc/1/root".as_ref(), &path))).ok());
     (direct.into_iter().chain(lower.map(Ok)))
         .filter(|file| file.as_ref().map_or(true, |file| starts_alike(process, mapped, file)))
 }
 
-/// A tracer in a container of its own sees the host's folders through the host's first process.
-fn open_in_root_of_init(path: &Path) -> io::Result<File> {
-    open_regular(&Path::new("/proc/1/root").join(path.strip_prefix("/").unwrap_or(path)))
+fn under(root: &Path, path: &Path) -> PathBuf {
+    root.join(path.strip_prefix("/").unwrap_or(path))
 }
 
-/// Compares the ELF headers, which hold the sizes of all segments and which no loader or probe changes.
-fn starts_alike(process: &Process, mapped: &MappedFile, file: &File) -> bool {
+fn starts_alike(process: &Process, mapped: &MappedFile, file: &OpenFile) -> bool {
     let start = mapped.regions.iter().find(|region| region.offset == 0).map(|region| region.range.start);
-    let Some(in_memory) = start.and_then(|start| process.peek::<[u8; 256]>(start)) else { return true };
-    let mut on_disk = [0; 256];
-    file.read_exact_at(&mut on_disk, 0).is_ok() && on_disk == in_memory
+    let in_memory: Option<Headers> = start.and_then(|start| process.peek(start));
+    in_memory.is_none() || in_memory == file.headers
 }
 
 /// Where `path` is in each lower layer of the overlay mount that holds it.

@@ -35,7 +35,19 @@ pub struct MappedFile {
     pub regions: Vec<Region>,
 }
 
+/// Tells one load of a file from the next, unless that has the same size and place.
+pub type Load = (Inode, Range<u64>);
+
 impl MappedFile {
+    pub fn load(&self) -> Load {
+        let code = self.regions.iter().find(|region| region.executable);
+        (self.inode, code.map(|region| region.range.clone()).unwrap_or_default())
+    }
+
+    pub fn holds(&self, address: u64) -> bool {
+        self.regions.iter().any(|region| region.range.contains(&address))
+    }
+
     /// Where the process has this byte of the file's code.
     pub fn code_address(&self, offset: FileOffset) -> Option<u64> {
         self.regions.iter().filter(|region| region.executable).find_map(|region| {

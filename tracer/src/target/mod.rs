@@ -2,12 +2,15 @@
 
 pub mod binary;
 pub mod code;
+pub mod deadline;
 pub mod family;
 pub mod files;
 pub mod labels;
 pub mod maps;
 pub mod process;
+pub mod rewrites;
 pub mod scan;
 pub mod selection;
 pub mod sites;
 pub mod symbolize;
+pub mod waiters;

@@ -1,18 +1,19 @@
 //! A handle on a live process that can never come to mean another, however its pid is reused.
+//!
+//! The process can block whoever reads its memory, `maps` or `environ`, so those reads go through [`super::deadline`].
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use procfs::FromRead;
 use procfs::process::{Stat, StatFlags};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 use super::maps::{self, Region};
+use crate::user::User;
 
 /// More than the maps of the largest job, and a bound on what a hostile one can make us hold.
 const MAX_PROC_BYTES: u64 = 64 << 20;
@@ -72,7 +73,6 @@ pub struct Process {
     pub namespace: Namespace,
     /// Clock ticks from boot to its start.
     pub started: u64,
-    pidfd: OwnedFd,
     /// Its folder in `/proc`, which dies with it.
     folder: File,
 }
@@ -81,6 +81,14 @@ pub struct Process {
 pub struct Status(String);
 
 impl Status {
+    pub fn new(text: String) -> Self {
+        Self(text)
+    }
+
+    pub fn read(path: impl AsRef<Path>) -> io::Result<Self> {
+        Ok(Self(String::from_utf8_lossy(&fs::read(path)?).into_owned()))
+    }
+
     pub fn get(&self, key: &str) -> Option<&str> {
         self.0.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim()))
     }
@@ -88,6 +96,26 @@ impl Status {
     /// The first number on the line.
     pub fn number(&self, key: &str) -> Option<u64> {
         self.get(key)?.split_whitespace().next()?.parse().ok()
+    }
+
+    /// The letter that `ps` shows.
+    pub fn state(&self) -> char {
+        self.get("State").and_then(|state| state.chars().next()).unwrap_or('?')
+    }
+
+    /// How often the thread has left a CPU. While this stays the same, a thread that is asleep has not run.
+    pub fn switches(&self) -> Option<u64> {
+        Some(self.number("voluntary_ctxt_switches")? + self.number("nonvoluntary_ctxt_switches")?)
+    }
+
+    /// One in another pid namespace has no pid to show, and is known only by the stops that it makes.
+    pub fn has_debugger(&self) -> bool {
+        self.number("TracerPid").is_some_and(|pid| pid != 0) || self.state() == 't'
+    }
+
+    /// A main thread that has ended stays as a zombie while the others run.
+    pub fn has_exited(&self) -> bool {
+        matches!(self.state(), 'Z' | 'X') && self.number("Threads") <= Some(1)
     }
 
     /// The thread's id in its own pid namespace.
@@ -110,18 +138,14 @@ impl Process {
         };
         let folder = File::open(format!("/proc/{pid}")).map_err(failed)?;
         let inside = |name| path_of(&folder).join(name);
-        let status = Status(String::from_utf8_lossy(&fs::read(inside("status")).map_err(failed)?).into_owned());
+        let status = Status::read(inside("status")).map_err(failed)?;
         if let Some(leader) = status.number("Tgid").filter(|&leader| leader != u64::from(pid)) {
             return Err(ProcessError::Thread { tid: pid, pid: leader as u32 });
-        } else if status.get("State").is_some_and(|state| state.starts_with('Z')) {
+        } else if status.state() == 'Z' {
             return Err(ProcessError::Exited(pid));
         }
-        let raw = Pid::from_raw(pid.try_into().unwrap_or(0)).ok_or(ProcessError::Missing(pid))?;
-        let pidfd = pidfd_open(raw, PidfdFlags::empty()).map_err(|errno| failed(errno.into()))?;
-        // Read through the folder after the pidfd is had, so both are of one process.
         let namespace = Namespace::at(&inside("ns/pid")).map_err(failed)?;
-        let mut process =
-            Self { pid, inner_pid: status.inner_id().unwrap_or(pid), namespace, started: 0, pidfd, folder };
+        let mut process = Self { pid, inner_pid: status.inner_id().unwrap_or(pid), namespace, started: 0, folder };
         process.started = process.stat("stat").ok_or(ProcessError::Missing(pid))?.starttime;
         Ok(process)
     }
@@ -167,7 +191,25 @@ impl Process {
     }
 
     pub fn has_exited(&self) -> bool {
-        poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
+        match Status::read(self.path("status")) {
+            Ok(status) => status.has_exited(),
+            Err(cause) => matches!(cause.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)),
+        }
+    }
+
+    pub fn has_debugger(&self) -> bool {
+        self.status().is_some_and(|status| status.has_debugger())
+    }
+
+    /// Whom it opens files as.
+    pub fn user(&self) -> Option<User> {
+        let status = self.status()?;
+        let numbers = |key| status.get(key).unwrap_or_default().split_whitespace().filter_map(|id| id.parse().ok());
+        Some(User {
+            uid: numbers("Uid").next_back()?,
+            gid: numbers("Gid").next_back()?,
+            groups: numbers("Groups").collect(),
+        })
     }
 
     pub fn regions(&self) -> io::Result<Vec<Region>> {

@@ -1,11 +1,15 @@
 //! Which processes a user means.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use super::deadline;
 use super::family::Family;
 use super::labels;
 use super::process::{Process, ProcessError};
+use crate::task::Task;
 
 #[derive(Clone, Debug)]
 pub enum Selector {
@@ -42,21 +46,23 @@ impl Selector {
     }
 
     /// The processes that belong to it now. Naming none, or one that cannot be had, is an error.
-    pub fn resolve(&self, family: &Family) -> Result<Vec<Process>, SelectionError> {
+    pub fn resolve(&self, family: &Family) -> Result<Vec<Arc<Process>>, SelectionError> {
         let (named, found) = match self {
             Self::Pids(pids) => (&pids[..], Vec::new()),
             Self::Trees(roots) => (&roots[..], family.descendants(roots)),
-            _ => (&[][..], family.pids().into_iter().filter(|&pid| self.holds(pid, family)).collect()),
+            _ => {
+                (&[][..], self.with_labels(family.pids().into_iter().filter(|&pid| self.may_hold(pid, family)), family))
+            }
         };
-        let mut processes: Vec<Process> = Vec::new();
+        let mut processes: Vec<Arc<Process>> = Vec::new();
         for &pid in named {
             if processes.iter().all(|known| known.pid != pid) {
-                processes.push(Process::open(pid)?);
+                processes.push(Arc::new(Process::open(pid)?));
             }
         }
         for pid in found {
             match Process::open(pid) {
-                Ok(process) => processes.push(process),
+                Ok(process) => processes.push(Arc::new(process)),
                 Err(error @ (ProcessError::Denied(_) | ProcessError::ForeignProc)) => return Err(error.into()),
                 Err(_) => {}
             }
@@ -69,14 +75,45 @@ impl Selector {
         }
     }
 
-    pub fn holds(&self, pid: u32, family: &Family) -> bool {
+    /// Whether it holds a process with these labels, of those that it [may hold](Self::may_hold).
+    pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
+        match self {
+            Self::SlurmJob(job) => labels.get("slurm_job") == Some(job),
+            Self::Pod(pod) => labels.get("pod") == Some(pod) || labels.get("pod_uid") == Some(pod),
+            _ => true,
+        }
+    }
+
+    fn with_labels(&self, pids: impl Iterator<Item = u32>, family: &Family) -> Vec<u32> {
+        /// Processes are read side by side, so that several which are stuck cost one deadline.
+        const AT_ONCE: usize = 64;
+        let pids: Vec<_> = pids.collect();
+        if self.matches(&BTreeMap::new()) {
+            return pids;
+        }
+        let mut found = Vec::new();
+        let mut stuck = Vec::new();
+        for pids in pids.chunks(AT_ONCE) {
+            let tasks: Vec<_> =
+                pids.iter().map(|&pid| (pid, Task::spawn("labels", move || read_labels(pid)))).collect();
+            for (pid, task) in tasks {
+                let Some((labels, is_stuck)) = task.wait() else { continue };
+                if self.matches(&labels) {
+                    found.push(pid);
+                } else if is_stuck {
+                    stuck.push(pid);
+                }
+            }
+        }
+        // One whose variables cannot be read has most likely inherited its parent's.
+        stuck.retain(|&pid| family.ancestors(pid).next().is_some_and(|parent| found.contains(&parent)));
+        [found, stuck].concat()
+    }
+
+    /// All that can be told without reading the process's variables, which it could block.
+    pub fn may_hold(&self, pid: u32, family: &Family) -> bool {
         let own = std::process::id();
-        let cgroups = || fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
-        let has_label = |keys: &[&str], wanted: &String| {
-            let environment = Process::open(pid).map(|process| process.environment(labels::is_consulted));
-            let labels = labels::labels(&environment.unwrap_or_default(), &cgroups());
-            keys.iter().any(|&key| labels.get(key) == Some(wanted))
-        };
+        let cgroups = || cgroups(pid);
         // Under `srun --overlap` the tracer and the shells above it are in the job too.
         let is_ours = || pid == own || family.ancestors(pid).any(|above| above == own);
         let is_above_us = || family.ancestors(own).any(|above| above == pid);
@@ -87,8 +124,8 @@ impl Selector {
                 line.any(|above| roots.contains(&above))
             }
             _ if is_ours() => false,
-            Self::SlurmJob(job) => !is_above_us() && has_label(&["slurm_job"], job),
-            Self::Pod(pod) => has_label(&["pod", "pod_uid"], pod),
+            Self::SlurmJob(_) => !is_above_us(),
+            Self::Pod(_) => true,
             Self::Cgroup(path) => is_in_cgroup(&cgroups(), path) || is_listed(path, pid),
             Self::User(uid) => {
                 let status = Process::open(pid).ok().and_then(|process| process.status());
@@ -96,6 +133,18 @@ impl Selector {
             }
         }
     }
+}
+
+fn cgroups(pid: u32) -> String {
+    fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default()
+}
+
+/// Also says whether the process is stuck, so that they are its cgroup's alone.
+fn read_labels(pid: u32) -> (BTreeMap<String, String>, bool) {
+    let read = |process| deadline::environment(&Arc::new(process), labels::is_consulted);
+    let environment = Process::open(pid).map_or(Ok(BTreeMap::new()), read);
+    let is_stuck = environment.is_err();
+    (labels::labels(&environment.unwrap_or_default(), &cgroups(pid)), is_stuck)
 }
 
 /// `wanted` is a path within a hierarchy, or a folder under the usual mount.

@@ -1,19 +1,20 @@
 //! From an address in a process to the file and the function there.
 
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use foldhash::HashMap;
 
 use super::binary::{Address, Binary, FileOffset, demangle};
+use super::deadline::{self, FileResults};
 use super::files::{self, Version};
 use super::maps::{self, MappedFile};
 use super::process::Process;
 
 /// Keeps each file that it has opened, for all the processes that map it.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Symbolizer {
-    binaries: HashMap<Version, Option<Arc<Binary>>>,
+    binaries: Arc<Mutex<HashMap<Version, Arc<Binary>>>>,
 }
 
 /// A mapped file that has been opened.
@@ -41,10 +42,18 @@ impl Module {
 }
 
 impl Symbolizer {
-    pub fn open(&mut self, process: &Process, mapped: &MappedFile) -> Option<Module> {
+    pub fn open_all(&self, process: &Arc<Process>, files: Vec<MappedFile>) -> FileResults<Option<Module>> {
+        let own = self.clone();
+        deadline::for_each_file(process, files, move |process, mapped| own.open(process, mapped))
+    }
+
+    fn open(&self, process: &Process, mapped: &MappedFile) -> Option<Module> {
         let file = files::candidates(process, mapped).find_map(Result::ok)?;
-        let known = self.binaries.entry(Version::of(&file).ok()?);
-        let binary = known.or_insert_with(|| Binary::open(&file).ok().map(Arc::new)).clone()?;
+        // The lock is not held while a file is read, which may take for good.
+        let binaries = || self.binaries.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = binaries().get(&file.version).cloned();
+        let binary = known.or_else(|| Binary::new(file.contents).ok().map(Arc::new))?;
+        let binary = binaries().entry(file.version).or_insert(binary).clone();
         // A region's first page may start before its segment does, and its last may end after.
         let code = mapped.regions.iter().find(|region| region.executable)?;
         let bias = (0..code.range.end - code.range.start).step_by(16).take(1 << 13).find_map(|into| {
@@ -55,10 +64,24 @@ impl Symbolizer {
         Some(Module { mapped: mapped.clone(), binary, bias })
     }
 
-    pub fn name(&mut self, process: &Process, address: u64) -> Option<String> {
-        let files = maps::files_with_code(&process.regions().ok()?);
-        let mapped = files.iter().find(|file| file.regions.iter().any(|region| region.range.contains(&address)))?;
-        let module = self.open(process, mapped)?;
-        Some(demangle(&module.binary.symbol_at(module.in_file(address))?.name))
+    /// The names of the functions at these addresses, where they can be had.
+    pub fn names(&self, process: &Arc<Process>, addresses: &[u64]) -> HashMap<u64, String> {
+        let Ok(Ok(regions)) = deadline::regions(process) else { return HashMap::default() };
+        let mut files = maps::files_with_code(&regions);
+        files.retain(|file| addresses.iter().any(|&address| file.holds(address)));
+        let own = self.clone();
+        let addresses = addresses.to_vec();
+        let name_all = move |process: &Process, mapped: &MappedFile| {
+            let module = own.open(process, mapped)?;
+            let name =
+                |&address: &u64| Some((address, demangle(&module.binary.symbol_at(module.in_file(address))?.name)));
+            Some(addresses.iter().filter(|&&address| mapped.holds(address)).filter_map(name).collect::<Vec<_>>())
+        };
+        deadline::for_each_file(process, files, name_all)
+            .done
+            .into_iter()
+            .filter_map(|(_, names)| names)
+            .flatten()
+            .collect()
     }
 }

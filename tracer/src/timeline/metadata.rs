@@ -308,6 +308,10 @@ pub enum GapCause {
     ProcessStarted,
     /// The probes were off, to keep to the overhead budget or a sampling schedule.
     Paused,
+    /// The probes were out, since the process had a debugger.
+    Debugger,
+    /// The probes could not be placed, since a process or a file system was stuck.
+    Blocked,
     /// Part of the recording is damaged or missing.
     Damaged,
     /// A cause that a later release wrote.

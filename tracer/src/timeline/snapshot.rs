@@ -35,6 +35,9 @@ pub struct Look {
     pub nccl: Vec<NcclCommunicator>,
     pub ucc: Vec<UccTeam>,
     pub queues: Vec<TaskQueue>,
+    /// What kept the tracer waiting past its deadline: the process's memory, or one of its files.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stuck: Option<String>,
     /// What could not be read, and why.
     pub notes: Vec<String>,
 }
@@ -74,6 +77,9 @@ pub struct ThreadLook {
     /// The native stack ends before the thread's first frame.
     pub native_partial: bool,
     pub syscall: Option<Syscall>,
+    /// The kernel's function in which it sleeps.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wait_channel: Option<String>,
     /// The outermost call into a communication library or a device runtime that the thread is inside:
     /// `ncclCommDestroy`, `cudaStreamSynchronize`, `c10d::Work::wait`.
     pub inside: Option<String>,
@@ -164,7 +170,38 @@ pub struct TaskQueue {
     pub oldest_number: Option<u64>,
 }
 
+impl Look {
+    /// The threads that call libraries on the job's behalf. The libraries' own threads are always inside them.
+    pub fn callers(&self) -> impl Iterator<Item = &ThreadLook> {
+        let is_caller = |thread: &&ThreadLook| {
+            let call = thread.inside.as_deref().unwrap_or_default();
+            thread.is_autograd()
+                || !thread.python.is_empty()
+                || call.ends_with("Synchronize")
+                || call.starts_with("MPI_")
+        };
+        self.threads.first().into_iter().chain(self.threads.iter().skip(1).filter(is_caller))
+    }
+
+    /// How many collectives each of its communicators has had.
+    pub fn counts(&self) -> Vec<Option<u64>> {
+        let nccl = self.nccl.iter().map(|comm| Some(comm.counts.values().sum()));
+        nccl.chain(self.ucc.iter().map(|team| team.count)).collect()
+    }
+}
+
 impl ThreadLook {
+    /// Whether it has had a CPU since an earlier look at it.
+    pub fn has_run_since(&self, earlier: &Self) -> bool {
+        let usage = |thread: &Self| [thread.cpu_nanos, thread.voluntary_switches, thread.involuntary_switches];
+        usage(self) != usage(earlier)
+    }
+
+    /// Whether it waits for the kernel itself, as for a file system or a driver. FUSE's waits can be interrupted.
+    pub fn is_held_by_kernel(&self) -> bool {
+        self.state == RunState::Uninterruptible || self.wait_channel.as_deref() == Some("request_wait_answer")
+    }
+
     pub fn is_autograd(&self) -> bool {
         // Older releases do not name these threads.
         let is_engine = |frame: &NativeFrame| frame.function.as_deref() == Some("torch::autograd::Engine::thread_init");

@@ -141,7 +141,8 @@ pub fn waits_are_measured(report: &Value, truth: &Truth, late_rank: usize) -> Sc
             let step = truth.steps[peer].iter().find(|step| step.end_ns >= time).or(truth.steps[peer].last());
             step.and_then(|step| step.args["waited_ns"].as_f64()).unwrap_or(f64::NAN) / 1e6
         };
-        score = score.and(|| near("a peer's wait, in ms,", blocked_ms(peer), waited_ms(end(last)) - waited_ms(end(first))));
+        score =
+            score.and(|| near("a peer's wait, in ms,", blocked_ms(peer), waited_ms(end(last)) - waited_ms(end(first))));
     }
     score
 }

@@ -51,6 +51,7 @@ pub fn run(Options { machines, tests, workloads }: Options) -> Result<()> {
         functions().build()?;
         plugged().build()?;
         plugged().arg("-O0").build()?;
+        plugged().args(["-O0", "-DSHIFTED"]).build()?;
         let folder = match Arch::of_workloads() {
             Arch::X86_64 => Launch::ucc(UCC, 1).and(assets::ucc(UCC))?,
             arch @ Arch::Aarch64 => {

@@ -15,7 +15,7 @@ use crate::recording::{Record, Sink, Stream, Writer};
 use crate::session::catalog::Catalog;
 use crate::session::{Session, Settings, describe};
 use crate::target::family::Family;
-use crate::target::process::Process;
+use crate::target::selection::Selector;
 use crate::timeline::MonotonicNanos;
 
 #[derive(clap::Args)]
@@ -54,9 +54,14 @@ pub fn run(Args { pid, output }: Args) -> anyhow::Result<()> {
     })?;
     let (is_open, catalog) =
         (Arc::new(AtomicBool::new(false)), Catalog::new(Wanted { sets: ["nccl"].into(), ..Wanted::default() }));
-    let valve = Valve(Writer::new(Stream(File::create(output)?))?, is_open.clone());
-    let mut session = Session::start(loaded, valve, describe::host(), catalog, Family::default(), Settings::default())?;
-    session.add(Process::open(pid)?)?;
+    let mut valve = Valve(Writer::new(Stream(File::create(output)?))?, is_open.clone());
+    valve.record(&Record::Host(describe::host()));
+    let settings = Settings { follow: vec![Selector::Pids(vec![pid])], ..Settings::default() };
+    let mut session = Session::start(loaded, valve, catalog, Family::now(), settings)?;
+    session.rediscover();
+    while !session.settle()? {
+        std::thread::sleep(Duration::from_millis(1));
+    }
     session.go_live();
     std::thread::sleep(Duration::from_secs(4));
     let start = clock_gettime(ClockId::ProcessCPUTime);

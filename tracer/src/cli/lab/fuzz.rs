@@ -113,6 +113,8 @@ fn binary(original: &[u8], path: &Path, random: &mut Random) -> anyhow::Result<(
         return_probes: true,
         ..Wanted::default()
     };
-    let _ = catalog::analyse(&file, path, &wanted);
+    if let Ok(binary) = crate::target::binary::Binary::open(&file) {
+        catalog::analyse(&binary, path, &wanted);
+    }
     Ok(places.iter().try_for_each(|&at| file.write_all_at(&original[at..=at], at as u64))?)
 }

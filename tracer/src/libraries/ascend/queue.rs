@@ -128,12 +128,15 @@ struct Depth {
     backlog: i64,
     now: i64,
     is_known: bool,
+    changed: UnixNanos,
 }
 
 impl Depth {
     fn change(&mut self, time: UnixNanos, by: i64, output: &mut Output) {
+        // Two threads' events can come in another order than their times, and the sums must stay in theirs.
+        self.changed = time.max(UnixNanos(self.changed.0 + 1));
         self.now += by;
-        self.held.push((time, self.now));
+        self.held.push((self.changed, self.now));
         if self.is_known || self.held.len() > MAX_WAITING {
             self.release(output);
         }

@@ -6,7 +6,13 @@ mod relocations;
 mod symbols;
 mod unwind;
 
-use std::{fmt, fs::File, io, ops::Range, sync::OnceLock};
+use std::{
+    fmt,
+    fs::File,
+    io,
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
 use object::{
     LittleEndian as Le, Pod, elf,
@@ -67,7 +73,7 @@ struct Segment {
 }
 
 pub struct Binary {
-    map: Mapping,
+    map: Arc<Mapping>,
     arch: Arch,
     segments: Vec<Segment>,
     symbols: symbols::Symbols,
@@ -86,17 +92,20 @@ const MAX_SEGMENTS: usize = 64;
 
 impl Binary {
     pub fn open(file: &File) -> Result<Self, BinaryError> {
-        let map = Mapping::new(file).map_err(BinaryError::Map)?;
+        Self::new(Arc::new(Mapping::new(file).map_err(BinaryError::Map)?))
+    }
+
+    pub fn new(map: Arc<Mapping>) -> Result<Self, BinaryError> {
         if !map.starts_with(&elf::ELFMAG) {
             return Err(BinaryError::NotElf);
         }
-        let header = Header::parse(&*map)?;
+        let header = Header::parse(&map[..])?;
         let arch = match header.e_machine(header.endian()?) {
             elf::EM_X86_64 => Arch::X86_64,
             elf::EM_AARCH64 => Arch::Aarch64,
             other => return Err(BinaryError::Machine(other)),
         };
-        let headers = header.program_headers(Le, &*map)?;
+        let headers = header.program_headers(Le, &map[..])?;
         let of_type = |kind| headers.iter().filter(move |header| header.p_type(Le) == kind);
         let segments = of_type(elf::PT_LOAD)
             .filter_map(|header| {
@@ -106,7 +115,7 @@ impl Binary {
             .take(MAX_SEGMENTS)
             .collect();
         let unwind_header = of_type(elf::PT_GNU_EH_FRAME).next().map(|header| Address(header.p_vaddr(Le)));
-        let symbols = symbols::Symbols::new(&map, header.section_headers(Le, &*map)?);
+        let symbols = symbols::Symbols::new(&map, header.section_headers(Le, &map[..])?);
         Ok(Self { map, arch, segments, symbols, imports: OnceLock::new(), unwind_header })
     }
 
@@ -121,8 +130,8 @@ impl Binary {
 
     /// The GNU build id in hexadecimal.
     pub fn build_id(&self) -> Option<String> {
-        let headers = Header::parse(&*self.map).ok()?.program_headers(Le, &*self.map).ok()?;
-        let notes = headers.iter().take(MAX_SEGMENTS).filter_map(|header| header.notes(Le, &*self.map).ok()?);
+        let headers = Header::parse(&self.map[..]).ok()?.program_headers(Le, &self.map[..]).ok()?;
+        let notes = headers.iter().take(MAX_SEGMENTS).filter_map(|header| header.notes(Le, &self.map[..]).ok()?);
         let note = notes
             .flat_map(|notes| notes.map_while(Result::ok))
             .find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(Le) == elf::NT_GNU_BUILD_ID)?;
@@ -174,7 +183,7 @@ impl Binary {
     }
 
     fn sections(&self) -> &[Section] {
-        Header::parse(&*self.map).and_then(|header| header.section_headers(Le, &*self.map)).unwrap_or_default()
+        Header::parse(&self.map[..]).and_then(|header| header.section_headers(Le, &self.map[..])).unwrap_or_default()
     }
 }
 
