@@ -54,7 +54,7 @@ CREATE TABLE IF NOT EXISTS steps (
     throttled Int64
 ) ENGINE = ReplacingMergeTree PARTITION BY toYYYYMMDD(minute) ORDER BY (job, minute, process, time);
 
--- A snapshot, a gap, a failed call or a sample of the task queue, as JSON.
+-- A snapshot, a gap, a failed call, a sample of the task queue, or a rank's facts since its last such note, as JSON.
 CREATE TABLE IF NOT EXISTS notes (
     job String,
     process UInt64,

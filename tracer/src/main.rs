@@ -1,29 +1,26 @@
 //! Attach to a running training job, trace it, and name the rank at fault.
 
 mod agent;
-mod ahead;
 mod analysis;
 mod capture;
 mod cli;
-mod correlate;
 mod export;
 mod fleet;
 mod import;
-mod input;
+#[cfg(feature = "lab")]
+mod lab;
 mod libraries;
-mod mapping;
-mod output;
+mod os;
 mod plugins;
 mod probe;
 mod recording;
 mod replay;
+mod report;
 mod session;
 mod snapshot;
 mod target;
-mod task;
+mod text;
 mod timeline;
-mod units;
-mod user;
 mod validate;
 
 fn main() -> std::process::ExitCode {

@@ -113,6 +113,11 @@ impl Launch {
         Ok(Self::new(functions().build()?, ranks))
     }
 
+    /// `workloads/toy.cc`, which is its own library.
+    pub fn toy(ranks: usize) -> Result<Self> {
+        Ok(Self::new(Compile::new("toy").source("workloads/toy.cc").args(CPP).build()?, ranks))
+    }
+
     /// Any program that obeys `workloads/script.h`.
     pub fn new(program: impl AsRef<OsStr>, ranks: usize) -> Self {
         let argv = vec![program.as_ref().to_owned()];

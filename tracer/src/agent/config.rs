@@ -9,9 +9,10 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use crate::fleet::Server;
-use crate::libraries::{DEFAULT_SETS, HOT_SETS};
+use crate::libraries::{self, Wanted};
 use crate::target::selection::Selector;
-use crate::units;
+use crate::text::units;
+use crate::timeline::SetDefault;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConfigError {
@@ -93,7 +94,8 @@ impl Default for Config {
 
 impl Default for Sampling {
     fn default() -> Self {
-        Self { probes: vec!["queue"], period: Duration::from_secs(60), window: Duration::from_millis(500) }
+        let probes = Wanted::sets_where(|set| set.default == SetDefault::Sampled).sets.into_iter().collect();
+        Self { probes, period: Duration::from_secs(60), window: Duration::from_millis(500) }
     }
 }
 
@@ -105,13 +107,13 @@ impl Config {
     fn parse(text: &str, path: &Path) -> Result<Self, ConfigError> {
         let failed = |error: &toml::de::Error, key: String| {
             let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start.min(text.len()))];
-            let (line, message) = (1 + before.iter().filter(|&&byte| byte == b'\n').count(), error.message().into());
+            let line = 1 + before.iter().filter(|&&byte| byte == b'\n').count();
             // Where the text is not TOML, the key is what its line starts with.
             let written =
                 text.lines().nth(line - 1).and_then(|line| line.split_once('=')).map(|(key, _)| key.trim().into());
             let key =
                 Some(key).filter(|key| key.len() > 1).or(written).map(|key| format!("`{key}`: ")).unwrap_or_default();
-            ConfigError::Key { path: path.into(), line, key, message }
+            ConfigError::Key { path: path.into(), line, key, message: error.message().into() }
         };
         let document = toml::Deserializer::parse(text.trim_start_matches('\u{feff}'))
             .map_err(|error| failed(&error, String::new()))?;
@@ -162,13 +164,8 @@ macro_rules! quantities {
 quantities!(share: f64, ring_size: u32, size: u64, duration: Duration);
 
 fn sets<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<&'static str>, D::Error> {
-    let all = [&DEFAULT_SETS[..], &HOT_SETS].concat();
-    let find = |name: String| {
-        all.iter()
-            .copied()
-            .find(|&set| set == name)
-            .ok_or_else(|| D::Error::custom(format!("the probe sets are {}", all.join(", "))))
-    };
+    let unknown = || D::Error::custom(format!("the probe sets are {}", libraries::set_names().join(", ")));
+    let find = |name: String| libraries::set_named(&name).map(|set| set.name).ok_or_else(unknown);
     Vec::<String>::deserialize(input)?.into_iter().map(find).collect()
 }
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::AgentError;
-use crate::output;
+use crate::os::output;
 
 pub struct Folder {
     path: PathBuf,

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use crate::capture::clock;
-use crate::output;
+use crate::os::output;
 use crate::probe::Hit;
 use crate::recording::{HostRecord, Record, Sink, Store, Writer};
 use crate::timeline::MonotonicNanos;
@@ -38,15 +38,15 @@ fn stamp() -> String {
 
 /// Keeps the newest segments for longer, in a folder of their own. Returns that.
 pub fn keep_around_stall(data_dir: &Path) -> io::Result<PathBuf> {
-    let (stalls, segments) = (data_dir.join("stalls"), entries(&data_dir.join("history")));
+    let stalls = data_dir.join("stalls");
     let folder = stalls.join(stamp());
     output::create_dir(&folder).map_err(io::Error::other)?;
-    segments
-        .iter()
-        .rev()
-        .take(2)
-        .try_for_each(|segment| fs::hard_link(segment, folder.join(segment.file_name().unwrap_or_default())))?;
-    entries(&stalls).iter().rev().skip(MAX_STALLS).try_for_each(fs::remove_dir_all)?;
+    for segment in entries(&data_dir.join("history")).iter().rev().take(2) {
+        fs::hard_link(segment, folder.join(segment.file_name().unwrap_or_default()))?;
+    }
+    for old in entries(&stalls).iter().rev().skip(MAX_STALLS) {
+        fs::remove_dir_all(old)?;
+    }
     Ok(folder)
 }
 
@@ -73,11 +73,17 @@ impl Store for Segments {
     }
 
     fn append(&mut self, frame: &[u8]) -> io::Result<()> {
-        // What is written to a file that has been removed is lost too.
-        self.file.take_if(|file| file.write_all(frame).is_err() || file.metadata().is_ok_and(|it| it.nlink() == 0));
-        self.failures.fetch_add(self.file.is_none().into(), Relaxed);
+        let is_written = self.file.as_mut().is_some_and(|file| file.write_all(frame).is_ok() && !is_removed(file));
+        if !is_written {
+            self.file = None;
+            self.failures.fetch_add(1, Relaxed);
+        }
         Ok(())
     }
+}
+
+fn is_removed(file: &File) -> bool {
+    file.metadata().is_ok_and(|it| it.nlink() == 0)
 }
 
 pub struct History {
@@ -85,14 +91,25 @@ pub struct History {
     segment_bytes: u64,
     /// Frames that could not be written.
     failures: Arc<AtomicU64>,
-    /// The time, the bytes and the failures when this segment began.
-    began: (MonotonicNanos, u64, u64),
+    began: SegmentStart,
     host: Option<HostRecord>,
     probes: BTreeMap<u32, Record>,
     /// By process, starting with its own.
     definitions: BTreeMap<u32, Vec<Record>>,
-    /// By attachment: its process, its probes, and whether it is on.
-    attachments: BTreeMap<u32, (u32, u32, bool)>,
+    attachments: BTreeMap<u32, Attached>,
+}
+
+/// How things stood when a segment began.
+struct SegmentStart {
+    time: MonotonicNanos,
+    bytes: u64,
+    failures: u64,
+}
+
+struct Attached {
+    process: u32,
+    probes: u32,
+    is_on: bool,
 }
 
 impl History {
@@ -104,49 +121,74 @@ impl History {
             file: None,
             failures: failures.clone(),
         })?;
-        let (probes, definitions, attachments) = Default::default();
-        let (segment_bytes, began) = (max_bytes / SEGMENTS, (clock::now(), 0, 0));
-        Ok(Self { writer, segment_bytes, failures, began, host: None, probes, definitions, attachments })
+        Ok(Self {
+            writer,
+            segment_bytes: max_bytes / SEGMENTS,
+            failures,
+            began: SegmentStart { time: clock::now(), bytes: 0, failures: 0 },
+            host: None,
+            probes: BTreeMap::new(),
+            definitions: BTreeMap::new(),
+            attachments: BTreeMap::new(),
+        })
     }
 
     pub fn failures(&self) -> u64 {
         self.failures.load(Relaxed)
     }
 
-    fn remember(&mut self, record: &Record) -> Option<()> {
+    /// Keeps what a new segment must be told again.
+    fn remember(&mut self, record: &Record) {
         match *record {
             Record::Host(ref host) => self.host = Some(host.clone()),
-            Record::Probes { id, .. } => _ = self.probes.insert(id, record.clone()),
+            Record::Probes { id, .. } => {
+                self.probes.insert(id, record.clone());
+            }
             Record::Process(ref process) => {
                 let own = self.definitions.entry(process.id).or_default();
-                own.splice(..own.len().min(1), [record.clone()]);
+                match own.first_mut() {
+                    Some(first) => *first = record.clone(),
+                    None => own.push(record.clone()),
+                }
             }
             Record::Thread { process, .. } | Record::Symbol { process, .. } => {
-                self.definitions.get_mut(&process).filter(|own| own.len() < MAX_DEFINITIONS)?.push(record.clone());
+                if let Some(own) = self.definitions.get_mut(&process)
+                    && own.len() < MAX_DEFINITIONS
+                {
+                    own.push(record.clone());
+                }
             }
-            Record::Attach { id, process, probes } => _ = self.attachments.insert(id, (process, probes, false)),
-            Record::On { attachment, .. } => self.attachments.get_mut(&attachment)?.2 = true,
-            Record::Off { attachment, .. } => self.attachments.get_mut(&attachment)?.2 = false,
+            Record::Attach { id, process, probes } => {
+                self.attachments.insert(id, Attached { process, probes, is_on: false });
+            }
+            Record::On { attachment, .. } | Record::Off { attachment, .. } => {
+                if let Some(attached) = self.attachments.get_mut(&attachment) {
+                    attached.is_on = matches!(record, Record::On { .. });
+                }
+            }
             Record::Exit { process, .. } | Record::Forget { process } => {
                 self.definitions.remove(&process);
-                self.attachments.retain(|_, attachment| attachment.0 != process);
+                self.attachments.retain(|_, attachment| attachment.process != process);
             }
             _ => {}
         }
-        Some(())
     }
 
     fn begin_segment(&mut self, now: MonotonicNanos) {
-        self.began = (now, self.writer.bytes(), self.failures());
-        let host = self.host.iter().map(|host| Record::Host(HostRecord { clock: clock::reading(), ..host.clone() }));
-        let attachments = self.attachments.iter().flat_map(|(&id, &(process, probes, is_on))| {
-            [Some(Record::Attach { id, process, probes }), is_on.then_some(Record::On { attachment: id, time: now })]
-        });
-        let records = host
-            .chain(self.probes.values().chain(self.definitions.values().flatten()).cloned())
-            .chain(attachments.flatten());
+        self.began = SegmentStart { time: now, bytes: self.writer.bytes(), failures: self.failures() };
         self.writer.begin_segment();
-        records.for_each(|record| self.writer.record(&record));
+        if let Some(host) = &self.host {
+            self.writer.record(&Record::Host(HostRecord { clock: clock::reading(), ..host.clone() }));
+        }
+        for definition in self.probes.values().chain(self.definitions.values().flatten()) {
+            self.writer.record(definition);
+        }
+        for (&id, &Attached { process, probes, is_on }) in &self.attachments {
+            self.writer.record(&Record::Attach { id, process, probes });
+            if is_on {
+                self.writer.record(&Record::On { attachment: id, time: now });
+            }
+        }
     }
 }
 
@@ -163,9 +205,9 @@ impl Sink for History {
 
     fn tick(&mut self, now: MonotonicNanos) {
         const SHORTEST_NANOS: u64 = 1_000_000_000;
-        let (age, is_full) =
-            (now.0.saturating_sub(self.began.0.0), self.writer.bytes() - self.began.1 >= self.segment_bytes);
-        if age >= SEGMENT_NANOS || age >= SHORTEST_NANOS && (is_full || self.failures() > self.began.2) {
+        let age = now.0.saturating_sub(self.began.time.0);
+        let is_full = self.writer.bytes() - self.began.bytes >= self.segment_bytes;
+        if age >= SEGMENT_NANOS || age >= SHORTEST_NANOS && (is_full || self.failures() > self.began.failures) {
             self.begin_segment(now);
         }
         self.writer.tick(now);

@@ -1,93 +1,96 @@
-//! Replays each process's hits as they come, apart from all others, so that what it held goes when it exits.
+//! The replay of a capture that goes on for good. What a process held goes when it exits.
 
-use std::collections::BTreeMap;
+use foldhash::HashMap;
 
-use super::harvest::{Harvest, Subject};
-use crate::probe::Hit;
-use crate::recording::{HostRecord, Record, Sink};
-use crate::timeline::{ClockReading, MonotonicNanos};
+use super::harvest::{Harvest, Moment, Subject};
+use crate::analysis::facts;
+use crate::replay::{CaptureReplay, Settings};
+use crate::timeline::MonotonicNanos;
 
 const MAX_WARNINGS: usize = 16;
+/// A wall clock that has moved this far from the monotonic one was stepped.
+const STEP_NANOS: u64 = 2_000_000;
 
-#[derive(Default)]
 pub struct Live {
-    host: Option<HostRecord>,
-    probes: BTreeMap<u32, Record>,
-    /// By attachment, its process.
-    owners: foldhash::HashMap<u32, u32>,
-    subjects: BTreeMap<u32, Subject>,
-    warnings: Vec<String>,
-    /// Every hit before this has come.
-    drained: MonotonicNanos,
+    pub replay: CaptureReplay,
+    /// By their numbers in the capture.
+    subjects: HashMap<u32, Subject>,
 }
 
 impl Live {
-    /// What each process has done since the last call.
-    pub fn harvest(&mut self, clock_error_nanos: Option<u64>) -> Vec<Harvest> {
-        let Some(host) = &self.host else { return Vec::new() };
-        let harvests = self
-            .subjects
-            .values_mut()
-            .map(|it| it.harvest(host, clock_error_nanos, self.drained, &self.warnings))
-            .collect();
-        self.subjects.retain(|_, subject| !subject.has_ended);
-        self.owners.retain(|_, process| self.subjects.contains_key(process));
-        harvests
+    pub fn new() -> Self {
+        let replay = CaptureReplay::new(Settings { filter: Some(facts::matters), ..Settings::default() });
+        Self { replay, subjects: HashMap::default() }
     }
 
-    fn route(&mut self, record: &Record) -> Option<()> {
-        let process = match *record {
-            Record::Host(ref host) => return self.host.replace(host.clone()).map(drop),
-            Record::Clock(clock @ ClockReading { monotonic, .. }) => {
-                (self.host.as_mut()?.clock, self.drained) = (clock, self.drained.max(monotonic));
-                return None;
+    /// What each process has done since the last call. Every hit before `drained` has come.
+    pub fn harvest(&mut self, drained: MonotonicNanos, clock_error_nanos: Option<u64>) -> Vec<Harvest> {
+        let Some(host) = self.replay.host.clone() else { return Vec::new() };
+        let notes = &mut self.replay.notes;
+        notes.readings.clear();
+        notes.warnings.drain(..notes.warnings.len().saturating_sub(MAX_WARNINGS));
+        let warnings = notes.warnings.clone();
+        let now = drained.max(host.clock.monotonic);
+        let moment = Moment { host: &host, clock_error_nanos, time: self.replay.unix(now), warnings: &warnings };
+
+        let mut harvests = Vec::new();
+        for mut process in self.replay.take_ended() {
+            let mut subject = self.subjects.remove(&process.record.id).unwrap_or_else(|| Subject::new(&host, &process));
+            harvests.push(Harvest { has_ended: true, ..subject.harvest(&mut process, &moment) });
+        }
+        let was_stepped = self.replay.unix(host.clock.monotonic).0.abs_diff(host.clock.wall.0) > STEP_NANOS;
+        if was_stepped {
+            self.replay.reset_clock(host.clock);
+        }
+        let time = self.replay.unix(now);
+        for (&id, process) in &mut self.replay.processes {
+            let subject = self.subjects.entry(id).or_insert_with(|| Subject::new(&host, process));
+            harvests.push(subject.harvest(process, &moment));
+            if was_stepped || Subject::is_full(process) {
+                process.start_afresh(time);
+                *subject = Subject::new(&host, process);
             }
-            Record::Probes { id, .. } => return self.probes.insert(id, record.clone()).map(drop),
-            Record::Warning { ref text } => {
-                self.warnings.drain(..self.warnings.len().saturating_sub(MAX_WARNINGS));
-                self.warnings.push(text.clone());
-                return None;
-            }
-            Record::End { .. } => {
-                self.subjects.values_mut().for_each(|subject| subject.record(record));
-                return None;
-            }
-            Record::Process(ref process) => {
-                let host = self.host.as_ref()?;
-                self.subjects.entry(process.id).or_insert_with(|| Subject::new(host, process, self.drained));
-                process.id
-            }
-            Record::Attach { id, process, probes } => {
-                if self.owners.insert(id, process).is_some() {
-                    return None;
-                }
-                self.subjects.get_mut(&process)?.record(self.probes.get(&probes)?);
-                process
-            }
-            Record::On { attachment, .. } | Record::Off { attachment, .. } | Record::Loss { attachment, .. } => {
-                *self.owners.get(&attachment)?
-            }
-            Record::Gap { process, .. } | Record::Scheduling { process, .. } | Record::Look { process, .. } => process,
-            Record::Exit { process, .. } | Record::Forget { process } => process,
-            _ => return None,
-        };
-        self.subjects.get_mut(&process).map(|subject| subject.record(record))
+        }
+        harvests.sort_by_key(|harvest| harvest.state.process.id);
+        harvests
     }
 }
 
-impl Sink for Live {
-    fn record(&mut self, record: &Record) {
-        self.route(record);
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fleet::Note;
+    use crate::recording::{Encoder, ProcessRecord, Record, WaitRecord};
+    use crate::session::describe;
+    use crate::timeline::GapCause;
+
+    fn feed(live: &mut Live, record: Record) {
+        let mut encoder = Encoder::default();
+        encoder.record(&record);
+        live.replay.entries(&encoder.take());
     }
 
-    #[inline]
-    fn hit(&mut self, hit: &Hit) {
-        if let Some(subject) = self.owners.get(&hit.attachment).and_then(|process| self.subjects.get_mut(process)) {
-            subject.hit(hit);
-        }
-    }
+    #[test]
+    fn a_failed_spill_is_one_gap_and_later_calls_are_counted() {
+        let host = describe::host();
+        let start = host.clock.monotonic;
+        let at = |nanos| MonotonicNanos(start.0 + nanos);
+        let wait =
+            |from, to| Record::Wait(WaitRecord { process: 0, tid: 1, function: "f".into(), from, to, is_over: true });
+        let mut live = Live::new();
+        feed(&mut live, Record::Host(host));
+        feed(&mut live, Record::Process(ProcessRecord::default()));
 
-    fn tick(&mut self, now: MonotonicNanos) {
-        self.drained = now;
+        live.replay.processes.get_mut(&0).unwrap().output.failure =
+            Some(std::io::Error::other("the disk is full").into());
+        feed(&mut live, wait(at(10), at(20)));
+        let failed = live.harvest(at(100), None).remove(0);
+        assert!(failed.spill_failure.is_some());
+        assert!(matches!(failed.notes[..], [(_, Note::Gap { cause: GapCause::Lost, .. })]));
+
+        feed(&mut live, wait(at(110), at(140)));
+        let next = live.harvest(at(200), None).remove(0);
+        assert!(next.spill_failure.is_none() && next.notes.is_empty());
+        assert_eq!(next.facts.activity.blocked, 30);
     }
 }

@@ -1,6 +1,6 @@
 //! What `/metrics` shows. Prometheus keeps the label `job` for itself, so a job's name is `training_job`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use prometheus::core::Collector;
@@ -31,7 +31,7 @@ type Labels = [String; RANK_LABELS.len()];
 struct Rank {
     updated: Instant,
     has_exited: bool,
-    kinds: Vec<CollectiveKind>,
+    kinds: BTreeSet<CollectiveKind>,
 }
 
 pub struct Metrics {
@@ -68,7 +68,8 @@ impl Metrics {
                 .and_then(|it| registry.register(Box::new(it.clone())).map(|()| it))
                 .expect("each name is valid, and used once")
         }
-        let (registry, by_kind) = (Registry::new(), [&RANK_LABELS[..], &["collective"]].concat());
+        let registry = Registry::new();
+        let by_kind = [&RANK_LABELS[..], &["collective"]].concat();
         let options = |name: &str, help: &str| Opts::new(format!("tracer_{name}"), help);
         let counter = |name, help| add(&registry, IntCounter::with_opts(options(name, help)));
         let counters = |name, help, labels: &[&str]| add(&registry, IntCounterVec::new(options(name, help), labels));
@@ -76,7 +77,10 @@ impl Metrics {
         let by_rank = |name, help| add(&registry, GaugeVec::new(options(name, help), &RANK_LABELS));
         let by_table = |name, help| {
             let counters = counters(name, help, &["table"]);
-            TABLES.iter().for_each(|table| _ = counters.with_label_values(&[table.name]));
+            // A counter is shown from its first use, and these must be shown at zero.
+            for table in &TABLES {
+                counters.with_label_values(&[table.name]);
+            }
             counters
         };
         Self {
@@ -155,26 +159,27 @@ impl Metrics {
         let rank = self.ranks.entry(labels.clone()).or_insert(Rank {
             updated: Instant::now(),
             has_exited: false,
-            kinds: Vec::new(),
+            kinds: BTreeSet::new(),
         });
-        (rank.updated, rank.has_exited) = (Instant::now(), harvest.has_ended);
+        rank.updated = Instant::now();
+        rank.has_exited = harvest.has_ended;
         for (kind, totals) in &harvest.facts.totals {
             let labels = [&labels[..], &[kind.name().into()]].concat();
-            rank.kinds.extend((!rank.kinds.contains(kind)).then_some(kind));
+            rank.kinds.insert(*kind);
             self.collectives.with_label_values(&labels).inc_by(totals.calls);
             self.bytes.with_label_values(&labels).inc_by(totals.bytes);
         }
-        let step = harvest.facts.steps.values().flatten().last().map(|step| step.length as f64 / 1e9);
+        let step = harvest.facts.steps.last().map(|step| step.mean(step.length) / 1e9);
         for (gauge, value) in [
             (&self.last_progress, Some(last_call.0 as f64 / 1e9)),
             (&self.step, step),
             (&self.queue_depth, harvest.queue_depth),
         ] {
-            match value {
+            if harvest.has_ended {
                 // A rank that has gone is not stalled.
-                _ if harvest.has_ended => _ = gauge.remove_label_values(&labels),
-                Some(value) => gauge.with_label_values(&labels).set(value),
-                None => {}
+                let _ = gauge.remove_label_values(&labels);
+            } else if let Some(value) = value {
+                gauge.with_label_values(&labels).set(value);
             }
         }
     }
@@ -194,11 +199,12 @@ impl Metrics {
     fn forget(&mut self, labels: &Labels) {
         for kind in self.ranks.remove(labels).into_iter().flat_map(|rank| rank.kinds) {
             let labels = [&labels[..], &[kind.name().into()]].concat();
-            [&self.collectives, &self.bytes].iter().for_each(|counters| _ = counters.remove_label_values(&labels));
+            let _ = self.collectives.remove_label_values(&labels);
+            let _ = self.bytes.remove_label_values(&labels);
         }
-        [&self.last_progress, &self.step, &self.queue_depth]
-            .iter()
-            .for_each(|gauges| _ = gauges.remove_label_values(labels));
+        for gauges in [&self.last_progress, &self.step, &self.queue_depth] {
+            let _ = gauges.remove_label_values(labels);
+        }
     }
 
     /// Lets go of old ranks, and reads the agent's own cost.
@@ -209,7 +215,9 @@ impl Metrics {
             .filter(|(_, rank)| rank.updated.elapsed() > LINGER)
             .map(|(labels, _)| labels.clone())
             .collect();
-        old.iter().for_each(|labels| self.forget(labels));
+        for labels in &old {
+            self.forget(labels);
+        }
         self.stuck_threads.set(crate::target::deadline::stuck_threads() as f64);
         let spent = rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
         self.cpu.inc_by((spent.tv_sec as f64 + spent.tv_nsec as f64 / 1e9 - self.cpu.get()).max(0.0));

@@ -1,6 +1,7 @@
 //! The daemon of one host: it finds jobs, keeps their history, serves metrics, and ships rows to ClickHouse.
 
 mod config;
+mod feed;
 mod folder;
 mod harvest;
 mod history;
@@ -18,10 +19,10 @@ use std::time::{Duration, Instant};
 
 pub use config::Config;
 use config::ConfigError;
+#[cfg(feature = "lab")]
+pub use feed::Feed;
 use folder::Folder;
 use harvest::Harvest;
-#[cfg(feature = "lab")]
-pub use live::Live;
 use metrics::Metrics;
 use server::{Health, Server};
 use spool::Spool;
@@ -30,7 +31,7 @@ use watch::Watch;
 
 use crate::capture::CaptureError;
 use crate::fleet::{Batch, Client, ClientError, Note};
-use crate::output::OutputError;
+use crate::os::output::OutputError;
 use crate::target::process::ProcessError;
 
 const HARVEST_EVERY: Duration = Duration::from_secs(1);
@@ -58,6 +59,8 @@ pub enum AgentError {
     Listen { address: SocketAddr, cause: io::Error },
     #[error("`data_dir` cannot change while the agent runs\n  Restart it.")]
     Moved,
+    #[error("cannot start a thread: {0}")]
+    Thread(io::Error),
     #[error("cannot wait for signals: {0}")]
     Signals(#[from] io::Error),
 }
@@ -90,7 +93,8 @@ struct Agent<T> {
 pub fn run(config: Config, path: &Path, tell: impl Fn(String)) -> Result<(), AgentError> {
     let folder = Folder::claim(&config.data_dir)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
         let mut hangup = signal(SignalKind::hangup())?;
         let mut agent = Agent::start(config, folder, tell)?;
         loop {
@@ -158,8 +162,10 @@ impl<T: Fn(String)> Agent<T> {
 
     /// The password is read again too. The probes stay unless the settings have changed.
     fn reload(&mut self, path: &Path) -> Result<(), AgentError> {
-        let config =
-            Some(Config::read(path)?).filter(|it| it.data_dir == self.config.data_dir).ok_or(AgentError::Moved)?;
+        let config = Config::read(path)?;
+        if config.data_dir != self.config.data_dir {
+            return Err(AgentError::Moved);
+        }
         let client = config.clickhouse.as_ref().map(Client::new).transpose()?;
         if config.listen != self.config.listen {
             self.server = listen(config.listen, &self.metrics, &self.health)?;
@@ -176,7 +182,8 @@ impl<T: Fn(String)> Agent<T> {
     fn detach(&mut self) {
         let harvests = self.watch.take().map(|watch| watch.stop(&self.tell)).unwrap_or_default();
         self.store(&harvests, true);
-        [&self.metrics.processes, &self.metrics.overhead].iter().for_each(|gauge| gauge.set(0.0));
+        self.metrics.processes.set(0.0);
+        self.metrics.overhead.set(0.0);
     }
 
     /// Returns how long it can be left alone.
@@ -215,23 +222,33 @@ impl<T: Fn(String)> Agent<T> {
     }
 
     fn store(&mut self, harvests: &[Harvest], is_due: bool) {
-        harvests.iter().for_each(|harvest| self.metrics.count(harvest));
+        for harvest in harvests {
+            self.metrics.count(harvest);
+        }
         for failure in harvests.iter().filter_map(|harvest| harvest.spill_failure.as_ref()) {
             self.metrics.spill_failures.inc();
             (self.tell)(format!("warning: some calls were not counted: {failure}"));
         }
         let Some(spool) = &self.spool else { return };
-        spool.news.try_iter().for_each(|warning| (self.tell)(format!("warning: {warning}")));
+        for warning in spool.news.try_iter() {
+            (self.tell)(format!("warning: {warning}"));
+        }
         let has_snapshot =
             harvests.iter().flat_map(|it| &it.notes).any(|(_, note)| matches!(note, Note::Snapshot { .. }));
         let is_due = is_due || has_snapshot || self.batch.bytes() > MAX_BATCH_BYTES;
-        harvests.iter().for_each(|harvest| harvest.write(is_due, &mut self.batch));
+        for harvest in harvests {
+            harvest.write(is_due, &mut self.batch);
+        }
         if is_due {
-            let has_dropped = self.batch.take().filter(|rows| spool.add(rows)).count() > 0;
+            let mut has_dropped = false;
+            for rows in self.batch.take() {
+                has_dropped |= spool.add(&rows);
+            }
             if has_dropped && !self.is_dropping {
                 (self.tell)("warning: the spool or its disk is full, so the oldest rows are dropped".into());
             }
-            (self.shipped, self.is_dropping) = (Instant::now(), has_dropped);
+            self.shipped = Instant::now();
+            self.is_dropping = has_dropped;
         }
     }
 }

@@ -17,7 +17,7 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use crate::units::one_line;
+use crate::text::one_line;
 
 /// Past this many, a new connection takes the place of the oldest, so that idle ones can keep no one out.
 const MAX_CONNECTIONS: usize = 256;

@@ -5,12 +5,12 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use super::history::entries;
 use super::metrics::Shipping;
 use crate::fleet::{Client, ClientError, Rows, TABLES};
-use crate::output::{self, Output};
+use crate::os::output::{self, OutputFile};
 
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
@@ -32,20 +32,25 @@ impl Waiting {
         let [_, table, rows, "gz"] = path.file_name()?.to_str()?.split('.').collect::<Vec<_>>()[..] else {
             return None;
         };
-        let (table, rows) = (TABLES.iter().find(|it| it.name == table)?.name, rows.parse().ok()?);
-        Some(Self { table, rows, bytes: fs::metadata(&path).ok()?.len(), path })
+        let table = TABLES.iter().find(|it| it.name == table)?.name;
+        let rows = rows.parse().ok()?;
+        let bytes = fs::metadata(&path).ok()?.len();
+        Some(Self { path, table, rows, bytes })
     }
 }
 
 /// Oldest first.
 #[derive(Clone)]
-struct Queue(Arc<Mutex<Vec<Waiting>>>, Shipping);
+struct Queue {
+    waiting: Arc<Mutex<Vec<Waiting>>>,
+    metrics: Shipping,
+}
 
 impl Queue {
     fn change<T>(&self, act: impl FnOnce(&mut Vec<Waiting>) -> T) -> T {
-        let mut waiting = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
         let result = act(&mut waiting);
-        self.1.backlog_bytes.set(waiting.iter().map(|it| it.bytes as f64).sum());
+        self.metrics.backlog_bytes.set(waiting.iter().map(|it| it.bytes as f64).sum());
         result
     }
 }
@@ -62,10 +67,13 @@ pub struct Spool {
 impl Spool {
     /// Starts the thread that ships, which ends once this is dropped.
     pub fn open(data_dir: &Path, max_bytes: u64, client: Client, metrics: Shipping) -> io::Result<Self> {
-        let (folder, queue) = (data_dir.join("spool"), Queue(Arc::default(), metrics));
+        let folder = data_dir.join("spool");
+        let queue = Queue { waiting: Arc::default(), metrics };
         output::create_dir(&folder).map_err(io::Error::other)?;
         queue.change(|waiting| waiting.extend(entries(&folder).into_iter().filter_map(Waiting::at)));
-        let ((wake, woken), (tell, news), shared) = (mpsc::sync_channel(1), mpsc::sync_channel(4), queue.clone());
+        let (wake, woken) = mpsc::sync_channel(1);
+        let (tell, news) = mpsc::sync_channel(4);
+        let shared = queue.clone();
         std::thread::Builder::new()
             .name("shipper".into())
             .spawn(move || keep_shipping(&shared, &client, &woken, &tell))?;
@@ -74,16 +82,12 @@ impl Spool {
 
     /// Says whether any rows had to be dropped: these, or the oldest to make room.
     pub fn add(&self, rows: &Rows) -> bool {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
-        let path = self.folder.join(format!("{now:020}.{}.{}.gz", rows.table.name, rows.count));
-        let write = || {
-            output::create_dir(&self.folder).ok()?;
-            let mut file = Output::create(&path).ok()?;
-            file.write_all(&rows.compressed().ok()?).ok()?;
-            file.commit().ok().and(Waiting::at(path.clone()))
-        };
-        let (written, metrics) = (write(), &self.queue.1);
-        let mut dropped: Vec<_> = written.is_none().then_some((rows.table.name, rows.count)).into_iter().collect();
+        let dropped_rows = &self.queue.metrics.dropped_rows;
+        let written = self.write(rows);
+        let mut has_dropped = written.is_none();
+        if has_dropped {
+            dropped_rows.with_label_values(&[rows.table.name]).inc_by(rows.count);
+        }
         self.queue.change(|waiting| {
             waiting.extend(written);
             let mut bytes: u64 = waiting.iter().map(|it| it.bytes).sum();
@@ -91,63 +95,81 @@ impl Spool {
                 let oldest = waiting.remove(0);
                 let _ = fs::remove_file(&oldest.path);
                 bytes -= oldest.bytes;
-                dropped.push((oldest.table, oldest.rows));
+                dropped_rows.with_label_values(&[oldest.table]).inc_by(oldest.rows);
+                has_dropped = true;
             }
         });
-        dropped.iter().for_each(|&(table, rows)| metrics.dropped_rows.with_label_values(&[table]).inc_by(rows));
         let _ = self.wake.try_send(());
-        !dropped.is_empty()
+        has_dropped
+    }
+
+    fn write(&self, rows: &Rows) -> Option<Waiting> {
+        let now = since_epoch().as_nanos();
+        let path = self.folder.join(format!("{now:020}.{}.{}.gz", rows.table.name, rows.count));
+        output::create_dir(&self.folder).ok()?;
+        let mut file = OutputFile::create(&path).ok()?;
+        file.write_all(&rows.compressed().ok()?).ok()?;
+        file.commit().ok()?;
+        Waiting::at(path)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.queue.1.backlog_bytes.get() == 0.0 && self.queue.1.in_flight.get() == 0.0
+        self.queue.metrics.backlog_bytes.get() == 0.0 && self.queue.metrics.in_flight.get() == 0.0
     }
 }
 
+fn since_epoch() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
 fn keep_shipping(queue: &Queue, client: &Client, woken: &mpsc::Receiver<()>, tell: &mpsc::SyncSender<String>) {
-    let mut wait = None;
+    let mut wait = FIRST_WAIT;
     loop {
         let Err(error) = ship(queue, client) else {
-            wait = None;
+            wait = FIRST_WAIT;
             if woken.recv().is_err() {
                 return;
             }
             continue;
         };
-        queue.1.failures.inc();
-        if wait.is_none() {
+        queue.metrics.failures.inc();
+        if wait == FIRST_WAIT {
             let _ = tell.try_send(format!("{error}\n  Batches wait in the spool meanwhile."));
         }
-        let longest = *wait.insert(wait.map_or(FIRST_WAIT, |wait: Duration| (wait * 2).min(LONGEST_WAIT)));
-        // A server that comes back is not met by the whole fleet at once.
-        let jitter =
-            f64::from(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().subsec_micros() % 1000) / 2000.0;
-        let until = std::time::Instant::now() + longest.mul_f64(0.5 + jitter);
-        while let Some(left) = until.checked_duration_since(std::time::Instant::now()) {
+        // Each agent waits between half and all of its time, so a server that comes back is not met by the whole fleet.
+        let jitter = f64::from(since_epoch().subsec_micros() % 1000) / 2000.0;
+        let until = Instant::now() + wait.mul_f64(0.5 + jitter);
+        while let Some(left) = until.checked_duration_since(Instant::now()) {
             if woken.recv_timeout(left) == Err(RecvTimeoutError::Disconnected) {
                 return;
             }
         }
+        wait = (wait * 2).min(LONGEST_WAIT);
     }
 }
 
 /// The newest first, so that verdicts are current as soon as a server is back. A batch in flight cannot be dropped.
 fn ship(queue: &Queue, client: &Client) -> Result<(), ClientError> {
-    let (metrics, mut failure, mut kept) = (&queue.1, None, Vec::new());
+    let metrics = &queue.metrics;
+    let mut outcome = Ok(());
+    let mut kept = Vec::new();
     metrics.in_flight.inc();
     while let Some(batch) = queue.change(Vec::pop) {
-        match fs::read(&batch.path).map(|bytes| client.insert(batch.table, &bytes)) {
-            Ok(Err(error)) => {
-                kept.push(batch);
-                if !matches!(failure.insert(error), ClientError::Refused { .. }) || kept.len() == MAX_REFUSALS {
-                    break;
-                }
-            }
-            outcome => {
-                let counter = if outcome.is_ok() { &metrics.shipped_rows } else { &metrics.dropped_rows };
-                counter.with_label_values(&[batch.table]).inc_by(batch.rows);
-                let _ = fs::remove_file(&batch.path);
-            }
+        let Ok(bytes) = fs::read(&batch.path) else {
+            metrics.dropped_rows.with_label_values(&[batch.table]).inc_by(batch.rows);
+            let _ = fs::remove_file(&batch.path);
+            continue;
+        };
+        let Err(error) = client.insert(batch.table, &bytes) else {
+            metrics.shipped_rows.with_label_values(&[batch.table]).inc_by(batch.rows);
+            let _ = fs::remove_file(&batch.path);
+            continue;
+        };
+        kept.push(batch);
+        let may_take_others = matches!(error, ClientError::Refused { .. }) && kept.len() < MAX_REFUSALS;
+        outcome = Err(error);
+        if !may_take_others {
+            break;
         }
     }
     queue.change(|waiting| {
@@ -155,5 +177,5 @@ fn ship(queue: &Queue, client: &Client) -> Result<(), ClientError> {
         waiting.sort_by(|a, b| a.path.cmp(&b.path));
     });
     metrics.in_flight.dec();
-    failure.map_or(Ok(()), Err)
+    outcome
 }

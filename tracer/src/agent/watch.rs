@@ -5,13 +5,13 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use super::AgentError;
 use super::config::{Config, Sampling};
+use super::feed::Feed;
 use super::harvest::Harvest;
 use super::history::{self, History};
-use super::live::Live;
 use super::metrics::Metrics;
 use super::stalls::Stalls;
 use crate::capture::{self, Backend, Loaded, Totals, clock, privilege};
-use crate::libraries::{DEFAULT_SETS, Wanted};
+use crate::libraries::Wanted;
 use crate::probe::Hit;
 use crate::recording::{HostRecord, Record, Sink};
 use crate::session::catalog::Catalog;
@@ -20,8 +20,8 @@ use crate::session::{self, Session, Settings, describe};
 use crate::target::family::Family;
 use crate::target::process::ProcessError;
 use crate::target::selection::SelectionError;
-use crate::timeline::MonotonicNanos;
-use crate::units::one_line;
+use crate::text::one_line;
+use crate::timeline::{MonotonicNanos, SetDefault};
 
 const TICK: Duration = Duration::from_millis(200);
 /// Hot probes can spend a budget in little time.
@@ -36,27 +36,31 @@ const REDISCOVER: Duration = Duration::from_secs(5);
 const HISTORY_PATIENCE: Duration = Duration::from_secs(3);
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
 
-struct Both(History, Live);
+/// Where each record and hit goes.
+struct Sinks {
+    history: History,
+    feed: Feed,
+}
 
-impl Sink for Both {
+impl Sink for Sinks {
     fn record(&mut self, record: &Record) {
-        self.0.record(record);
-        self.1.record(record);
+        self.history.record(record);
+        self.feed.record(record);
     }
 
     #[inline]
     fn hit(&mut self, hit: &Hit) {
-        self.0.hit(hit);
-        self.1.hit(hit);
+        self.history.hit(hit);
+        self.feed.hit(hit);
     }
 
     fn tick(&mut self, now: MonotonicNanos) {
-        self.0.tick(now);
-        self.1.tick(now);
+        self.history.tick(now);
+        self.feed.tick(now);
     }
 
     fn has_room(&self) -> bool {
-        self.0.has_room()
+        self.history.has_room() && self.feed.has_room()
     }
 }
 
@@ -72,7 +76,7 @@ struct Visit {
 }
 
 pub struct Watch {
-    session: Session<Both>,
+    session: Session<Sinks>,
     config: Config,
     stalls: Stalls,
     visit: Option<Visit>,
@@ -81,8 +85,16 @@ pub struct Watch {
     failing_since: Option<Instant>,
     /// What makes the agent unhealthy.
     pub problem: Option<String>,
-    /// As the metrics last had them: the hits, the history's failures, and by process the probes' cost.
-    counted: (Totals, u64, BTreeMap<u32, u64>, Instant),
+    /// As the metrics last had them.
+    counted: Counts,
+}
+
+struct Counts {
+    time: Instant,
+    totals: Totals,
+    history_failures: u64,
+    /// By process, what the probes have cost it.
+    cost_nanos: BTreeMap<u32, u64>,
 }
 
 /// Whether the hot probes are on at this moment of the wall clock, and how long that lasts.
@@ -108,24 +120,22 @@ impl Watch {
             }
         }
         let Sampling { probes, period, .. } = config.sampling.clone();
-        let sets = DEFAULT_SETS.into_iter().filter(|&set| set != "queue").chain(probes.clone()).collect();
-        let catalog = Catalog::new(Wanted {
-            sets,
-            lean: true,
-            many_probes: loaded.backend() == Backend::Multi,
-            ..Wanted::default()
-        });
-        let (max_overhead, sampling) =
-            (Some(config.max_overhead), Some(session::Sampling { sets: probes, period, is_resting: true }));
-        let settings =
-            Settings { max_overhead, sampling, follow: config.selectors(), is_picky: true, ..Settings::default() };
+        let wanted = Wanted::sets_where(|set| set.default == SetDefault::On || probes.contains(&set.name));
+        let catalog = Catalog::new(Wanted { lean: true, many_probes: loaded.backend() == Backend::Multi, ..wanted });
+        let settings = Settings {
+            max_overhead: Some(config.max_overhead),
+            sampling: Some(session::Sampling { sets: probes, period, is_resting: true }),
+            follow: config.selectors(),
+            records_only_probed: true,
+            ..Settings::default()
+        };
         let host = HostRecord {
             name: config.host.clone().unwrap_or_else(describe::host_name),
             rolling: true,
             ..describe::host()
         };
         let history = History::new(&config.data_dir, config.history_size).map_err(AgentError::at(&config.data_dir))?;
-        let mut sink = Both(history, Live::default());
+        let mut sink = Sinks { history, feed: Feed::start().map_err(AgentError::Thread)? };
         sink.record(&Record::Host(host));
         let mut session = Session::start(loaded, sink, catalog, Family::now(), settings)?;
         session.rediscover();
@@ -135,16 +145,16 @@ impl Watch {
             std::thread::sleep(TICK_WHILE_BUSY);
         }
         session.go_live();
-        let (now, stalls) = (Instant::now(), Stalls::default());
+        let now = Instant::now();
         Ok(Self {
             session,
             config: config.clone(),
-            stalls,
+            stalls: Stalls::default(),
             visit: None,
             discovered: now,
             failing_since: None,
             problem: None,
-            counted: (Totals::default(), 0, BTreeMap::new(), now),
+            counted: Counts { time: now, totals: Totals::default(), history_failures: 0, cost_nanos: BTreeMap::new() },
         })
     }
 
@@ -159,13 +169,17 @@ impl Watch {
             self.session.rediscover();
             self.discovered = Instant::now();
         }
-        self.session.take_news().into_iter().for_each(|warning| tell(format!("warning: {}", one_line(&warning))));
+        for warning in self.session.take_news() {
+            tell(format!("warning: {}", one_line(&warning)));
+        }
         if self.look() {
             let Visit { job, helpers, .. } = self.visit.take().expect("it has just ended");
             let job = one_line(&job);
-            helpers.into_iter().for_each(|process| self.session.record(Record::Forget { process }));
+            for process in helpers {
+                self.session.record(Record::Forget { process });
+            }
             // The folder that the log names must hold the looks by then, unless the disk is slow.
-            let _ = self.session.with_screen(|screen| screen.sink.0.writer.flush()).recv_timeout(TICK);
+            let _ = self.session.with_gate(|gate| gate.sink.history.writer.flush()).recv_timeout(TICK);
             tell(match history::keep_around_stall(&self.config.data_dir) {
                 Ok(folder) => {
                     format!("Job `{job}` makes no progress. For the verdict: tracer analyze {}", folder.display())
@@ -184,12 +198,13 @@ impl Watch {
     /// Says whether a visit has ended.
     fn look(&mut self) -> bool {
         let Some(visit) = &mut self.visit else { return false };
-        visit.looks.ready().into_iter().for_each(|record| self.session.record(record));
+        self.session.record_all(visit.looks.ready());
         let is_late = visit.began.elapsed() > looks::PATIENCE;
         if !visit.looks.is_idle() && !is_late {
             return false;
-        } else if visit.has_asked_again || is_late {
-            visit.looks.give_up().into_iter().for_each(|record| self.session.record(record));
+        }
+        if visit.has_asked_again || is_late {
+            self.session.record_all(visit.looks.give_up());
             return true;
         }
         if visit.first_done.get_or_insert_with(Instant::now).elapsed() >= BETWEEN_LOOKS {
@@ -199,22 +214,23 @@ impl Watch {
         false
     }
 
-    pub fn harvest(&mut self, metrics: &Metrics) -> Vec<Harvest> {
-        let (harvests, failures) =
-            self.session.with_screen(|screen| (screen.sink.1.harvest(clock::wall_error()), screen.sink.0.failures()));
+    fn count(&mut self, metrics: &Metrics) {
         let probed = self.session.processes.iter().filter(|traced| !traced.attachments.is_empty());
         metrics.processes.set(probed.clone().filter(|traced| traced.is_probed()).count() as f64);
-        let now = (
-            self.session.totals(),
-            failures,
-            probed.map(|traced| (traced.id, traced.cost_nanos)).collect(),
-            Instant::now(),
-        );
-        let (before, now) = (std::mem::replace(&mut self.counted, now), &self.counted);
-        metrics.events.inc_by(now.0.events - before.0.events);
-        metrics.lost_events.inc_by(now.0.lost - before.0.lost);
-        metrics.history_failures.inc_by(now.1 - before.1);
-        if now.1 > before.1 {
+        let now = Counts {
+            time: Instant::now(),
+            totals: self.session.totals(),
+            history_failures: self.session.with_gate(|gate| gate.sink.history.failures()),
+            cost_nanos: probed.map(|traced| (traced.id, traced.cost_nanos)).collect(),
+        };
+        let before = &self.counted;
+        metrics.events.inc_by(now.totals.events - before.totals.events);
+        metrics.lost_events.inc_by(now.totals.lost - before.totals.lost);
+        metrics.history_failures.inc_by(now.history_failures - before.history_failures);
+        let most = now.cost_nanos.iter().map(|(id, cost)| cost - before.cost_nanos.get(id).unwrap_or(&0)).max();
+        metrics.overhead.set(most.unwrap_or(0) as f64 / (now.time - before.time).as_nanos().max(1) as f64);
+
+        if now.history_failures > before.history_failures {
             self.failing_since.get_or_insert_with(Instant::now);
         } else {
             self.failing_since = None;
@@ -222,9 +238,14 @@ impl Watch {
         let is_failing = self.failing_since.is_some_and(|since| since.elapsed() >= HISTORY_PATIENCE);
         self.problem =
             is_failing.then(|| format!("the history cannot be written in {}", self.config.data_dir.display()));
-        let most = now.2.iter().map(|(id, cost)| cost - before.2.get(id).unwrap_or(&0)).max().unwrap_or(0);
-        metrics.overhead.set(most as f64 / (now.3 - before.3).as_nanos().max(1) as f64);
-        if let Some(job) = self.visit.is_none().then(|| self.stalls.next(&harvests, self.config.stall_after)).flatten()
+        self.counted = now;
+    }
+
+    pub fn harvest(&mut self, metrics: &Metrics) -> Vec<Harvest> {
+        let harvests = self.session.with_gate(|gate| gate.sink.feed.harvest(clock::wall_error())).wait();
+        self.count(metrics);
+        if self.visit.is_none()
+            && let Some(job) = self.stalls.next(&harvests, self.config.stall_after)
         {
             metrics.snapshots.inc();
             let visit = Visit {
@@ -243,18 +264,18 @@ impl Watch {
     /// Takes out every probe, and returns the last harvest.
     pub fn stop(mut self, tell: &impl Fn(String)) -> Vec<Harvest> {
         self.session.stop();
-        let (Both(history, mut live), _, mut closing) = self.session.finish();
+        let (Sinks { history, mut feed }, _, mut closing) = self.session.finish();
         for warning in closing.wait() {
             tell(format!("warning: {}", one_line(&warning)));
         }
         // The segments report no failure; they count it.
         let _ = history.writer.finish();
-        live.harvest(clock::wall_error())
+        feed.harvest(clock::wall_error()).wait()
     }
 }
 
 impl Visit {
-    fn ask(&mut self, session: &mut Session<Both>) {
+    fn ask(&mut self, session: &mut Session<Sinks>) {
         let new =
             session.look(&mut self.looks, |traced| traced.record.labels.get("job").map_or("", |job| job) == self.job);
         self.helpers.extend(new);

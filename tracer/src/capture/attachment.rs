@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use tracer_common::Slot;
 
 use super::links::{Lifted, Links, ProbedFile, Refusal, Sites};
+use crate::os::task::Task;
 use crate::probe::Group;
-use crate::task::Task;
 use crate::timeline::GapCause;
 
 /// After probes could not be placed or lifted.

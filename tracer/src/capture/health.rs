@@ -9,7 +9,7 @@ use super::privilege::{self, Capability};
 use super::seccomp::FILTERS_SEE_RETURN_PROBES;
 use super::{Backend, Loaded, Options};
 use crate::target::process::Namespace;
-use crate::units::show_bytes;
+use crate::text::units::show_bytes;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use rustix::io::{FdFlags, fcntl_setfd};
 
+use crate::os::task::Task;
 use crate::target::process::Process;
 use crate::target::waiters;
-use crate::task::Task;
 
 /// The hidden command that a keeper runs.
 pub const KEEP: &str = "keep";

@@ -32,11 +32,11 @@ use links::Sites;
 pub use links::{ProbedFile, Refusal};
 use tracer_common::{Cookie, MAX_PLANS, MAX_SLOTS, Plan, Slot};
 
+use crate::os::task::Task;
 use crate::probe::{Cost, Group};
 use crate::recording::{Record, Sink};
 use crate::target::files::Version;
 use crate::target::process::Process;
-use crate::task::Task;
 use crate::timeline::GapCause;
 
 #[derive(Debug, thiserror::Error)]

@@ -6,10 +6,15 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use super::{note, print, print_json};
+use crate::analysis::Analysis;
+use crate::analysis::facts::{self, Facts};
 use crate::fleet::{self, Client, Server};
-use crate::output::{self, Output, OutputError};
-use crate::replay::cohort::Choice;
-use crate::{analysis, input, units};
+use crate::import;
+use crate::os::output::{self, OutputError, OutputFile};
+use crate::replay::identity::cohort::Choice;
+use crate::report::{self, Report};
+use crate::text::units;
+use crate::timeline::Metadata;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,28 +47,30 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if let Some(page) = &args.html {
         output::refuse_inputs(page, &[&args.inputs[..], &args.baseline].concat())?;
-        Output::check(page)?;
+        OutputFile::check(page)?;
     }
-    let load = |paths: &[PathBuf], choice| {
-        input::load(paths, &input::Options { choice, filter: Some(analysis::fold::matters), diagnostics: None })
+    let baseline = if args.baseline.is_empty() { None } else { Some(from_files(&args.baseline, Choice::Latest)?.1) };
+    let (meta, facts) = match (&args.clickhouse, args.job) {
+        (Some(url), Some(job)) => fleet::fetch(&Client::new(&Server::at(url))?, &job, args.last)?,
+        (_, job) => from_files(&args.inputs, job.map_or(Choice::Latest, Choice::Job))?,
     };
-    let baseline = (!args.baseline.is_empty()).then(|| load(&args.baseline, Choice::Latest)).transpose()?;
-    let report = match args.clickhouse.as_ref().zip(args.job.as_ref()) {
-        Some((url, job)) => fleet::analyze(&Client::new(&Server::at(url))?, job, args.last, baseline.as_ref())?,
-        None => {
-            analysis::analyze(&load(&args.inputs, args.job.map_or(Choice::Latest, Choice::Job))?, baseline.as_ref())?
-        }
-    };
+    let report = Report::new(&Analysis::new(&meta, &facts, baseline.as_ref()));
     if args.json {
         print_json(&report)?
     } else {
-        print(analysis::text::full(&report))?
+        print(report::text::full(&report))?
     };
     if let Some(path) = &args.html {
-        let mut page = Output::create(path)?;
-        page.write_all(analysis::html::page(&report).as_bytes()).map_err(OutputError::at(path))?;
+        let mut page = OutputFile::create(path)?;
+        page.write_all(report::html::page(&report).as_bytes()).map_err(OutputError::at(path))?;
         page.commit()?;
         note(format_args!("Wrote {}", path.display()));
     }
     Ok(super::status(&report, args.fail_on_finding))
+}
+
+fn from_files(paths: &[PathBuf], choice: Choice) -> anyhow::Result<(Metadata, Facts)> {
+    let timeline = import::load(paths, &import::Options { choice, filter: Some(facts::matters), diagnostics: None })?;
+    let facts = facts::fold(&timeline)?;
+    Ok((timeline.meta, facts))
 }

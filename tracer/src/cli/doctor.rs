@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use super::{print, print_json};
 use crate::capture::health::{self, State};
-use crate::units::table;
+use crate::text::table;
 
 #[derive(clap::Args)]
 pub struct Args {

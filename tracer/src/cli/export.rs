@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::{note, warn};
+use super::{note, warn_all};
 use crate::export::{self, Format, Moment, Ranks};
-use crate::input;
-use crate::replay::cohort::Choice;
+use crate::import;
+use crate::replay::identity::cohort::Choice;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,13 +40,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let Args { inputs, output, format, from, to, ranks, job, diagnostics } = args;
     let options = export::Options { format, from, to, ranks, inputs };
     options.check(&output)?;
-    let timeline = input::load(
+    let timeline = import::load(
         &options.inputs,
-        &input::Options { diagnostics, choice: job.map_or(Choice::All, Choice::Job), filter: None },
+        &import::Options { diagnostics, choice: job.map_or(Choice::All, Choice::Job), filter: None },
     )?;
-    timeline.meta.warnings.iter().for_each(warn);
+    warn_all(&timeline.meta.warnings);
     let written = export::write(&timeline, &output, &options)?;
-    written.warnings.iter().for_each(warn);
+    warn_all(&written.warnings);
     note(format_args!("Wrote {} ({:.1} MB)", output.display(), written.bytes as f64 / 1e6));
     Ok(ExitCode::SUCCESS)
 }

@@ -6,16 +6,15 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::analysis::Report;
-use crate::units::{is_unsafe_to_show, message, one_line, printable};
+use crate::report::Report;
+use crate::text::{is_unsafe_to_show, message, one_line, printable};
 
 mod agent;
 mod analyze;
 mod attach;
+mod console;
 mod doctor;
 mod export;
-#[cfg(feature = "lab")]
-mod lab;
 mod manual;
 mod options;
 mod probes;
@@ -63,7 +62,7 @@ enum Command {
     /// Reach the inside of the program, for benchmarks and tests
     #[cfg(feature = "lab")]
     #[command(hide = true, subcommand)]
-    Lab(lab::Command),
+    Lab(crate::lab::Command),
 }
 
 pub fn main() -> ExitCode {
@@ -84,7 +83,7 @@ pub fn main() -> ExitCode {
         Command::Keep(args) => Ok(run::keep(args)),
         Command::Hold(args) => Ok(run::hold(args)),
         #[cfg(feature = "lab")]
-        Command::Lab(command) => lab::run(command),
+        Command::Lab(command) => crate::lab::run(command).map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
         note(format_args!("error: {error:#}"));
@@ -103,6 +102,12 @@ fn note_lines(lines: &str) {
 
 fn warn(warning: impl Display) {
     note(format_args!("warning: {}", one_line(&warning.to_string())));
+}
+
+fn warn_all(warnings: &[String]) {
+    for warning in warnings {
+        warn(warning);
+    }
 }
 
 /// Prints a result on stdout. A reader that has seen enough and left, as `head` does, is no failure.

@@ -1,16 +1,15 @@
 //! The options that several commands share.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::export::Moment;
-use crate::libraries::{DEFAULT_SETS, HOT_SETS, Wanted};
+use crate::libraries::{Choice, Wanted};
 use crate::plugins;
 use crate::session::Window;
-use crate::session::recorder::Plan;
+use crate::session::recorder::CaptureOptions;
 use crate::target::selection::Selector;
-use crate::units;
+use crate::text::units;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Targets")]
@@ -39,9 +38,17 @@ pub fn target() -> clap::ArgGroup {
 
 impl Targets {
     pub fn selector(self) -> Selector {
-        let labelled =
-            self.job.map(Selector::SlurmJob).or(self.pod.map(Selector::Pod)).or(self.cgroup.map(Selector::Cgroup));
-        labelled.unwrap_or(if self.tree { Selector::Trees(self.pid) } else { Selector::Pids(self.pid) })
+        if let Some(job) = self.job {
+            Selector::SlurmJob(job)
+        } else if let Some(pod) = self.pod {
+            Selector::Pod(pod)
+        } else if let Some(cgroup) = self.cgroup {
+            Selector::Cgroup(cgroup)
+        } else if self.tree {
+            Selector::Trees(self.pid)
+        } else {
+            Selector::Pids(self.pid)
+        }
     }
 }
 
@@ -50,8 +57,8 @@ impl Targets {
 pub struct Probes {
     /// Probe sets in place of the default (nccl,ucc,acl,queue,torch,sync), or with + or -, beside it. The hot ones are
     /// aten, cuda and nccl-net
-    #[arg(long, value_name = "SET", value_delimiter = ',', allow_hyphen_values = true, value_parser = choice)]
-    probes: Vec<(Option<char>, &'static str)>,
+    #[arg(long, value_name = "SET", value_delimiter = ',', allow_hyphen_values = true)]
+    probes: Vec<Choice>,
     /// Time the functions whose mangled or demangled names match
     #[arg(long, value_name = "GLOB")]
     function: Vec<String>,
@@ -60,30 +67,9 @@ pub struct Probes {
     operators: Vec<String>,
 }
 
-fn choice(text: &str) -> Result<(Option<char>, &'static str), String> {
-    let (sign, name) =
-        (text.chars().next().filter(|sign| "+-".contains(*sign)), text.trim_start_matches(['+', '-']).trim());
-    let all = [&DEFAULT_SETS[..], &HOT_SETS, &["none"]].concat();
-    all.iter()
-        .find(|&&set| set == name)
-        .map(|&set| (sign, set))
-        .ok_or_else(|| format!("the sets are {}", all.join(", ")))
-}
-
 impl Probes {
     pub fn wanted(self) -> Wanted {
-        // `+aten,cuda` adds both.
-        let replaces = self.probes.first().is_some_and(|(sign, _)| sign.is_none());
-        let mut sets: BTreeSet<_> = DEFAULT_SETS.into_iter().filter(|_| !replaces).collect();
-        sets.extend((!self.operators.is_empty()).then_some("aten"));
-        for (sign, set) in self.probes {
-            if sign == Some('-') {
-                sets.remove(set)
-            } else {
-                sets.insert(set)
-            };
-        }
-        Wanted { sets, functions: self.function, operators: self.operators, ..Wanted::default() }
+        Wanted::chosen(&self.probes, self.function, self.operators)
     }
 }
 
@@ -133,20 +119,22 @@ pub fn start_time(text: &str) -> Result<SystemTime, String> {
 }
 
 impl Capture {
-    pub fn plan(self) -> Plan {
-        let window = self.steps.map(Window::Steps).or(self.follow_profiler.then_some(Window::Profiler));
-        let mut wanted = self.probes.wanted();
-        wanted.sets.extend(window.map(|_| "torch"));
+    pub fn options(self) -> CaptureOptions {
+        let window = match self.steps {
+            Some(steps) => Window::Steps(steps),
+            None if self.follow_profiler => Window::Profiler,
+            None => Window::Always,
+        };
         let folder = self.plugin_dir.filter(|folder| !folder.is_empty());
-        Plan {
-            wanted,
+        CaptureOptions {
+            wanted: self.probes.wanted(),
             max_overhead: self.max_overhead,
-            window: window.unwrap_or_default(),
+            window,
             duration: self.duration,
             start_at: self.start_at,
             ring_bytes: self.buffer_size,
             plugins: folder.map(|folder| plugins::Options { folder: folder.into(), as_root: self.plugins_as_root }),
-            ..Plan::default()
+            ..CaptureOptions::default()
         }
     }
 }

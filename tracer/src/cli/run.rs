@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::options::Capture;
-use super::{attach, note, note_lines, warn};
+use super::{attach, note, note_lines, warn_all};
 use crate::capture::keeper;
 use crate::plugins;
 use crate::session::launch;
@@ -23,12 +23,12 @@ pub struct Args {
 
 pub fn run(Args { command, capture }: Args) -> anyhow::Result<ExitCode> {
     anyhow::ensure!(capture.output.as_os_str() != "-", "stdout is the command's own\n  Name a file with -o.");
-    let (summary, mut recorded) = attach::trace(Subject::Command(command), capture)?;
+    let attach::Outcome { summary, mut recorded } = attach::trace(Subject::Command(command), capture)?;
     match &summary {
-        Ok(summary) => note_lines(&summary.text),
+        Ok(summary) => note_lines(summary),
         Err(error) => note(format_args!("error: {error:#}")),
     }
-    recorded.closing.wait().iter().for_each(warn);
+    warn_all(&recorded.closing.wait());
     let status = recorded.command_status()?.unwrap_or(0);
     Ok(if status == 0 && summary.is_err() { ExitCode::FAILURE } else { status.into() })
 }

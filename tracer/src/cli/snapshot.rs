@@ -5,10 +5,12 @@ use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
 use super::options::{Targets, start_time, target};
-use super::{note, print, print_json, warn};
+use super::{note, print, print_json, warn_all};
+use crate::import;
+use crate::report::{self, Report};
 use crate::session::destination::Destination;
-use crate::session::still;
-use crate::{analysis, input, units};
+use crate::session::snapshot;
+use crate::text::units;
 
 #[derive(clap::Args)]
 #[command(group = target())]
@@ -43,19 +45,19 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         "a snapshot is kept as a recording\n  End its name in .trec, or pass --json."
     );
     let mut closing =
-        still::take(args.targets.selector(), args.start_at, args.interval, !args.no_probes, &destination)?;
-    let status = report(&destination, args.json, args.output.is_some(), args.fail_on_finding);
-    closing.wait().iter().for_each(warn);
+        snapshot::take(args.targets.selector(), args.start_at, args.interval, !args.no_probes, &destination)?;
+    let status = show(&destination, args.json, args.output.is_some(), args.fail_on_finding);
+    warn_all(&closing.wait());
     status
 }
 
-fn report(destination: &Destination, json: bool, is_kept: bool, fail_on_finding: bool) -> anyhow::Result<ExitCode> {
+fn show(destination: &Destination, json: bool, is_kept: bool, fail_on_finding: bool) -> anyhow::Result<ExitCode> {
     let Some(path) = destination.readable() else { return Ok(ExitCode::SUCCESS) };
-    let report = analysis::analyze(&input::load(&[path.into()], &input::Options::default())?, None)?;
+    let report = Report::of(&import::load(&[path.into()], &import::Options::default())?, None)?;
     if json {
         print_json(&report)?
     } else {
-        print(analysis::text::snapshot(&report))?
+        print(report::text::snapshot(&report))?
     };
     if is_kept {
         note(format_args!("Wrote {}", path.display()));

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use super::attach::Console;
+use super::console::Console;
 use super::print;
-use crate::units;
+use crate::text::units;
 use crate::validate::{self, Options, Verdict};
 
 #[derive(clap::Args)]
@@ -32,10 +32,8 @@ pub struct Args {
 }
 
 pub fn run(Args { pid, output_dir, msprof_dir, duration, wait, operators }: Args) -> anyhow::Result<ExitCode> {
-    let (options, mut console) = (
-        Options { pid, output: output_dir, msprof: msprof_dir, duration, operators, patience: wait },
-        Console::new(false),
-    );
+    let options = Options { pid, output: output_dir, msprof: msprof_dir, duration, operators, patience: wait };
+    let mut console = Console::new(false);
     let (verdict, folder) = validate::run(&options, |news| console.show(news))?;
     let line = match &verdict {
         Verdict::Pass => "PASS: both captures link operators to device tasks".into(),

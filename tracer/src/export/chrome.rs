@@ -1,19 +1,19 @@
 //! Chrome's trace format, with Kineto's conventions. One event a line.
 
 use super::ExportError;
+use super::buffer::{Buffer, Size};
 use super::describe::{self, Key};
 use super::drawing::Canvas;
 use super::evidence::Evidence;
 use super::flows::{Flow, Step};
-use super::json::Json;
 use super::original::Originals;
+use super::pieces::Json;
 use super::rows::{Lane, LaneLabel, ProcessRow};
 use super::selection::Selection;
-use super::spool::{Size, Spool};
 use crate::timeline::{Body, Item, Metadata, UnixNanos};
 
 pub struct Chrome<'a> {
-    spool: Spool,
+    buffer: Buffer,
     meta: &'a Metadata,
     originals: Originals<'a>,
     base: UnixNanos,
@@ -25,18 +25,18 @@ pub struct Chrome<'a> {
 
 /// The time that `ts` counts from. It is near the start, so that readers that parse `ts` as a float lose nothing.
 fn base_time(meta: &Metadata) -> UnixNanos {
-    let starts = meta.extent.map(|(start, _)| start).into_iter().chain(meta.gaps.iter().map(|gap| gap.from));
+    let starts = meta.extent.map(|extent| extent.from).into_iter().chain(meta.gaps.iter().map(|gap| gap.from));
     let start = starts.min().unwrap_or_default().0;
     UnixNanos(start.saturating_sub(start.rem_euclid(1_000_000_000)))
 }
 
 impl<'a> Chrome<'a> {
-    pub fn new(mut spool: Spool, meta: &'a Metadata, selection: &Selection) -> Result<Self, ExportError> {
+    pub fn new(mut buffer: Buffer, meta: &'a Metadata, selection: &Selection) -> Result<Self, ExportError> {
         let sources: Vec<_> =
             (0..).zip(&meta.sources).filter(|(_, it)| it.process.is_some_and(|own| selection.has(own))).collect();
         let mut originals = Originals::new(meta, &sources.iter().map(|(number, _)| *number).collect::<Vec<_>>());
         let base = sources.first().map_or(base_time(meta), |(_, source)| UnixNanos(source.base));
-        let (out, ranks) = (spool.bytes.raw("{\"schemaVersion\": 1,\n"), selection.ranks());
+        let (out, ranks) = (buffer.bytes.raw("{\"schemaVersion\": 1,\n"), selection.ranks());
         let mut written = vec!["schemaVersion", "baseTimeNanoseconds", "tracer"];
         let has_info = sources.iter().any(|(_, source)| source.keys.iter().any(|(key, _)| key == "distributedInfo"));
         if let ([rank], false) = (&ranks[..], has_info) {
@@ -57,13 +57,13 @@ impl<'a> Chrome<'a> {
         }
         out.raw(if written.contains(&"displayTimeUnit") { "" } else { ",\n\"displayTimeUnit\": \"ms\"" })
             .raw(",\n\"traceEvents\": [");
-        Ok(Self { spool, meta, originals, base, separator: "\n", place: Vec::new() })
+        Ok(Self { buffer, meta, originals, base, separator: "\n", place: Vec::new() })
     }
 
     /// Opens an event, up to its name.
     fn event(&mut self, phase: &str, name: &str) -> &mut Vec<u8> {
         let separator = std::mem::replace(&mut self.separator, ",\n");
-        self.spool.bytes.raw(separator).raw("{\"ph\":\"").raw(phase).raw("\",\"name\":").text(name)
+        self.buffer.bytes.raw(separator).raw("{\"ph\":\"").raw(phase).raw("\",\"name\":").text(name)
     }
 
     /// Names and orders a `process` or a `thread`.
@@ -74,7 +74,7 @@ impl<'a> Chrome<'a> {
     }
 
     fn args(&mut self, item: &Item) {
-        let out = self.spool.bytes.raw(",\"args\":{");
+        let out = self.buffer.bytes.raw(",\"args\":{");
         describe::args(self.meta, item, |key, value| {
             match key {
                 Key::Fixed(key) => out.raw("\"").raw(key).raw("\":"),
@@ -89,8 +89,8 @@ impl<'a> Chrome<'a> {
     /// Opens an event at the place of the item in hand.
     fn placed(&mut self, phase: &str, name: &str, category: &str) -> &mut Vec<u8> {
         self.event(phase, name).raw(",\"cat\":").text(category);
-        self.spool.bytes.extend_from_slice(&self.place);
-        &mut self.spool.bytes
+        self.buffer.bytes.extend_from_slice(&self.place);
+        &mut self.buffer.bytes
     }
 }
 
@@ -112,7 +112,7 @@ impl Canvas for Chrome<'_> {
         self.place.signed_micros(item.start.0.saturating_sub(self.base.0));
         match item.body {
             _ if let Some(origin) = item.origin => {
-                let out = self.spool.bytes.raw(std::mem::replace(&mut self.separator, ",\n"));
+                let out = self.buffer.bytes.raw(std::mem::replace(&mut self.separator, ",\n"));
                 self.originals.write(out, item, origin, lane.pid, self.base)?;
             }
             Body::Counter(value) if !value.is_finite() => {}
@@ -137,11 +137,11 @@ impl Canvas for Chrome<'_> {
             let id = flow.id.wrapping_add(self.originals.flow_offset(None));
             self.placed(phase, flow.category, flow.category).raw(",\"id\":").int(id).raw(ending);
         }
-        Ok(self.spool.drain()?)
+        Ok(self.buffer.drain()?)
     }
 
     fn finish(mut self) -> Result<Size, ExportError> {
-        self.spool.bytes.raw("\n]}\n");
-        Ok(self.spool.finish()?)
+        self.buffer.bytes.raw("\n]}\n");
+        Ok(self.buffer.finish()?)
     }
 }

@@ -2,17 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::json::Json;
-use super::spool::{Size, Spool};
+use super::buffer::{Buffer, Size};
+use super::pieces::Json;
 use super::{ExportError, Writer};
 use crate::timeline::CollectiveKind::{self, *};
-use crate::timeline::{Body, Collective, CommLibrary, Ending, Item, Member, Metadata, UnixNanos};
+use crate::timeline::{Body, Collective, Ending, Item, Member, Memory, Metadata, UnixNanos};
 
 /// By communicator: its number, and the job's rank of each member.
 pub type Groups<'a> = BTreeMap<&'a str, (usize, Vec<u32>)>;
 
 pub struct Comms<'a> {
-    spool: Spool,
+    buffer: Buffer,
     meta: &'a Metadata,
     /// Only for PARAM.
     groups: Option<&'a Groups<'a>>,
@@ -65,9 +65,9 @@ pub fn groups(meta: &Metadata) -> Groups<'_> {
 }
 
 impl<'a> Comms<'a> {
-    pub fn new(mut spool: Spool, meta: &'a Metadata, groups: Option<&'a Groups<'a>>) -> Self {
-        spool.bytes.raw("[");
-        let mut comms = Self { spool, meta, groups, first: None, records: 0, pending: BTreeSet::new() };
+    pub fn new(mut buffer: Buffer, meta: &'a Metadata, groups: Option<&'a Groups<'a>>) -> Self {
+        buffer.bytes.raw("[");
+        let mut comms = Self { buffer, meta, groups, first: None, records: 0, pending: BTreeSet::new() };
         // PyTorch has every rank take part in making a group, member or not, and in one order.
         for (id, ranks) in groups.into_iter().flat_map(Groups::values) {
             let out = comms.record(UnixNanos::default(), "init", 0, Some(ranks.len() as u32));
@@ -80,7 +80,7 @@ impl<'a> Comms<'a> {
     /// Opens a record, with the fields that all have.
     fn record(&mut self, time: UnixNanos, name: &str, request: u64, size: Option<u32>) -> &mut Vec<u8> {
         let since = time.since(*self.first.get_or_insert(time));
-        let out = self.spool.bytes.raw(if self.records == 0 { "\n" } else { ",\n" });
+        let out = self.buffer.bytes.raw(if self.records == 0 { "\n" } else { ",\n" });
         out.raw("{\"markers\":[],\"startTime_ns\":")
             .int(since)
             .raw(",\"comms\":")
@@ -129,10 +129,10 @@ impl<'a> Comms<'a> {
         };
         let [given, taken] = [given, taken].map(|elements| elements.unwrap_or(0).saturating_mul(scale));
         if given > 0 || taken > 0 || for_param && call.kind != Barrier {
-            let device = match call.library {
-                CommLibrary::Hccl => "NPU",
-                _ if call.is_on_host => "CPU",
-                _ => "CUDA",
+            let device = match call.memory {
+                Memory::Host => "CPU",
+                Memory::Gpu => "CUDA",
+                Memory::Npu => "NPU",
             };
             out.raw(",\"in_msg_size\":")
                 .int(given)
@@ -178,12 +178,12 @@ impl Writer for Comms<'_> {
             self.wait_until(item.start);
             self.collective(&item, call, name);
         }
-        Ok(self.spool.drain()?)
+        Ok(self.buffer.drain()?)
     }
 
     fn finish(mut self) -> Result<Size, ExportError> {
         self.wait_until(UnixNanos(i64::MAX));
-        self.spool.bytes.raw("\n]\n");
-        Ok(self.spool.finish()?)
+        self.buffer.bytes.raw("\n]\n");
+        Ok(self.buffer.finish()?)
     }
 }

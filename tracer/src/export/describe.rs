@@ -1,7 +1,7 @@
 //! The category and arguments of each kind of item, in Kineto's words.
 
 use crate::timeline::{
-    Api, Body, Collective, CollectiveKind, DeviceTaskKind, Ending, Item, MemberId, Metadata, QueueSide, Value,
+    Body, Collective, CollectiveKind, DeviceTaskKind, Ending, Item, MemberId, Metadata, QueueSide, Value,
 };
 
 #[derive(Clone, Copy)]
@@ -37,13 +37,7 @@ impl<'a> From<&'a Value> for Arg<'a> {
 pub fn category<'a>(meta: &'a Metadata, item: &Item) -> &'a str {
     match &item.body {
         Body::Collective(_) => "collective_comm",
-        Body::Call(call) => match call.api {
-            Api::Nccl | Api::CudaRuntime => "cuda_runtime",
-            Api::CudaDriver => "cuda_driver",
-            Api::Ascend => "privateuse1_runtime",
-            Api::Ucc => "ucc_runtime",
-            Api::C10d => "c10d",
-        },
+        Body::Call(call) => &meta.texts[call.category],
         Body::Queue(task) => match task.side {
             QueueSide::Enqueue => "enqueue",
             QueueSide::Dequeue => "dequeue",
@@ -118,7 +112,7 @@ impl<F: FnMut(Key, Arg)> Args<'_, F> {
                 self.uint("Stream handle", call.stream);
                 self.uint("correlation_id", call.queue_task);
                 self.uint("External id", call.external_id);
-                self.int("result", call.result);
+                self.int("result", call.status.map(|status| status.code));
             }
             Body::Queue(task) => {
                 self.uint("correlation_id", task.number);
@@ -166,15 +160,15 @@ impl<F: FnMut(Key, Arg)> Args<'_, F> {
             self.uint("Seq", call.seq);
         }
         self.uint("Stream handle", call.stream);
-        self.int("result", call.result);
+        self.int("result", call.status.map(|status| status.code));
         self.text("Timing", Some(call.timing.name()));
         if let Some(bandwidth) = call.bandwidth(self.item.duration, self.meta) {
             self.put("algbw_gbps", Some(Arg::Float(bandwidth.algorithm)));
             self.put("busbw_gbps", bandwidth.bus.map(Arg::Float));
         }
-        if let Some((id, text)) = call.range {
-            self.uint("External id", Some(id).filter(|_| matches!(self.item.body, Body::Collective(_))));
-            self.text("Range", Some(&texts[text]));
+        if let Some(range) = call.range {
+            self.uint("External id", Some(range.id).filter(|_| matches!(self.item.body, Body::Collective(_))));
+            self.text("Range", Some(&texts[range.name]));
         }
         self.flag("grouped", call.grouped);
         self.flag("captured", call.captured);

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 
 use foldhash::HashSet;
 
+use super::buffer::Size;
 use super::flows::{Flow, Flows};
 use super::lanes::{MainLane, SideLanes};
 use super::rows::{Lane, LaneLabel, ProcessRow, Rows};
 use super::selection::Selection;
-use super::spool::Size;
 use super::{ExportError, Writer};
 use crate::timeline::{Body, Item, Metadata, ProcessId, Timing};
 

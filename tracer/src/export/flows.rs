@@ -117,8 +117,10 @@ impl<'a> Flows<'a> {
     }
 
     fn across_ranks(&mut self, collective: &Collective, on_device: bool) -> Option<Flow<'a>> {
-        let communicator = self.communicators[collective.member?.0 as usize].filter(|&found| self.sizes[found] > 1)?;
-        let operation = Operation { communicator, series: collective.series(), seq: collective.seq?, on_device };
+        let member = collective.member?;
+        let communicator = self.communicators[member.0 as usize].filter(|&found| self.sizes[found] > 1)?;
+        let series = self.meta[member].library.series_of(collective.kind);
+        let operation = Operation { communicator, series, seq: collective.seq?, on_device };
         let (id, reached) = self.operations.remove(&operation).unwrap_or_else(|| {
             self.last_id += 1;
             (self.last_id, 0)

@@ -2,6 +2,7 @@
 //!
 //! The two viewer formats share one [`drawing`]: the same rows, lanes, arguments and flows go to either writer.
 
+mod buffer;
 mod chrome;
 mod comms;
 mod describe;
@@ -9,26 +10,25 @@ mod drawing;
 mod evidence;
 mod flows;
 mod gaps;
-mod json;
 mod lanes;
 mod original;
 mod pftrace;
+mod pieces;
 mod rows;
 mod selection;
-mod spool;
 
 use std::path::{Path, PathBuf};
 
+use buffer::Buffer;
 use chrome::Chrome;
 use comms::Comms;
 use drawing::Drawing;
 use pftrace::Pftrace;
 use selection::Selection;
 pub use selection::{Moment, Ranks};
-use spool::Spool;
 
-use crate::ahead;
-use crate::output::{self, Output, OutputError};
+use crate::os::ahead;
+use crate::os::output::{self, OutputError, OutputFile};
 use crate::timeline::sorter::SpillError;
 use crate::timeline::{Item, Metadata, RereadError, Timeline};
 
@@ -87,7 +87,7 @@ impl Options {
             .ok_or_else(|| ExportError::UnknownFormat { path: path.to_owned() })?;
         output::refuse_inputs(path, &self.inputs)?;
         if !format.is_folder() {
-            Output::check(path)?;
+            OutputFile::check(path)?;
         }
         Ok(format)
     }
@@ -114,7 +114,7 @@ pub enum ExportError {
     #[error("no process in the trace has a known rank\n  Export it whole, to a .json or .pftrace file.")]
     NoRanks,
     #[error(transparent)]
-    Output(#[from] OutputError),
+    OutputFile(#[from] OutputError),
     #[error(transparent)]
     Spill(#[from] SpillError),
     #[error(transparent)]
@@ -125,7 +125,7 @@ pub enum ExportError {
 trait Writer {
     /// Takes the selected items in order of start.
     fn push(&mut self, item: Item) -> Result<(), ExportError>;
-    fn finish(self) -> Result<spool::Size, ExportError>;
+    fn finish(self) -> Result<buffer::Size, ExportError>;
 }
 
 pub fn write(timeline: &Timeline, path: &Path, options: &Options) -> Result<Written, ExportError> {
@@ -135,21 +135,21 @@ pub fn write(timeline: &Timeline, path: &Path, options: &Options) -> Result<Writ
     let mut written = Written::default();
     let selection = Selection::new(&meta, options, &mut written.warnings)?;
     let mut export = Export { timeline, meta: &meta, gaps: &gaps, selection: &selection, options, written };
-    let chrome = |spool, part: &Selection| Ok(Drawing::new(Chrome::new(spool, &meta, part)?, &meta, part));
+    let chrome = |buffer, part: &Selection| Ok(Drawing::new(Chrome::new(buffer, &meta, part)?, &meta, part));
     match format {
-        Format::Json => export.file(chrome(Spool::plain(path)?, &selection)?)?,
-        Format::JsonGz => export.file(chrome(Spool::gzipped(path)?, &selection)?)?,
+        Format::Json => export.file(chrome(Buffer::plain(path)?, &selection)?)?,
+        Format::JsonGz => export.file(chrome(Buffer::gzipped(path)?, &selection)?)?,
         Format::PerRank => export.folder(path, |rank| format!("rank{rank}.json"), chrome)?,
-        Format::Pftrace => export.file(Drawing::new(Pftrace::new(Spool::plain(path)?, &meta), &meta, &selection))?,
+        Format::Pftrace => export.file(Drawing::new(Pftrace::new(Buffer::plain(path)?, &meta), &meta, &selection))?,
         Format::Comms => {
-            export.folder(path, |rank| format!("rank{rank}.json"), |spool, _| Ok(Comms::new(spool, &meta, None)))?
+            export.folder(path, |rank| format!("rank{rank}.json"), |buffer, _| Ok(Comms::new(buffer, &meta, None)))?
         }
         Format::Param => {
             let groups = comms::groups(&meta);
             export.folder(
                 path,
                 |rank| format!("{rank}.json"),
-                |spool, _| Ok(Comms::new(spool, &meta, Some(&groups))),
+                |buffer, _| Ok(Comms::new(buffer, &meta, Some(&groups))),
             )?
         }
     }
@@ -178,7 +178,7 @@ impl Export<'_> {
         &mut self,
         folder: &Path,
         name: fn(u32) -> String,
-        open: impl Fn(Spool, &Selection) -> Result<W, ExportError>,
+        open: impl Fn(Buffer, &Selection) -> Result<W, ExportError>,
     ) -> Result<(), ExportError> {
         let (meta, selection) = (self.meta, self.selection);
         let ranks = selection.ranks();
@@ -189,7 +189,7 @@ impl Export<'_> {
         output::create_dir(folder)?;
         let mut rankless = false;
         for ranks in ranks.chunks(OPEN_FILES) {
-            let open = |&rank| open(Spool::plain(&folder.join(name(rank)))?, &selection.of_rank(rank));
+            let open = |&rank| open(Buffer::plain(&folder.join(name(rank)))?, &selection.of_rank(rank));
             let mut writers = ranks.iter().map(open).collect::<Result<Vec<_>, _>>()?;
             self.replay(|item| {
                 let rank = selection.rank_of(meta[item.track].process);

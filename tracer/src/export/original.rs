@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use super::describe::{self, Key};
-use super::json::Json;
-use crate::import::json::{Fields, repair};
+use super::pieces::Json;
+use crate::text::json::{Fields, repair};
 use crate::timeline::{Body, Excerpt, Item, Metadata, Origin, RereadError, Rereader, UnixNanos};
 
 pub struct Originals<'a> {

@@ -9,13 +9,13 @@ use foldhash::HashMap;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::ExportError;
+use super::buffer::{Buffer, Size};
 use super::describe::{self, Arg, Key};
 use super::drawing::Canvas;
 use super::flows::{Flow, Step};
 use super::original::Originals;
 use super::rows::{Lane, LaneLabel, ProcessRow};
-use super::spool::{Size, Spool};
-use crate::import::json::Fields;
+use crate::text::json::Fields;
 use crate::timeline::{Body, Item, Metadata, Text, UnixNanos};
 
 /// The trace processor takes no packet above 512 KiB.
@@ -120,7 +120,7 @@ impl Interner {
 }
 
 pub struct Pftrace<'a> {
-    spool: Spool,
+    buffer: Buffer,
     meta: &'a Metadata,
     originals: Originals<'a>,
     batch: Vec<u8>,
@@ -132,11 +132,11 @@ pub struct Pftrace<'a> {
 }
 
 impl<'a> Pftrace<'a> {
-    pub fn new(spool: Spool, meta: &'a Metadata) -> Self {
+    pub fn new(buffer: Buffer, meta: &'a Metadata) -> Self {
         const STATE_CLEARED: u64 = 1;
         let (mut batch, event, interner, open, counters): (Vec<u8>, _, _, _, _) = Default::default();
         batch.nested(field::PACKET, |packet| packet.number(field::SEQUENCE, 1).number(field::FLAGS, STATE_CLEARED));
-        Self { spool, meta, originals: Originals::new(meta, &[]), batch, event, interner, open, counters }
+        Self { buffer, meta, originals: Originals::new(meta, &[]), batch, event, interner, open, counters }
     }
 
     fn track(&mut self, id: u64, fill: impl FnOnce(&mut Vec<u8>) -> &mut Vec<u8>) {
@@ -171,8 +171,8 @@ impl<'a> Pftrace<'a> {
         let compressed =
             encoder.write_all(&self.batch).and_then(|()| encoder.finish()).expect("a Vec takes every write");
         self.batch.clear();
-        self.spool.bytes.nested(field::PACKET, |packet| packet.bytes(field::COMPRESSED, compressed));
-        Ok(self.spool.drain()?)
+        self.buffer.bytes.nested(field::PACKET, |packet| packet.bytes(field::COMPRESSED, compressed));
+        Ok(self.buffer.drain()?)
     }
 
     /// Adds what only an imported event's own text has. A flow's end becomes a point that carries it.
@@ -258,6 +258,6 @@ impl Canvas for Pftrace<'_> {
             }
         }
         self.compress()?;
-        Ok(self.spool.finish()?)
+        Ok(self.buffer.finish()?)
     }
 }

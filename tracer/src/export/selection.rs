@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::{ExportError, Options};
-use crate::timeline::{Metadata, Process, ProcessId, UnixNanos};
+use crate::timeline::{Interval, Metadata, Process, ProcessId, UnixNanos};
 
 #[derive(Debug, thiserror::Error)]
 pub enum SyntaxError {
@@ -123,7 +123,7 @@ pub struct Selection {
 
 impl Selection {
     pub fn new(meta: &Metadata, options: &Options, warnings: &mut Vec<String>) -> Result<Self, ExportError> {
-        let (start, end) = meta.extent.unwrap_or_default();
+        let Interval { from: start, to: end } = meta.extent.unwrap_or_default();
         let from = options.from.map_or(UnixNanos(i64::MIN), |from| from.resolve(start));
         let to = options.to.map_or(UnixNanos(i64::MAX), |to| to.resolve(start));
         if from.max(start) > to.min(end) {

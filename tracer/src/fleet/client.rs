@@ -10,6 +10,7 @@ use ureq::http::Uri;
 use ureq::tls::{PemItem, RootCerts, TlsConfig, parse_pem};
 
 use super::rows::TABLES;
+use crate::timeline::UnixNanos;
 
 const MAX_ANSWER_BYTES: u64 = 2 << 30;
 const SYSTEM_ROOTS: [&str; 2] = ["/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"];
@@ -111,10 +112,13 @@ impl Client {
     pub fn select(&self, sql: &str) -> Result<Answer, ClientError> {
         /// A user who may only read cannot change a setting, so this is done only where it must be.
         const USUAL_LIMIT: usize = 250_000;
-        let (sql, limit) = (format!("{sql} FORMAT RowBinary"), (sql.len() * 4).to_string());
-        let parameters = [("wait_end_of_query", "1"), ("max_query_size", &*limit)];
-        let parameters = &parameters[..1 + usize::from(sql.len() > USUAL_LIMIT)];
-        Ok(Answer { bytes: self.post(parameters, None, sql.as_bytes(), Duration::from_secs(300))?, at: 0 })
+        let sql = format!("{sql} FORMAT RowBinary");
+        let limit = (sql.len() * 4).to_string();
+        let mut parameters = vec![("wait_end_of_query", "1")];
+        if sql.len() > USUAL_LIMIT {
+            parameters.push(("max_query_size", &limit));
+        }
+        Ok(Answer { bytes: self.post(&parameters, None, sql.as_bytes(), Duration::from_secs(300))?, at: 0 })
     }
 
     fn post(
@@ -195,6 +199,25 @@ impl Answer {
         let (length, rest) = postcard::take_from_bytes(self.bytes.get(self.at..)?).ok()?;
         self.at = self.bytes.len() - rest.len();
         Some(length)
+    }
+
+    pub fn rows<T>(self, mut read: impl FnMut(&mut Self) -> Option<T>) -> Result<Vec<T>, ClientError> {
+        let mut rows = Vec::new();
+        self.each(|row| read(row).map(|value| rows.push(value)))?;
+        Ok(rows)
+    }
+
+    pub fn time(&mut self) -> Option<UnixNanos> {
+        self.number().map(|nanos| UnixNanos(nanos as i64))
+    }
+
+    /// The tables have -1 for a number that is not known.
+    pub fn number_if_known(&mut self) -> Option<Option<u64>> {
+        self.number().map(|number| Some(number).filter(|&number| number as i64 >= 0))
+    }
+
+    pub fn text_if_known(&mut self) -> Option<Option<String>> {
+        self.text().map(|text| Some(text).filter(|text| !text.is_empty()))
     }
 
     pub fn number(&mut self) -> Option<u64> {

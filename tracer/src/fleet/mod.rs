@@ -1,21 +1,23 @@
 //! ClickHouse: the rows that agents ship, and the queries that turn a job's rows into what the verdict rules need.
 
 mod client;
-mod queries;
+mod joins;
 mod roster;
 mod rows;
+mod shipped;
 mod state;
+mod version1;
 
 use std::time::Duration;
 
 pub use client::{Client, ClientError, Server};
-pub use rows::{Batch, CallRow, Rows, TABLES};
-pub use state::{MemberState, Note, State};
+use roster::Roster;
+pub use rows::{Batch, CallRow, Owner, Rows, TABLES};
+pub use state::{Key, MemberState, Note, State};
 
-use crate::analysis::{self, Report};
-use crate::replay::cohort::NoSuchJob;
-use crate::timeline::Timeline;
-use crate::timeline::sorter::SpillError;
+use crate::analysis::facts::Facts;
+use crate::replay::identity::cohort::NoSuchJob;
+use crate::timeline::Metadata;
 
 #[derive(Debug, thiserror::Error)]
 pub enum FleetError {
@@ -23,13 +25,15 @@ pub enum FleetError {
     Client(#[from] ClientError),
     #[error(transparent)]
     Job(#[from] NoSuchJob),
-    #[error(transparent)]
-    Spill(#[from] SpillError),
 }
 
-/// The verdict on the `last` stretch of time in which the job made calls, and on what has happened since.
-pub fn analyze(client: &Client, job: &str, last: Duration, baseline: Option<&Timeline>) -> Result<Report, FleetError> {
-    let baseline = baseline.map(analysis::fold::facts).transpose()?;
-    let (meta, facts) = queries::facts(client, roster::Roster::fetch(client, job, last)?)?;
-    Ok(analysis::judge(&meta, &facts, baseline.as_ref()))
+/// The evidence on the `last` stretch of time in which the job made calls, and on what has happened since.
+pub fn fetch(client: &Client, job: &str, last: Duration) -> Result<(Metadata, Facts), FleetError> {
+    let mut roster = Roster::fetch(client, job, last)?;
+    let mut facts = Facts { ranks: shipped::facts(client, &roster)?, ..Facts::default() };
+    for (member, own) in facts.members() {
+        roster.meta[member].has_calls |= own.calls > 0;
+    }
+    joins::add(client, &mut roster, &mut facts)?;
+    Ok((roster.meta, facts))
 }

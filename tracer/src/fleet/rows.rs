@@ -1,12 +1,15 @@
 //! The rows of `deploy/clickhouse/tables.sql`, in RowBinary. Times are Unix nanoseconds, and -1 or '' is unknown.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
-use super::state::{Note, State};
-use crate::analysis::facts::{Activity, Step};
+use super::state::{Key, Note, State};
+use crate::analysis::facts::RankFacts;
+use crate::analysis::facts::rank::Activity;
+use crate::analysis::facts::steps::{self, Step};
 use crate::timeline::{CollectiveKind, UnixNanos};
 
 pub struct Table {
@@ -33,7 +36,7 @@ pub const TABLES: [Table; 5] = [
 #[derive(Clone, Debug)]
 pub struct CallRow {
     pub time: UnixNanos,
-    pub member: u64,
+    pub member: Key,
     /// The library's id, or 0.
     pub communicator: u64,
     /// What `seq` counts along, where that is not the whole communicator.
@@ -65,9 +68,9 @@ impl Rows {
         gzip.finish()
     }
 
-    fn start(&mut self, (job, process): Owner, time: UnixNanos) -> &mut Self {
+    fn start(&mut self, owner: &Owner, time: UnixNanos) -> &mut Self {
         self.count += 1;
-        self.text(job).numbers([process, time.0 as u64])
+        self.text(&owner.job).numbers([owner.process, time.0 as u64])
     }
 
     fn text(&mut self, text: &str) -> &mut Self {
@@ -86,64 +89,108 @@ impl Rows {
     }
 }
 
-/// A job's name, and a process's key.
-pub type Owner<'a> = (&'a str, u64);
+/// Whose a row is.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Owner {
+    pub job: String,
+    pub process: Key,
+}
 
 fn known(value: Option<impl Into<u64>>) -> u64 {
     value.map(Into::into).filter(|&value| value <= i64::MAX as u64).unwrap_or(u64::MAX)
 }
 
-pub struct Batch([Rows; TABLES.len()]);
+/// The kind of the notes that hold a rank's facts.
+pub const FACTS: &str = "facts";
+
+pub struct Batch {
+    calls: Rows,
+    intervals: Rows,
+    steps: Rows,
+    notes: Rows,
+    processes: Rows,
+    /// These become one note for each process.
+    facts: BTreeMap<Owner, Gathered>,
+}
+
+#[derive(Default)]
+struct Gathered {
+    until: UnixNanos,
+    facts: RankFacts<Key>,
+}
 
 impl Default for Batch {
     fn default() -> Self {
-        Self(std::array::from_fn(|at| Rows { table: &TABLES[at], count: 0, bytes: Vec::new() }))
+        let [calls, intervals, steps, notes, processes] =
+            std::array::from_fn(|index| Rows { table: &TABLES[index], count: 0, bytes: Vec::new() });
+        Self { calls, intervals, steps, notes, processes, facts: BTreeMap::new() }
     }
 }
 
 impl Batch {
-    pub fn call(&mut self, owner: Owner, row: &CallRow) {
+    pub fn call(&mut self, owner: &Owner, row: &CallRow) {
         let series = if row.peer.is_some() { "transfer" } else { row.series.map_or("", CollectiveKind::name) };
         let after = row.after.map(|(kind, seq)| format!("{} {seq}", kind.name())).unwrap_or_default();
-        let rows = self.0[0].start(owner, row.time).numbers([row.member, row.communicator]);
+        let rows = self.calls.start(owner, row.time).numbers([row.member, row.communicator]);
         rows.text(series).numbers([known(row.seq)]).text(row.kind.name()).numbers([known(row.elements)]);
         rows.text(row.dtype.as_deref().unwrap_or_default()).text(row.op.as_deref().unwrap_or_default());
         rows.numbers([known(row.root), known(row.peer)]).text(&after).numbers([row.bytes, row.duration]);
     }
 
-    /// Nothing for an interval with no call.
-    pub fn interval(&mut self, owner: Owner, time: UnixNanos, it: &Activity) {
-        if let Some((first, last)) = it.first.zip(it.last) {
-            self.0[1].start(owner, time).numbers([
-                first.0 as u64,
-                last.0 as u64,
-                it.longest_pause,
-                it.blocked,
-                known(it.run_queue),
-            ]);
+    /// Takes the facts of the stretch that ends at `time`. Much of them also goes into rows of its own, for people's queries.
+    pub fn facts(&mut self, owner: &Owner, time: UnixNanos, facts: &RankFacts<Key>) {
+        self.interval(owner, time, &facts.activity);
+        for step in &facts.steps {
+            self.step(owner, step);
+        }
+        for failure in &facts.failures {
+            let note = Note::Failure { function: failure.function.clone(), result: failure.code, count: failure.count };
+            self.note(owner, time, &note);
+        }
+        if let Some(queue) = facts.queue.as_ref().filter(|queue| queue.tasks > 0) {
+            self.note(owner, time, &Note::Queue(queue.clone()));
+        }
+        if !facts.is_idle() {
+            let gathered = self.facts.entry(owner.clone()).or_default();
+            gathered.until = time;
+            gathered.facts.merge(facts.clone(), steps::max_steps(1));
         }
     }
 
-    pub fn step(&mut self, owner: Owner, it: &Step) {
-        let rows =
-            self.0[2].start(owner, it.end).numbers([it.length, it.data_wait, it.forward, it.backward, it.optimizer]);
-        rows.numbers([it.synchronization, known(it.run_queue), known(it.throttled)]);
+    /// Nothing for an interval with no call.
+    fn interval(&mut self, owner: &Owner, time: UnixNanos, activity: &Activity) {
+        let Some((first, last)) = activity.first.zip(activity.last) else { return };
+        let rows = self.intervals.start(owner, time).numbers([first.0 as u64, last.0 as u64]);
+        rows.numbers([activity.longest_pause, activity.blocked, known(activity.run_queue)]);
     }
 
-    pub fn note(&mut self, owner: Owner, time: UnixNanos, note: &Note) {
-        self.0[3].start(owner, time).text(note.kind()).json(note);
+    fn step(&mut self, owner: &Owner, step: &Step) {
+        let rows = self.steps.start(owner, step.end);
+        rows.numbers([step.length, step.data_wait, step.forward, step.backward, step.optimizer]);
+        rows.numbers([step.synchronization, known(step.run_queue), known(step.throttled)]);
     }
 
-    pub fn state(&mut self, owner: Owner, time: UnixNanos, state: &State) {
-        self.0[4].start(owner, time).text(&state.host.name).numbers([state.process.pid.into()]).json(state);
+    pub fn note(&mut self, owner: &Owner, time: UnixNanos, note: &Note) {
+        self.notes.start(owner, time).text(note.kind()).json(note);
+    }
+
+    pub fn state(&mut self, owner: &Owner, time: UnixNanos, state: &State) {
+        self.processes.start(owner, time).text(&state.host.name).numbers([state.process.pid.into()]).json(state);
     }
 
     pub fn bytes(&self) -> usize {
-        self.0.iter().map(|rows| rows.bytes.len()).sum()
+        [&self.calls, &self.intervals, &self.steps, &self.notes, &self.processes]
+            .iter()
+            .map(|rows| rows.bytes.len())
+            .sum()
     }
 
     /// The tables that have rows.
     pub fn take(&mut self) -> impl Iterator<Item = Rows> + use<> {
-        std::mem::take(self).0.into_iter().filter(|rows| rows.count > 0)
+        let Self { calls, intervals, steps, mut notes, processes, facts } = std::mem::take(self);
+        for (owner, gathered) in facts {
+            notes.start(&owner, gathered.until).text(FACTS).json(&gathered.facts);
+        }
+        [calls, intervals, steps, notes, processes].into_iter().filter(|rows| rows.count > 0)
     }
 }

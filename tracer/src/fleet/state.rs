@@ -2,11 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::analysis::facts::Queue;
+use crate::analysis::facts::queue::Queue;
+use crate::libraries;
 use crate::libraries::communicators::{Evidence, Identity};
 use crate::recording::{HostRecord, ProcessRecord};
 use crate::timeline::snapshot::Look;
 use crate::timeline::{CollectiveKind, GapCause, Observed, UnixNanos};
+
+/// Names a process or a member in the tables.
+pub type Key = u64;
 
 /// Where one process stands. Each replaces the one before.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,20 +27,47 @@ pub struct State {
     pub observed: Vec<Observed>,
     pub members: Vec<MemberState>,
     /// The member and the peer of a send or a receive that may not be over.
-    pub last_transfer: Option<(u64, u32)>,
+    pub last_transfer: Option<(Key, u32)>,
     pub uses_graphs: bool,
     pub has_enqueue_timing: bool,
     pub warnings: Vec<String>,
+    /// Its agent ships its facts as notes. Those of version 1 did not, and made their digests with another hash.
+    #[serde(default)]
+    pub ships_facts: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MemberState {
     /// As in the `member` column.
-    pub key: u64,
-    pub identity: Identity,
+    pub key: Key,
+    pub identity: StoredIdentity,
     pub evidence: Evidence,
     /// Its last collective in each series: the kind, the `Seq` and the time.
     pub standings: Vec<(CollectiveKind, u64, UnixNanos)>,
+}
+
+/// An [`Identity`], with its library by name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoredIdentity {
+    library: String,
+    address: u64,
+    id: Option<u64>,
+    rank: u32,
+    size: u32,
+}
+
+impl From<Identity> for StoredIdentity {
+    fn from(Identity { library, address, id, rank, size }: Identity) -> Self {
+        Self { library: library.name.into(), address, id, rank, size }
+    }
+}
+
+impl StoredIdentity {
+    /// `None` for a library of a later release.
+    pub fn known(&self) -> Option<Identity> {
+        let &Self { address, id, rank, size, .. } = self;
+        Some(Identity { library: libraries::comm_library(&self.library)?, address, id, rank, size })
+    }
 }
 
 /// What is too rare to need a table of its own.
@@ -53,6 +84,7 @@ pub enum Note {
         cause: GapCause,
         lost: u64,
     },
+    /// This and the queue are also among the facts, where those are shipped.
     Failure {
         function: String,
         result: i32,

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::json::Fields;
+use crate::text::json::Fields;
 
 #[derive(Deserialize, Default)]
 #[serde(default)]

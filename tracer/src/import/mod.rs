@@ -1,27 +1,44 @@
-//! Other tools' files: Kineto traces, torch_npu's `trace_view.json`, and msprof's exports.
+//! Turns the files and folders that a user names into one timeline. Each dialect of trace has a folder, with its reader
+//! and its join to the recordings.
 
 pub mod ascend;
+mod document;
 mod event;
-pub mod json;
-pub mod kineto;
+mod find;
+mod kineto;
+mod walk;
 
-use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use crate::mapping::Mapping;
+use ascend::Profile;
+use ascend::join::{Diagnostics, Tasks};
+use document::{Dialect, Document, MAX_EXPANSION};
+use find::Found;
+
+use crate::os::user;
+use crate::replay::identity::cohort::Choice;
+use crate::replay::{self, ReplayError};
 use crate::timeline::sorter::SpillError;
-use crate::timeline::{RereadError, SourceFile};
+use crate::timeline::{Builder, Item, RereadError, Timeline, align};
 
-/// Real traces shrink some twentyfold. Past both of these, a file is taken for a bomb.
-const MAX_EXPANSION: u64 = 500;
-const ALWAYS_EXPANDED_BYTES: u64 = 256 << 20;
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The folder for a record of each step of the Ascend correlation.
+    pub diagnostics: Option<PathBuf>,
+    pub choice: Choice,
+    /// The items that are needed, where no other tool's trace has to be linked to them.
+    pub filter: Option<fn(&Item) -> bool>,
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum ImportError {
     #[error("cannot read {}: {cause}", path.display())]
     Read { path: PathBuf, cause: io::Error },
+    #[error("cannot read {}: {cause}\n  Check the path, and that you may read it. A recording belongs to the user who made it.", path.display())]
+    Open { path: PathBuf, cause: io::Error },
+    #[error("{} holds no recording and no trace\n  For an msprof folder, run `msprof --export=on --output=FOLDER` first.", .0.display())]
+    EmptyFolder(PathBuf),
     #[error("{} is empty\n  Export or copy it again.", .0.display())]
     Empty(PathBuf),
     #[error("{} is not a recording or a trace: {why}\n  An input is a .trec file, a Kineto trace, a trace_view.json, or an msprof folder.", path.display())]
@@ -33,95 +50,75 @@ pub enum ImportError {
     #[error("{} expands more than {MAX_EXPANSION} times, which no trace does\n  If it is one, gunzip it first.", .0.display())]
     Bomb(PathBuf),
     #[error(transparent)]
+    Replay(#[from] ReplayError),
+    #[error(transparent)]
     Reread(#[from] RereadError),
     #[error(transparent)]
     Spill(#[from] SpillError),
 }
 
-/// The text of a JSON file, which a gzipped one is expanded for.
-pub struct Document {
-    pub source: SourceFile,
-    text: Mapping,
+/// Loads every input, known by its content, and links them to each other.
+pub fn load(paths: &[PathBuf], options: &Options) -> Result<Timeline, ImportError> {
+    user::reading(paths, || load_as_is(paths, options))
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dialect {
-    Kineto,
-    /// torch_npu's own trace, which has its marks beside msprof's rows.
-    TraceView,
-    Msprof,
+fn load_as_is(paths: &[PathBuf], options: &Options) -> Result<Timeline, ImportError> {
+    let found = Found::among(paths)?;
+    let filter = options.filter.filter(|_| found.kineto.is_empty() && found.profiles.is_empty());
+    let is_in_folder = |path: &Path| !paths.iter().any(|named| named == path);
+    let (mut builder, drift) = replay::load(&found.recordings, &options.choice, filter, is_in_folder)?;
+
+    let mut imported = kineto::Imported::default();
+    for file in &found.kineto {
+        kineto::read(&file.open()?, &mut builder, &mut imported)?;
+    }
+    let mut diagnostics = Diagnostics::new(options.diagnostics.as_deref());
+    let tasks = read_profiles(&found, paths, &mut builder, &mut diagnostics)?;
+    let is_merge = !found.recordings.is_empty() && !found.kineto.is_empty();
+    if !is_merge {
+        for (kernel, _) in &imported.kernels {
+            builder.push(kernel)?;
+        }
+    }
+
+    let mut timeline = builder.finish()?;
+    if !drift.is_empty() {
+        timeline.change_items(|_, item| drift.apply(item))?;
+    }
+    if is_merge {
+        timeline = kineto::join::merge(timeline, imported)?;
+    }
+    let timeline = ascend::join::link(timeline, tasks, &mut diagnostics)?;
+    diagnostics.finish();
+    Ok(align::align(timeline)?)
 }
 
-impl Document {
-    pub fn open(path: &Path, mut file: File) -> Result<Self, ImportError> {
-        let failed = |cause| ImportError::Read { path: path.into(), cause };
-        let (mut head, size) = (Vec::new(), file.metadata().map_err(failed)?.len());
-        file.by_ref().take(2).read_to_end(&mut head).and_then(|_| file.rewind()).map_err(failed)?;
-        if head == [0x1f, 0x8b] {
-            let (mut expanded, most) =
-                (tempfile::tempfile().map_err(failed)?, ALWAYS_EXPANDED_BYTES.max(size.saturating_mul(MAX_EXPANSION)));
-            match io::copy(
-                &mut flate2::read::MultiGzDecoder::new(file).take(most),
-                &mut io::BufWriter::with_capacity(1 << 20, &mut expanded),
-            ) {
-                Ok(length) if length == most => return Err(ImportError::Bomb(path.into())),
-                Err(cause) if cause.kind() == io::ErrorKind::UnexpectedEof => {
-                    return Err(ImportError::Cut { path: path.into(), at: size as usize });
-                }
-                copied => copied.map_err(failed)?,
-            };
-            file = expanded;
+/// `named` are the inputs as the user gave them.
+fn read_profiles(
+    found: &Found,
+    named: &[PathBuf],
+    builder: &mut Builder,
+    diagnostics: &mut Diagnostics,
+) -> Result<Tasks, ImportError> {
+    let mut tasks = Tasks::default();
+    let folders: Vec<_> = named.iter().filter(|path| path.is_dir()).collect();
+    for (root, profile) in &found.profiles {
+        let has_marks = profile.dialect == Dialect::TraceView;
+        let references = find::references(root);
+        // With several profiles, each keeps its own folder's name among the copies.
+        let base = match folders[..] {
+            [only] if root.starts_with(only) => only,
+            _ => root.parent().filter(|_| found.profiles.len() > 1).unwrap_or(root),
+        };
+        if !has_marks {
+            for source in references.iter().chain(profile.files.iter().map(|file| &file.shown)) {
+                let name = source.file_name().unwrap_or_default().as_ref();
+                diagnostics.keep(source, source.strip_prefix(base).unwrap_or(name));
+            }
         }
-        if file.metadata().map_err(failed)?.len() == 0 {
-            return Err(ImportError::Empty(path.into()));
-        }
-        let text = Mapping::new(&file).map_err(failed)?;
-        Ok(Self { source: SourceFile { path: path.into(), text: Arc::new(file) }, text })
+        let documents = profile.files.iter().map(find::Input::open).collect::<Result<_, _>>()?;
+        let profile = Profile { documents, has_marks, start_info: references.first().cloned() };
+        ascend::read(&profile, builder, &mut tasks, diagnostics)?;
     }
-
-    /// Where these bytes first come. It does not keep the pages that it reads.
-    fn find(&self, needle: &str) -> Option<usize> {
-        const CHUNK: usize = 8 << 20;
-        (0..self.text.len()).step_by(CHUNK).find_map(|start| {
-            let end = self.text.len().min(start + CHUNK + needle.len());
-            let found = memchr::memmem::find(&self.text[start..end], needle.as_bytes());
-            self.text.release(start..end);
-            Some(start + found?)
-        })
-    }
-
-    /// The value of a top-level key, which may come after the events that depend on it.
-    fn value<'a, T: serde::Deserialize<'a>>(&'a self, key: &str) -> Option<T> {
-        let quoted = format!("\"{key}\"");
-        let rest = self.text[self.find(&quoted)? + quoted.len()..].trim_ascii_start().strip_prefix(b":")?;
-        serde_json::Deserializer::from_slice(rest).into_iter().next()?.ok()
-    }
-
-    /// Whether it is a trace that `tracer export` wrote.
-    pub fn is_own(&self) -> bool {
-        memchr::memmem::find(&self.text[..self.text.len().min(4096)], b"\n\"tracer\": {").is_some()
-    }
-
-    pub fn dialect(&self) -> Result<Dialect, ImportError> {
-        let (start, has) = (json::start(&self.text), |word| self.find(word).is_some());
-        let foreign = |why| Err(ImportError::Foreign { path: self.source.path.clone(), why });
-        let is_object = self.text.get(start) == Some(&b'{');
-        if start == self.text.len() {
-            Err(ImportError::Empty(self.source.path.clone()))
-        } else if !is_object && self.text[start] != b'[' {
-            foreign("it is not JSON")
-        } else if is_object
-            && memchr::memmem::find(&self.text[..self.text.len().min(4096)], b"\"schemaVersion\"").is_some()
-        {
-            Ok(Dialect::Kineto)
-        } else if !has("\"ph\"") && !has("\"traceEvents\"") {
-            foreign("it has no trace events")
-        } else if has("\"dequeue\"") || !is_object && has("\"cpu_op\"") {
-            Ok(Dialect::TraceView)
-        } else if !is_object || has("\"Ascend Hardware\"") {
-            Ok(Dialect::Msprof)
-        } else {
-            Ok(Dialect::Kineto)
-        }
-    }
+    Ok(tasks)
 }

@@ -1,21 +1,23 @@
 //! Each rank's handles on communicators, and the evidence for which of them belong together.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::BuildHasher;
 
 use foldhash::HashMap;
-use foldhash::quality::FixedState;
 use serde::{Deserialize, Serialize};
 
+use super::digest::Digest;
 use crate::timeline::{
-    Collective, CollectiveKind, CommLibrary, Ending, Item, Member, MemberId, Metadata, ProcessGroup, ProcessId, Timing,
-    UnixNanos,
+    Collective, CollectiveKind, CommLibrary, Ending, Item, Member, MemberId, Metadata, ProcessGroup, ProcessId, Texts,
+    Timing, UnixNanos,
 };
 
+/// Of a member's samples, and of its shapes.
+const MAX_KEPT: usize = 128;
+
 /// What a live object says of itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Identity {
-    pub library: CommLibrary,
+    pub library: &'static CommLibrary,
     pub address: u64,
     /// The library's id, which is equal on all members.
     pub id: Option<u64>,
@@ -43,22 +45,54 @@ pub struct Evidence {
     /// Completed collectives that no member can leave before all have entered, by a digest of their `Seq`. Every member
     /// keeps those with the lowest digests, so they keep the same ones.
     pub samples: BTreeMap<u64, Sample>,
-    /// Digests of the kinds of call that were made.
-    pub habits: BTreeSet<u64>,
+    /// A digest of the kind, size and type of each sort of call that was made.
+    #[serde(rename = "habits")]
+    pub shapes: BTreeSet<u64>,
     /// The library's count at each send or receive that added to it, in order.
     pub transfers: Vec<u64>,
+    /// There were more of those than were kept.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_more_transfers: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub process_group: Option<ProcessGroup>,
+}
+
+impl Evidence {
+    /// Adds what another capture has shown of the same member.
+    pub fn merge(&mut self, other: Self) {
+        self.is_unique |= other.is_unique;
+        self.fingerprint = self.fingerprint.or(other.fingerprint);
+        self.samples.extend(other.samples);
+        self.shapes.extend(other.shapes);
+        self.transfers.extend(other.transfers);
+        self.has_more_transfers |= other.has_more_transfers;
+        if self.process_group.is_none() {
+            self.process_group = other.process_group;
+        }
+        self.trim();
+    }
+
+    /// Leaves only what holds whichever hash its digests were made with.
+    pub fn forget_digests(&mut self) {
+        self.fingerprint = None;
+        self.samples.clear();
+        self.shapes.clear();
+    }
+
+    fn trim(&mut self) {
+        while self.samples.len() > MAX_KEPT {
+            self.samples.pop_last();
+        }
+        while self.shapes.len() > MAX_KEPT {
+            self.shapes.pop_last();
+        }
+    }
 }
 
 #[derive(Default)]
 pub struct Communicators {
     live: HashMap<(ProcessId, Identity), MemberId>,
     pub evidence: BTreeMap<MemberId, Evidence>,
-}
-
-pub fn digest(value: impl std::hash::Hash) -> u64 {
-    FixedState::default().hash_one(value)
 }
 
 impl Communicators {
@@ -80,22 +114,30 @@ impl Communicators {
         self.evidence.entry(member).or_default()
     }
 
-    pub fn observe(&mut self, item: &Item, collective: &Collective) {
-        const MAX_KEPT: usize = 128;
+    /// `None` for a member of which too little is known to tell it again.
+    pub fn identity(&self, meta: &Metadata, id: MemberId) -> Option<Identity> {
+        let evidence = self.evidence.get(&id)?;
+        let member = &meta[id];
+        let library = member.library;
+        Some(Identity { library, address: evidence.address, id: evidence.id, rank: member.rank?, size: member.size? })
+    }
+
+    #[inline]
+    pub fn observe(&mut self, item: &Item, collective: &Collective, texts: &Texts) {
         let Some(evidence) = collective.member.map(|member| self.of(member)).filter(|it| !it.is_unique) else { return };
         let kind = collective.kind;
         if kind.synchronizes() || kind == CollectiveKind::Broadcast {
-            let is_new = evidence.habits.insert(digest((kind, collective.elements_in, collective.dtype)));
-            if is_new && evidence.habits.len() > MAX_KEPT {
-                evidence.habits.pop_last();
-            }
+            let dtype = collective.dtype.map_or("", |dtype| &texts[dtype.name]);
+            let elements = collective.elements_in.unwrap_or(u64::MAX);
+            evidence.shapes.insert(Digest::new().bytes(kind.name()).number(elements).bytes(dtype).finish());
         }
-        let has_met = collective.timing == Timing::HostCompletion && item.ending == Ending::Seen;
-        if let Some(seq) = collective.seq.filter(|_| has_met && kind.synchronizes() && collective.result == Some(0)) {
-            evidence.samples.insert(digest(seq), Sample { kind, start: item.start, end: item.end() });
-            if evidence.samples.len() > MAX_KEPT {
-                evidence.samples.pop_last();
-            }
+        let has_completed = collective.timing == Timing::HostCompletion
+            && item.ending == Ending::Seen
+            && collective.status.is_some_and(|status| status.code == 0);
+        if let Some(seq) = collective.seq.filter(|_| has_completed && kind.synchronizes()) {
+            let sample = Sample { kind, start: item.start, end: item.end() };
+            evidence.samples.insert(Digest::new().number(seq).finish(), sample);
         }
+        evidence.trim();
     }
 }

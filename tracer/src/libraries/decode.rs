@@ -1,22 +1,29 @@
-//! What a decoder is given: calls, already paired, and the state that the libraries of one process share.
+//! What a decoder is given: calls, already paired, and where to put what it makes of them.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::Library;
 use super::communicators::{Communicators, Identity};
 use crate::probe::{Edge, Key, SiteDescription, Value};
 use crate::timeline::sorter::SpillError;
 use crate::timeline::{
-    self, Api, Body, Builder, CallRole, Dtype, Ending, Item, Link, LinkEnd, MemberId, ProcessGroup, ProcessId, Text,
-    Texts, TrackId, UnixNanos,
+    self, Body, Builder, CallRole, Collective, CollectiveKind, Dtype, Ending, Item, Link, LinkEnd, MemberId, ProcessId,
+    Status, Text, Texts, Timing, TrackId, TrackKind, UnixNanos,
 };
+
+/// A process is replayed by itself, so it is the only one in its metadata.
+pub const OWN: ProcessId = ProcessId(0);
 
 /// Turns the calls of one group in one process into items. It holds only what is still open.
 pub trait Decoder: Send {
     fn enter(&mut self, _entry: &Event, _context: &mut Context) {}
     /// Every call that entered leaves, whether or not its end was seen.
     fn leave(&mut self, call: Call, context: &mut Context);
+    /// Comes for each thread before [`Self::cut`], to end what the decoder keeps with that thread.
+    fn cut_thread(&mut self, _time: UnixNanos, _ending: Ending, _context: &mut Context) {}
     /// Nothing that comes next follows on from what came before, so all that is open ends this way.
     fn cut(&mut self, _time: UnixNanos, _ending: Ending, _output: &mut Output) {}
     /// Gives up waiting for more evidence on what happened before this time.
@@ -26,16 +33,35 @@ pub trait Decoder: Send {
 pub struct Site {
     pub name: Text,
     pub role: Box<str>,
+    /// The collective that its role names.
+    pub kind: Option<CollectiveKind>,
     pub edge: Edge,
     pub function: u32,
+    pub library: &'static Library,
+    library_name: Text,
+    category: Text,
     keys: Vec<u32>,
 }
 
 impl Site {
-    pub fn new(description: &SiteDescription, texts: &mut Texts) -> Self {
-        let SiteDescription { name, role, edge, function, fields } = description;
-        let keys = fields.iter().map(|name| Key::hash_of(name)).collect();
-        Self { name: texts.intern(name), role: role.as_str().into(), edge: *edge, function: *function, keys }
+    pub fn new(description: &SiteDescription, library: &'static Library, texts: &mut Texts) -> Self {
+        Self {
+            name: texts.intern(&description.name),
+            role: description.role.as_str().into(),
+            kind: CollectiveKind::from_name(&description.role),
+            edge: description.edge,
+            function: description.function,
+            library,
+            library_name: texts.intern(library.name),
+            category: texts.intern((library.category)(&description.name)),
+            keys: description.fields.iter().map(|name| Key::hash_of(name)).collect(),
+        }
+    }
+
+    pub fn status(&self, code: i32, output: &mut Output) -> Status {
+        let failure = (self.library.failure)(code);
+        let meaning = failure.and_then(|failure| failure.meaning).map(|words| output.text(words));
+        Status { code, fault: failure.map(|failure| failure.fault), meaning }
     }
 }
 
@@ -56,7 +82,10 @@ impl Event {
         for (index, value) in values.iter().enumerate() {
             match *value {
                 Value::Absent => {}
-                Value::Int(int) => (event.ints[index], event.is_int) = (int, event.is_int | 1 << index),
+                Value::Int(int) => {
+                    event.ints[index] = int;
+                    event.is_int |= 1 << index;
+                }
                 Value::Bytes(bytes) => event.bytes.push((index, bytes.into())),
             }
         }
@@ -95,11 +124,6 @@ impl Event {
         })
     }
 
-    /// The process group that the call was made for, where its site reads that.
-    pub fn process_group(&self) -> Option<ProcessGroup> {
-        ProcessGroup::new(&self.text(Key::GROUP_NAME)?, &self.text(Key::GROUP_DESCRIPTION)?)
-    }
-
     pub fn role(&self) -> &str {
         &self.site.role
     }
@@ -122,9 +146,20 @@ impl Call {
         Item { ending: self.ending, ..Item::new(self.track, self.entry.time, self.end, self.entry.site.name, body) }
     }
 
-    /// The body of an API call, with its result.
-    pub fn api(&self, api: Api, role: CallRole) -> timeline::Call {
-        timeline::Call { result: self.result(), ..timeline::Call::new(api, role) }
+    fn status(&self, output: &mut Output) -> Option<Status> {
+        Some(self.entry.site.status(self.result()?, output))
+    }
+
+    /// The body of a call that is no collective, with its status.
+    pub fn api(&self, role: CallRole, output: &mut Output) -> timeline::Call {
+        let site = &self.entry.site;
+        timeline::Call { status: self.status(output), ..timeline::Call::new(site.library_name, site.category, role) }
+    }
+
+    /// The body of a collective, with its status.
+    #[inline]
+    pub fn collective(&self, kind: CollectiveKind, timing: Timing, output: &mut Output) -> Collective {
+        Collective { status: self.status(output), ..Collective::new(self.entry.site.library_name, kind, timing) }
     }
 }
 
@@ -135,47 +170,39 @@ pub struct Open {
     pub frame: u64,
 }
 
-/// A `record_function` range, or a backward pass, that has not ended.
-#[derive(Clone)]
-pub struct OpenRange {
-    pub item: Item,
-    pub external_id: u64,
-    /// The object that ends it, where that is known.
-    pub handle: Option<u64>,
-    /// It ends when a call leaves.
-    pub is_call: bool,
-}
+/// What libraries keep with a thread or a process, each as a type of its own.
+#[derive(Default)]
+pub struct States(Vec<Box<dyn Any + Send>>);
 
-impl OpenRange {
-    pub fn ended(self, time: UnixNanos, ending: Ending) -> Item {
-        Item { duration: time.since(self.item.start), ending, ..self.item }
+impl States {
+    #[inline]
+    pub fn get<T: Any>(&self) -> Option<&T> {
+        self.0.iter().find_map(|state| state.downcast_ref())
     }
-}
 
-/// What a piece of work was done for.
-#[derive(Clone, Copy, Default, PartialEq)]
-pub struct Owner {
-    pub operator: Option<u64>,
-    pub range: Option<(u64, Text)>,
+    #[inline]
+    pub fn get_mut<T: Any>(&mut self) -> Option<&mut T> {
+        self.0.iter_mut().find_map(|state| state.downcast_mut())
+    }
+
+    pub fn get_or_default<T: Any + Send + Default>(&mut self) -> &mut T {
+        if self.get::<T>().is_none() {
+            self.0.push(Box::new(T::default()));
+        }
+        self.get_mut().expect("it was there, or has just been added")
+    }
 }
 
 pub struct Thread {
     pub track: TrackId,
     /// Outermost first. While a decoder runs, these are the calls around the one in hand.
     pub open: Vec<Open>,
-    /// The id of each open ATen operator, and whether it is the profiler's.
-    pub operators: Vec<(u64, bool)>,
-    /// The ids that a profiler in the job has pushed.
-    pub profiler_ids: Vec<u64>,
-    pub ranges: Vec<OpenRange>,
-    /// The queue task that this thread is carrying out.
-    pub task: Option<(u64, Owner)>,
+    pub states: States,
 }
 
 impl Thread {
     pub fn new(track: TrackId) -> Self {
-        let (open, operators, profiler_ids, ranges, task) = Default::default();
-        Self { track, open, operators, profiler_ids, ranges, task }
+        Self { track, open: Vec::new(), states: States::default() }
     }
 
     pub fn is_inside(&self, is_wanted: impl Fn(&Open) -> bool) -> bool {
@@ -183,21 +210,23 @@ impl Thread {
     }
 }
 
-/// Where decoders put things. The first failure to store an item is kept for the caller.
+/// Where the decoders of one process put things. The first failure to store an item is kept for the caller.
 #[derive(Default)]
 pub struct Output {
     pub builder: Builder,
     pub communicators: Communicators,
     /// The names of addresses. One that could not be named has an empty name.
-    pub symbols: foldhash::HashMap<(ProcessId, u64), String>,
+    pub symbols: foldhash::HashMap<u64, String>,
     pub failure: Option<SpillError>,
-    external_ids: u64,
+    /// How many have been given out.
+    pub external_ids: u64,
 }
 
 impl Output {
+    #[inline]
     pub fn push(&mut self, item: Item) {
         if let Body::Collective(collective) = &item.body {
-            self.communicators.observe(&item, collective);
+            self.communicators.observe(&item, collective, &self.builder.meta.texts);
         }
         if self.failure.is_none() {
             self.failure = self.builder.push(&item).err();
@@ -208,8 +237,15 @@ impl Output {
         self.builder.meta.texts.intern(text)
     }
 
+    /// A row of the process that is no thread's.
+    pub fn named_track(&mut self, name: impl Into<String>) -> TrackId {
+        self.builder.meta.track(OWN, TrackKind::Named(name.into()))
+    }
+
     pub fn arg(&mut self, item: &mut Item, key: &str, value: Option<timeline::Value>) {
-        item.args.extend(value.map(|value| (self.text(key), value)));
+        if let Some(value) = value {
+            item.args.push((self.text(key), value));
+        }
     }
 
     /// The type that a library's table names at this index.
@@ -222,7 +258,8 @@ impl Output {
     }
 
     pub fn link(&mut self, category: &str, from: &mut Item, to: &mut Item) {
-        let (id, category) = (self.builder.meta.new_link(), self.text(category));
+        let id = self.builder.meta.new_link();
+        let category = self.text(category);
         from.links.push(Link { id, category, end: LinkEnd::From });
         to.links.push(Link { id, category, end: LinkEnd::To });
     }
@@ -234,53 +271,21 @@ impl Output {
     }
 }
 
-/// What all the threads of a process have in common.
-#[derive(Default)]
-pub struct Shared {
-    /// The backward pass that is running. On a device it runs on autograd's threads, while its caller waits.
-    pub backward: Option<(u64, Text)>,
-}
-
 pub struct Context<'a> {
     pub output: &'a mut Output,
-    pub process: ProcessId,
     pub attachment: u32,
     pub thread: &'a mut Thread,
-    pub shared: &'a mut Shared,
+    /// What all the threads of the process have in common.
+    pub states: &'a mut States,
 }
 
 impl Context<'_> {
     pub fn member(&mut self, identity: Identity) -> MemberId {
-        self.output.communicators.member(&mut self.output.builder.meta, self.process, identity)
+        self.output.communicators.member(&mut self.output.builder.meta, OWN, identity)
     }
 
     /// Whether the call in hand was made by another of its own group.
     pub fn is_nested(&self) -> bool {
         self.thread.is_inside(|open| open.attachment == self.attachment)
-    }
-
-    pub fn owner(&self) -> Owner {
-        let Thread { operators, profiler_ids, ranges, task, .. } = &*self.thread;
-        task.map(|(_, owner)| owner).unwrap_or_else(|| Owner {
-            operator: profiler_ids.last().or(operators.last().map(|(id, _)| id)).copied(),
-            range: ranges.last().map(|range| (range.external_id, range.item.name)).or(self.shared.backward),
-        })
-    }
-
-    /// Ties a collective to the process group and the range that issued it, with an arrow from a range on this thread.
-    pub fn issue(&mut self, item: &mut Item) {
-        const MAX_ARROWS: usize = 256;
-        if let Body::Collective(collective) = &mut item.body {
-            collective.range = self.owner().range;
-            if let Some(member) = collective.member.filter(|_| !self.thread.open.is_empty()) {
-                let known = &mut self.output.communicators.of(member).process_group;
-                if known.is_none() {
-                    *known = self.thread.open.iter().rev().find_map(|open| open.entry.process_group());
-                }
-            }
-        }
-        if let Some(range) = self.thread.ranges.last_mut().filter(|range| range.item.links.len() < MAX_ARROWS) {
-            self.output.link("issue", &mut range.item, item);
-        }
     }
 }

@@ -1,66 +1,109 @@
-//! What to probe in each library, how to find its layouts, and what its hits mean.
+//! All that is known of a library, in a folder each. The rest of the program asks the list below, and names none.
 
-pub mod ascend;
+mod acl;
 pub mod communicators;
-pub mod cuda;
+mod cuda;
+mod declaration;
 pub mod decode;
+pub mod digest;
+mod frames;
 pub mod function;
+mod gloo;
+pub mod hccl;
+mod mpi;
 pub mod nccl;
+mod npu_queue;
+mod owner;
 pub mod torch;
-pub mod ucc;
+#[cfg(feature = "lab")]
+mod toy;
+mod ucc;
+pub mod version1;
+mod wanted;
 
-use std::collections::BTreeSet;
+use std::sync::LazyLock;
 
-use decode::Decoder;
+pub use acl::LIBRARY as ACL;
+pub use declaration::{Driver, Failure, Filter, Library, Notice, Reader};
+pub use frames::{call_among, explain_threads, is_deputy};
+pub use wanted::{Choice, Wanted, set_named, set_names};
 
-use crate::probe::{Description, Group};
+use crate::probe::{Description, Group, SiteDescription};
 use crate::target::binary::Binary;
+use crate::timeline::{CommLibrary, ProbeSet};
 
-pub struct Library {
-    /// Recordings keep it, so it never changes.
-    pub name: &'static str,
-    /// The wanted groups that this file has. It is asked of every file that a process maps.
-    find: fn(&Binary, &Wanted) -> Vec<Group>,
-    decoder: fn(&Description) -> Box<dyn Decoder>,
+/// Their readers run in this order, so one can add to what an earlier one has found.
+pub static LIBRARIES: &[Library] = &[
+    nccl::LIBRARY,
+    ucc::LIBRARY,
+    acl::LIBRARY,
+    hccl::LIBRARY,
+    npu_queue::LIBRARY,
+    torch::LIBRARY,
+    gloo::LIBRARY,
+    cuda::LIBRARY,
+    mpi::LIBRARY,
+    function::LIBRARY,
+    #[cfg(feature = "lab")]
+    toy::LIBRARY,
+];
+
+pub fn sets() -> &'static [ProbeSet] {
+    static SETS: LazyLock<Vec<ProbeSet>> =
+        LazyLock::new(|| LIBRARIES.iter().flat_map(|library| library.sets).copied().collect());
+    &SETS
 }
 
-const LIBRARIES: [Library; 6] =
-    [nccl::LIBRARY, ucc::LIBRARY, ascend::LIBRARY, torch::LIBRARY, cuda::LIBRARY, function::LIBRARY];
-
-/// On wherever they are found.
-pub const DEFAULT_SETS: [&str; 6] = ["nccl", "ucc", "acl", "queue", "torch", "sync"];
-/// They fire often, so they are asked for.
-pub const HOT_SETS: [&str; 3] = ["aten", "cuda", "nccl-net"];
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Wanted {
-    pub sets: BTreeSet<&'static str>,
-    /// Globs for `--function`.
-    pub functions: Vec<String>,
-    /// Globs that narrow `aten`.
-    pub operators: Vec<String>,
-    pub return_probes: bool,
-    /// The kernel closes thousands of probes as fast as one.
-    pub many_probes: bool,
-    /// Spend at most two hits on a collective.
-    pub lean: bool,
+/// As `NCCL, UCC, the Ascend runtime or PyTorch`.
+pub fn titles() -> String {
+    let mut titles: Vec<_> = LIBRARIES.iter().filter_map(|library| library.title).collect();
+    let last = titles.pop().unwrap_or_default();
+    format!("{} or {last}", titles.join(", "))
 }
 
-impl Wanted {
-    fn has(&self, set: &str) -> bool {
-        self.sets.contains(set)
-    }
+/// `None` for a library of a later release.
+pub fn comm_library(name: &str) -> Option<&'static CommLibrary> {
+    LIBRARIES.iter().filter_map(|library| library.comms).find(|comms| comms.name == name)
 }
 
+pub fn drivers() -> impl Iterator<Item = (&'static Library, &'static Driver)> {
+    LIBRARIES.iter().filter_map(|library| Some((library, library.driver.as_ref()?)))
+}
+
+/// The library that decodes a site. `None` for one of a later release.
+pub fn of_site(description: &Description, site: &SiteDescription) -> Option<&'static Library> {
+    LIBRARIES.iter().find(|library| library.group_name() == description.library && (library.takes)(description, site))
+}
+
+/// The wanted groups that this file has.
 pub fn find(binary: &Binary, wanted: &Wanted) -> Vec<Group> {
-    let mut groups: Vec<_> = LIBRARIES.iter().flat_map(|library| (library.find)(binary, wanted)).collect();
+    let mut groups = Groups::default();
+    for library in LIBRARIES {
+        (library.find)(binary, wanted, &mut groups);
+    }
+    let Groups(mut groups) = groups;
     groups.retain(|group| !binary.was_cut() && (!group.sites.is_empty() || !group.missing.is_empty()));
     groups
 }
 
-/// `None` for a library of a later release.
-pub fn decoder(description: &Description) -> Option<Box<dyn Decoder>> {
-    LIBRARIES.iter().find(|library| library.name == description.library).map(|library| (library.decoder)(description))
+/// The groups of one file.
+#[derive(Default)]
+pub struct Groups(Vec<Group>);
+
+impl Groups {
+    /// The group for a set of this library, which it may share with another.
+    fn of(&mut self, library: &Library, set: &str) -> &mut Group {
+        let is_it = |group: &Group| group.description.library == library.group_name() && group.description.set == set;
+        match self.0.iter().position(is_it) {
+            Some(index) => &mut self.0[index],
+            None => self.add(library, set),
+        }
+    }
+
+    /// A group of its own, even if the set has one already.
+    fn add(&mut self, library: &Library, set: &str) -> &mut Group {
+        self.0.push_mut(Group::new(library.group_name(), set))
+    }
 }
 
 /// The value that all of these have, if there is one.

@@ -16,8 +16,8 @@ pub use child::serve;
 use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 
+use crate::os::user::User;
 use crate::recording::{PluginTrace, Record};
-use crate::user::User;
 
 /// The hidden command that a plugin's process runs.
 pub const SERVE: &str = "serve-plugin";

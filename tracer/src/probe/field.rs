@@ -13,9 +13,6 @@ pub struct Key {
 
 impl Key {
     pub const RESULT: Self = Self::new("result");
-    /// On a call that makes collectives for a process group: that group's name and description.
-    pub const GROUP_NAME: Self = Self::new("group_name");
-    pub const GROUP_DESCRIPTION: Self = Self::new("group_description");
 
     pub const fn new(name: &'static str) -> Self {
         Self { name, hash: Self::hash_of(name) }

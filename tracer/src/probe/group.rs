@@ -139,6 +139,28 @@ impl Group {
         self.description.facts.insert(name.into(), value.into());
     }
 
+    /// Notes each of these that was found.
+    pub fn offsets<const N: usize>(&mut self, offsets: [(&str, Option<u32>); N]) {
+        for (name, offset) in offsets {
+            if let Some(offset) = offset {
+                self.fact(name, offset);
+            }
+        }
+    }
+
+    /// Probes the functions whose symbols start this way, or notes that there is none.
+    pub fn add_starting(&mut self, binary: &Binary, prefix: &str, name: &str, spec: Spec) {
+        let mut functions = binary.functions_starting(prefix);
+        // A compiler's clones and pieces take other arguments.
+        functions.retain(|function| !function.name.contains('.'));
+        for function in &functions {
+            self.add(binary, function, spec.clone().named(name));
+        }
+        if functions.is_empty() {
+            self.missing.push((name.into(), "the file has no such symbol; it may be stripped".into()));
+        }
+    }
+
     /// Probes the function of this name, and says whether the file has one.
     pub fn add_named(&mut self, binary: &Binary, symbol: &str, spec: Spec) -> bool {
         binary.function(symbol).map(|function| self.add(binary, &function, spec)).is_some()

@@ -1,12 +1,14 @@
 //! Frames: each says which capture it is from and checks itself, so a reader finds its way past any damage.
 
+use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
 
 use bytemuck::{Pod, Zeroable};
 
 /// A file starts with this and its format version.
 pub const MAGIC: &[u8; 4] = b"TREC";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const FRAME_MAGIC: &[u8; 4] = b"TRFM";
 /// A hundred times a usual frame, and room for the description of a hundred thousand sites.
 pub const MAX_FRAME_BYTES: usize = 64 << 20;
@@ -35,7 +37,11 @@ impl Header {
 }
 
 pub fn file_header() -> Vec<u8> {
-    [*MAGIC, VERSION.to_le_bytes()].concat()
+    header_of(VERSION).concat()
+}
+
+fn header_of(version: u32) -> [[u8; 4]; 2] {
+    [*MAGIC, version.to_le_bytes()]
 }
 
 /// A frame as it is stored.
@@ -46,19 +52,32 @@ pub fn seal(capture: u64, number: u32, content: &[u8], zstd: &mut zstd::bulk::Co
     Ok([bytemuck::bytes_of(&Header { header_crc: header.crc(), ..header }), &stored].concat())
 }
 
+/// A whole frame, and where its content lies in its file.
+#[derive(Clone, Copy, Debug)]
 pub struct Frame {
     /// Random, and the same in every frame and segment of one capture.
     pub capture: u64,
     /// From 0 within the capture.
     pub number: u32,
-    pub content: Vec<u8>,
+    pub expanded_bytes: u32,
+    offset: u64,
+    stored_bytes: u32,
+}
+
+impl Frame {
+    /// `None` if it cannot be expanded, although its checksum held.
+    pub fn content(&self, file: &File) -> io::Result<Option<Vec<u8>>> {
+        let mut stored = vec![0; self.stored_bytes as usize];
+        file.read_exact_at(&mut stored, self.offset)?;
+        Ok(zstd::bulk::decompress(&stored, self.expanded_bytes as usize).ok())
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
     #[error(transparent)]
     Io(#[from] io::Error),
-    #[error("it has format version {0}, and this release reads version {VERSION}\n  Use a newer tracer.")]
+    #[error("it has format version {0}, and this release reads up to version {VERSION}\n  Use a newer tracer.")]
     Version(u32),
 }
 
@@ -67,13 +86,15 @@ pub struct Frames<R> {
     source: R,
     buffer: Vec<u8>,
     at: usize,
+    /// How much of the source lies before the buffer.
+    passed: u64,
     /// Bytes that belong to no whole frame.
     pub skipped: u64,
 }
 
 impl<R: Read> Frames<R> {
     pub fn new(source: R) -> Result<Self, ReadError> {
-        let mut frames = Self { source, buffer: Vec::new(), at: 0, skipped: 0 };
+        let mut frames = Self { source, buffer: Vec::new(), at: 0, passed: 0, skipped: 0 };
         match frames.peek(8)?.strip_prefix(MAGIC).and_then(|rest| rest.first_chunk().copied()).map(u32::from_le_bytes) {
             Some(version) if version > VERSION => Err(ReadError::Version(version)),
             _ => Ok(frames),
@@ -83,6 +104,7 @@ impl<R: Read> Frames<R> {
     /// At least `wanted` bytes, unless the source ends first.
     fn peek(&mut self, wanted: usize) -> io::Result<&[u8]> {
         if self.buffer.len() - self.at < wanted {
+            self.passed += self.at as u64;
             self.buffer.drain(..std::mem::take(&mut self.at));
             let more = (wanted - self.buffer.len()).max(16 << 10);
             self.source.by_ref().take(more as u64).read_to_end(&mut self.buffer)?;
@@ -95,7 +117,7 @@ impl<R: Read> Frames<R> {
             let ahead = self.peek(Header::BYTES)?;
             if ahead.is_empty() {
                 return Ok(None);
-            } else if ahead.starts_with(&file_header()) {
+            } else if (1..=VERSION).any(|version| ahead.starts_with(header_of(version).as_flattened())) {
                 self.at += file_header().len();
                 continue;
             }
@@ -118,10 +140,13 @@ impl<R: Read> Frames<R> {
 
     fn body(&mut self, header: &Header) -> io::Result<Option<Frame>> {
         let end = Header::BYTES + header.stored as usize;
-        let stored =
-            self.peek(end)?.get(Header::BYTES..end).filter(|bytes| crc32fast::hash(bytes) == header.stored_crc);
-        let content = stored.and_then(|stored| zstd::bulk::decompress(stored, header.expanded as usize).ok());
-        self.at += if content.is_some() { end } else { 0 };
-        Ok(content.map(|content| Frame { capture: header.capture, number: header.number, content }))
+        let stored = self.peek(end)?.get(Header::BYTES..end);
+        if stored.is_none_or(|bytes| crc32fast::hash(bytes) != header.stored_crc) {
+            return Ok(None);
+        }
+        let offset = self.passed + (self.at + Header::BYTES) as u64;
+        self.at += end;
+        let &Header { capture, number, stored, expanded, .. } = header;
+        Ok(Some(Frame { capture, number, expanded_bytes: expanded, offset, stored_bytes: stored }))
     }
 }

@@ -5,7 +5,7 @@ mod frame;
 mod record;
 mod writer;
 
-pub use codec::{Decoder, Entry};
+pub use codec::{Decoder, Encoder, Entry};
 pub use frame::{Frame, Frames, MAGIC, ReadError};
 #[cfg(feature = "lab")]
 pub use frame::{file_header, seal};

@@ -108,6 +108,46 @@ impl Record {
         use Record::*;
         matches!(self, Host(_) | Process(_) | Thread { .. } | Probes { .. } | Attach { .. } | Symbol { .. })
     }
+
+    /// The number of the process that it is about, where it names one.
+    pub fn process(&self) -> Option<u32> {
+        match *self {
+            Self::Thread { process, .. }
+            | Self::Attach { process, .. }
+            | Self::Symbol { process, .. }
+            | Self::Gap { process, .. }
+            | Self::Scheduling { process, .. }
+            | Self::Look { process, .. }
+            | Self::Wait(WaitRecord { process, .. })
+            | Self::Exit { process, .. }
+            | Self::Forget { process } => Some(process),
+            _ => None,
+        }
+    }
+
+    pub fn attachment(&self) -> Option<u32> {
+        match *self {
+            Self::On { attachment, .. } | Self::Off { attachment, .. } | Self::Loss { attachment, .. } => {
+                Some(attachment)
+            }
+            _ => None,
+        }
+    }
+
+    /// The last moment that it tells of.
+    pub fn time(&self) -> Option<MonotonicNanos> {
+        match *self {
+            Self::On { time, .. }
+            | Self::Off { time, .. }
+            | Self::Scheduling { time, .. }
+            | Self::Exit { time, .. }
+            | Self::End { time, .. } => Some(time),
+            Self::Loss { to, .. } | Self::Gap { to, .. } | Self::Wait(WaitRecord { to, .. }) => Some(to),
+            Self::Clock(reading) => Some(reading.monotonic),
+            Self::Look { ref look, .. } => Some(look.at),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

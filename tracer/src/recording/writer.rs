@@ -86,7 +86,8 @@ impl Writer {
                 shared.waiting.fetch_sub(1, Relaxed);
             }
         })?;
-        let (encoder, frame_began) = Default::default();
+        let encoder = Encoder::default();
+        let frame_began = MonotonicNanos::default();
         let writer = Self { encoder, definitions: Vec::new(), repeated: 0, frame_began, jobs, progress, thread };
         writer.send(Job::Begin);
         Ok(writer)

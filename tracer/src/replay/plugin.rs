@@ -2,10 +2,10 @@
 
 use foldhash::HashMap;
 
-use crate::libraries::decode::Output;
 use crate::recording::{PluginEvent, PluginTrace};
+use crate::timeline::sorter::SpillError;
 use crate::timeline::{
-    Body, HostId, Item, Link, LinkEnd, Metadata, Process, ProcessId, TrackId, TrackKind, UnixNanos, Value,
+    Body, Builder, HostId, Item, Link, LinkEnd, Metadata, Process, ProcessId, TrackId, TrackKind, UnixNanos, Value,
 };
 
 #[derive(Default)]
@@ -16,8 +16,8 @@ pub struct Plugins {
 }
 
 impl Plugins {
-    pub fn add(&mut self, trace: &PluginTrace, host: HostId, output: &mut Output) {
-        let meta = &mut output.builder.meta;
+    pub fn add(&mut self, trace: &PluginTrace, host: HostId, builder: &mut Builder) -> Result<(), SpillError> {
+        let meta = &mut builder.meta;
         for device in &trace.devices {
             let process = self.device(&trace.plugin, device.id, host, meta);
             if meta[process].device.is_some() {
@@ -25,10 +25,19 @@ impl Plugins {
             }
         }
         for resource in &trace.resources {
-            let track = self.track(&trace.plugin, (resource.device, resource.id), host, meta);
+            let track = self.track(&trace.plugin, resource.device, resource.id, host, meta);
             meta[track].name.get_or_insert_with(|| resource.name.clone());
         }
-        trace.events.iter().for_each(|event| self.event(&trace.plugin, event, host, output));
+        for event in &trace.events {
+            let track = self.track(&trace.plugin, event.device, event.resource, host, &mut builder.meta);
+            if event.category == "gpu_pm_counter" {
+                add_counters(event, track, builder)?;
+            } else {
+                let item = self.span(&trace.plugin, event, track, &mut builder.meta);
+                builder.push(&item)?;
+            }
+        }
+        Ok(())
     }
 
     /// An event of the host's has a traced process's id in place of a device's.
@@ -40,40 +49,44 @@ impl Plugins {
         })
     }
 
-    fn track(&mut self, plugin: &str, (device, id): (i64, i64), host: HostId, meta: &mut Metadata) -> TrackId {
+    fn track(&mut self, plugin: &str, device: i64, id: i64, host: HostId, meta: &mut Metadata) -> TrackId {
         let process = self.device(plugin, device, host, meta);
         meta.track(process, if meta[process].device.is_some() { TrackKind::Stream(id) } else { TrackKind::Thread(id) })
     }
 
-    fn event(&mut self, plugin: &str, event: &PluginEvent, host: HostId, output: &mut Output) {
-        let track = self.track(plugin, (event.device, event.resource), host, &mut output.builder.meta);
-        let (start, end) = (UnixNanos(event.start_unix_nanos), UnixNanos(event.end_unix_nanos));
-        if event.category == "gpu_pm_counter" {
-            for (key, value) in &event.metadata {
-                let Ok(value) = value.trim().parse() else { continue };
-                let name = output.text(format!("{} {key}", event.name).trim());
-                output.push(Item::new(track, start, start, name, Body::Counter(value)));
-            }
-            return;
-        }
-        let category = output.text(&event.category);
+    fn span(&mut self, plugin: &str, event: &PluginEvent, track: TrackId, meta: &mut Metadata) -> Item {
+        let category = meta.texts.intern(&event.category);
         let body =
             if event.category == "cpu_instant_event" { Body::Instant { category } } else { Body::Span { category } };
-        let mut item = Item::new(track, start, end, output.text(&event.name), body);
+        let name = meta.texts.intern(&event.name);
+        let mut item = Item::new(track, UnixNanos(event.start_unix_nanos), UnixNanos(event.end_unix_nanos), name, body);
         for (key, value) in &event.metadata {
-            let json = serde_json::from_str::<serde_json::Value>(value).map(|json| Value::Json(json.to_string()));
-            let key = output.text(key);
+            let value = match serde_json::from_str::<serde_json::Value>(value) {
+                Ok(json) => Value::Json(json.to_string()),
+                Err(_) => Value::Text(value.clone()),
+            };
+            let key = meta.texts.intern(key);
             item.args.retain(|(earlier, _)| *earlier != key);
-            item.args.push((key, json.unwrap_or_else(|_| Value::Text(value.clone()))));
+            item.args.push((key, value));
         }
         if event.metadata.iter().all(|(key, _)| key != "event id") {
-            output.arg(&mut item, "event id", Some(Value::Int(event.id)));
+            item.args.push((meta.texts.intern("event id"), Value::Int(event.id)));
         }
         if let Some(flow) = &event.flow {
-            let id = *self.flows.entry((plugin.into(), flow.id)).or_insert_with(|| output.builder.meta.new_link());
+            let id = *self.flows.entry((plugin.into(), flow.id)).or_insert_with(|| meta.new_link());
             let end = if flow.starts { LinkEnd::From } else { LinkEnd::To };
-            item.links.push(Link { id, category: output.text(&flow.category), end });
+            item.links.push(Link { id, category: meta.texts.intern(&flow.category), end });
         }
-        output.push(item);
+        item
     }
+}
+
+fn add_counters(event: &PluginEvent, track: TrackId, builder: &mut Builder) -> Result<(), SpillError> {
+    let time = UnixNanos(event.start_unix_nanos);
+    for (key, value) in &event.metadata {
+        let Ok(value) = value.trim().parse() else { continue };
+        let name = builder.meta.texts.intern(format!("{} {key}", event.name).trim());
+        builder.push(&Item::new(track, time, time, name, Body::Counter(value)))?;
+    }
+    Ok(())
 }

@@ -18,9 +18,15 @@ impl Job {
     pub fn record(&self, host: u32, sink: &mut impl Sink) {
         let clock =
             ClockReading { monotonic: MonotonicNanos(0), raw: RawNanos(0), wall: UnixNanos(1_800_000_000_000_000_000) };
-        let [name, boot_id, kernel, arch, tracer] =
-            [&format!("n{host}"), &format!("boot{host}"), "", "", ""].map(String::from);
-        sink.record(&Record::Host(HostRecord { name, boot_id, kernel, arch, tracer, clock, rolling: false }));
+        sink.record(&Record::Host(HostRecord {
+            name: format!("n{host}"),
+            boot_id: format!("boot{host}"),
+            kernel: String::new(),
+            arch: String::new(),
+            tracer: String::new(),
+            clock,
+            rolling: false,
+        }));
         let site = |name: &str, role: &str, fields: &[&str]| {
             let fields = fields.iter().map(|&field| field.into()).collect();
             SiteDescription { name: name.into(), role: role.into(), edge: Edge::Point, function: 0, fields }
@@ -86,44 +92,52 @@ mod tests {
     use crate::recording::{Stream, Writer};
     use crate::timeline::Body;
 
-    /// Each collective's start, rank, count and number, and whether there was a warning.
-    type Outcome = (Vec<(UnixNanos, Option<u32>, Option<u64>, Option<u64>)>, bool);
-
-    fn replay(bytes: &[u8]) -> Option<Outcome> {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, bytes).unwrap();
-        let timeline =
-            crate::replay::load(&[file.path().into()], &Default::default(), None, |_| false).ok()?.0.finish().unwrap();
-        let calls = timeline.items().map(Result::unwrap).filter_map(|item| {
-            let Body::Collective(call) = item.body else { return None };
-            Some((item.start, timeline.meta[call.member?].rank, call.elements_in, call.seq))
-        });
-        Some((calls.collect(), !timeline.meta.warnings.is_empty()))
+    #[derive(Debug, Clone, Copy, PartialEq)]
+    struct Call {
+        start: UnixNanos,
+        rank: Option<u32>,
+        elements: Option<u64>,
+        seq: Option<u64>,
     }
 
-    /// Six frames.
-    static WHOLE: LazyLock<(Vec<u8>, Outcome)> = LazyLock::new(|| {
+    struct Replayed {
+        calls: Vec<Call>,
+        has_warning: bool,
+    }
+
+    fn replay(bytes: &[u8]) -> Option<Replayed> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        let (builder, _) = crate::replay::load(&[file.path().into()], &Default::default(), None, |_| false).ok()?;
+        let timeline = builder.finish().unwrap();
+        let calls = timeline.items().map(Result::unwrap).filter_map(|item| {
+            let Body::Collective(call) = item.body else { return None };
+            let rank = timeline.meta[call.member?].rank;
+            Some(Call { start: item.start, rank, elements: call.elements_in, seq: call.seq })
+        });
+        Some(Replayed { calls: calls.collect(), has_warning: !timeline.meta.warnings.is_empty() })
+    }
+
+    /// A recording of six frames.
+    static WHOLE: LazyLock<Vec<u8>> = LazyLock::new(|| {
         let file = tempfile::NamedTempFile::new().unwrap();
         let mut writer = Writer::new(Stream(file.reopen().unwrap())).unwrap();
         Job { ranks: 2, collectives: 300 }.record(0, &mut writer);
         writer.finish().unwrap();
-        let bytes = std::fs::read(file).unwrap();
-        let outcome = replay(&bytes).unwrap();
-        assert!(
-            outcome.0.len() == 600
-                && !outcome.1
-                && outcome.0.iter().all(|call| call.2 == Some(1024 + call.3.unwrap() % 7))
-        );
-        (bytes, outcome)
+        std::fs::read(file).unwrap()
+    });
+
+    static TRUE_CALLS: LazyLock<Vec<Call>> = LazyLock::new(|| {
+        let replayed = replay(&WHOLE).unwrap();
+        assert_eq!(replayed.calls.len(), 600);
+        assert!(!replayed.has_warning);
+        assert!(replayed.calls.iter().all(|call| call.elements == Some(1024 + call.seq.unwrap() % 7)));
+        replayed.calls
     });
 
     /// A number may go missing at the edge of a gap, and is never another.
-    fn are_true(calls: &Outcome) -> bool {
-        calls.0.iter().all(|call| {
-            WHOLE.1.0.iter().any(|real| {
-                (real.0, real.1, real.2) == (call.0, call.1, call.2) && call.3.is_none_or(|_| call.3 == real.3)
-            })
-        })
+    fn is_true(call: &Call) -> bool {
+        TRUE_CALLS.iter().any(|real| call == real || *call == Call { seq: None, ..*real })
     }
 
     proptest! {
@@ -131,22 +145,29 @@ mod tests {
 
         #[test]
         fn a_cut_recording_gives_its_whole_frames_and_a_warning(at in any::<prop::sample::Index>()) {
-            let length = at.index(WHOLE.0.len());
-            let outcome = replay(&WHOLE.0[..length]);
-            prop_assert!(outcome.is_some() || length < WHOLE.0.len() / 3);
-            prop_assert!(outcome.is_none_or(|it| it.1 && are_true(&it) && it.0.len() + 220 >= 600 * length / WHOLE.0.len()));
+            let length = at.index(WHOLE.len());
+            let Some(replayed) = replay(&WHOLE[..length]) else {
+                prop_assert!(length < WHOLE.len() / 3);
+                return Ok(());
+            };
+            prop_assert!(replayed.has_warning);
+            prop_assert!(replayed.calls.iter().all(is_true));
+            prop_assert!(replayed.calls.len() + 220 >= 600 * length / WHOLE.len());
         }
 
         #[test]
         fn a_changed_byte_costs_one_frame_and_yields_no_wrong_event(at in any::<prop::sample::Index>(), change in 1..=255u8) {
-            let (mut bytes, at) = (WHOLE.0.clone(), at.index(WHOLE.0.len()));
+            let at = at.index(WHOLE.len());
+            let mut bytes = WHOLE.clone();
             bytes[at] ^= change;
             // Bytes 4 to 7 are the format's version.
-            let Some(outcome) = replay(&bytes) else {
+            let Some(replayed) = replay(&bytes) else {
                 prop_assert!((4..8).contains(&at));
                 return Ok(());
             };
-            prop_assert!(outcome.1 && are_true(&outcome) && outcome.0.len() >= 600 - 102, "{} calls", outcome.0.len());
+            prop_assert!(replayed.has_warning);
+            prop_assert!(replayed.calls.iter().all(is_true));
+            prop_assert!(replayed.calls.len() >= 600 - 102, "{} calls", replayed.calls.len());
         }
     }
 }

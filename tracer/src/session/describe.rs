@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::gate::Unnamed;
 use crate::capture::clock;
 use crate::recording::{HostRecord, ProcessRecord, Record};
 use crate::target::process::{Namespace, Process};
@@ -70,11 +71,11 @@ pub fn thread(id: u32, process: &Process, tid: u32, root_tid: u32) -> Record {
     Record::Thread { process: id, tid, outer_tid, name: name.map(|name| name.trim_end().into()) }
 }
 
-/// The names of these addresses, each given with its process's number. It waits for the processes, up to a deadline.
-pub fn symbols(symbolizer: &Symbolizer, processes: &[(u32, Arc<Process>)], addresses: &[(u32, u64)]) -> Vec<Record> {
+/// The names of these addresses. It waits for the processes, up to a deadline.
+pub fn symbols(symbolizer: &Symbolizer, processes: &[(u32, Arc<Process>)], addresses: &[Unnamed]) -> Vec<Record> {
     let mut records = Vec::new();
     for (id, process) in processes {
-        let own: Vec<_> = addresses.iter().filter(|(owner, _)| owner == id).map(|&(_, address)| address).collect();
+        let own: Vec<_> = addresses.iter().filter(|it| it.process == *id).map(|it| it.address).collect();
         if own.is_empty() {
             continue;
         }
@@ -90,19 +91,24 @@ pub fn symbols(symbolizer: &Symbolizer, processes: &[(u32, Arc<Process>)], addre
 pub fn scheduling(id: u32, process: &Process) -> Record {
     let run_queue_nanos = process.text("schedstat").and_then(|text| text.split(' ').nth(1)?.parse().ok());
     let cgroups = process.text("cgroup").unwrap_or_default();
-    let throttled_nanos = cgroups.lines().find_map(|line| {
-        let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-        let (key, unit) = match controllers {
-            "" => ("throttled_usec ", 1000),
-            _ => controllers.split(',').any(|controller| controller == "cpu").then_some(("throttled_time ", 1))?,
-        };
-        // A limit may be set on any cgroup above.
-        let totals = Path::new(path).ancestors().filter_map(|path| {
-            let text =
-                fs::read_to_string(Path::new("/sys/fs/cgroup").join(controllers).join(path).join("cpu.stat")).ok()?;
-            text.lines().find_map(|line| line.strip_prefix(key)?.parse::<u64>().ok())
-        });
-        totals.max().filter(|&total| total > 0).map(|total| total.saturating_mul(unit))
-    });
+    let throttled_nanos = cgroups.lines().find_map(throttled_nanos);
     Record::Scheduling { process: id, time: clock::now(), run_queue_nanos, throttled_nanos }
+}
+
+/// For one line of `/proc/PID/cgroup`, in either version of cgroups.
+fn throttled_nanos(line: &str) -> Option<u64> {
+    let (_, rest) = line.split_once(':')?;
+    let (controllers, path) = rest.split_once(":/")?;
+    let is_version_2 = controllers.is_empty();
+    if !is_version_2 && !controllers.split(',').any(|controller| controller == "cpu") {
+        return None;
+    }
+    let (key, unit) = if is_version_2 { ("throttled_usec ", 1000) } else { ("throttled_time ", 1) };
+    // A limit may be set on any cgroup above.
+    let totals = Path::new(path).ancestors().filter_map(|path| {
+        let text =
+            fs::read_to_string(Path::new("/sys/fs/cgroup").join(controllers).join(path).join("cpu.stat")).ok()?;
+        text.lines().find_map(|line| line.strip_prefix(key)?.parse::<u64>().ok())
+    });
+    totals.max().filter(|&total| total > 0).map(|total| total.saturating_mul(unit))
 }

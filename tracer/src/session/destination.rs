@@ -6,13 +6,13 @@ use std::time::SystemTime;
 
 use super::describe::host_name;
 use crate::export::Format;
-use crate::output::{self, Output, OutputError};
+use crate::os::output::{self, OutputError, OutputFile};
 use crate::recording::{Stream, Writer};
 
 #[derive(Debug, thiserror::Error)]
 pub enum DestinationError {
     #[error(transparent)]
-    Output(#[from] OutputError),
+    OutputFile(#[from] OutputError),
     #[error("the name {} gives no format\n  End it in .json, .json.gz, .pftrace or .trec, or in / for a folder.", .0.display())]
     UnknownFormat(PathBuf),
     #[error("a recording is binary, and stdout is a terminal\n  Redirect it to a file, or name one with -o.")]
@@ -48,7 +48,10 @@ impl Destination {
             }
             None => return Err(DestinationError::UnknownFormat(path.to_owned())),
         };
-        trace.iter().chain([&recording]).try_for_each(|path| Output::check(path))?;
+        if let Some(trace) = &trace {
+            OutputFile::check(trace)?;
+        }
+        OutputFile::check(&recording)?;
         Ok(Self { recording: Some(recording), trace })
     }
 
@@ -77,9 +80,10 @@ pub fn numbered(trace: &Path, number: usize) -> PathBuf {
 /// A trace's path without its ending, and that ending.
 fn split(trace: &Path) -> (PathBuf, String) {
     let ending = trace.extension().unwrap_or_default().to_string_lossy();
-    match ending.eq_ignore_ascii_case("gz") {
-        true => (trace.with_extension("").with_extension(""), "json.gz".into()),
-        false => (trace.with_extension(""), ending.into()),
+    if ending.eq_ignore_ascii_case("gz") {
+        (trace.with_extension("").with_extension(""), "json.gz".into())
+    } else {
+        (trace.with_extension(""), ending.into())
     }
 }
 

@@ -12,8 +12,8 @@ use std::process::{Child, Command, Stdio};
 
 use rustix::io::{FdFlags, fcntl_setfd};
 
+use crate::os::user::command_as_sudo_user;
 use crate::target::files::open_regular;
-use crate::user::command_as_sudo_user;
 
 /// The hidden command that a held process runs.
 pub const HOLD: &str = "hold";

@@ -5,16 +5,21 @@
 pub mod catalog;
 pub mod describe;
 pub mod destination;
+mod following;
+mod gate;
 pub mod launch;
+pub mod listing;
 pub mod looks;
 mod placer;
 pub mod preflight;
 pub mod recorder;
-mod screen;
-pub mod still;
+pub mod results;
+mod settings;
+pub mod snapshot;
 mod stops;
 pub mod survey;
 mod traced;
+mod waits;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -23,75 +28,30 @@ use std::time::{Duration, Instant};
 
 use catalog::Catalog;
 use foldhash::HashMap;
+use gate::Gate;
+pub use gate::Window;
 use looks::Looks;
-use placer::{Lateness, Placer};
-use screen::Screen;
-pub use screen::Window;
-use survey::{Library, Request, Survey, Surveyor};
+use placer::Placer;
+pub use settings::{Sampling, Settings};
+use survey::{FoundFile, Survey, Surveyor};
+use traced::Late;
 pub use traced::Traced;
 
-use crate::capture::{Attachment, Backend, Capture, CaptureError, Closing, Loaded, Totals, clock};
-use crate::libraries::cuda;
+use crate::capture::{Attachment, Capture, CaptureError, Closing, Loaded, Totals, clock};
+use crate::os::task::Task;
 use crate::recording::{ProcessRecord, Record, Sink};
-use crate::snapshot::WaitSampler;
 use crate::target::family::Family;
 use crate::target::maps::MappedFile;
 use crate::target::process::{Process, Status};
 use crate::target::rewrites;
-use crate::target::selection::Selector;
 use crate::target::symbolize::Symbolizer;
-use crate::task::Task;
-use crate::timeline::{GapCause, MonotonicNanos};
+use crate::timeline::MonotonicNanos;
 
-/// The share of a thread's time that the hot sets get when no budget is given.
-const HOT_SHARE: f64 = 0.1;
 /// The default sets are never thinned unless a budget is given, but past this share there is a warning.
 const NOTABLE_SHARE: f64 = 0.02;
 const SECOND: u64 = 1_000_000_000;
-/// A library can replace another of its own size, which nothing cheap shows.
-const RESCAN_NANOS: u64 = 10 * SECOND;
-/// A sampler stops at once, unless a stuck process holds it up.
-const SAMPLER_PATIENCE: Duration = Duration::from_millis(200);
 /// For the last names of kernels.
 const NAMES_PATIENCE: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Debug, Default)]
-pub struct Settings {
-    /// The share of a thread's time that all probes together may take.
-    pub max_overhead: Option<f64>,
-    pub window: Window,
-    /// Processes that appear and belong to one of these are added.
-    pub follow: Vec<Selector>,
-    /// Record only the processes that have probes.
-    pub is_picky: bool,
-    pub sampling: Option<Sampling>,
-    /// Sample the threads that use a device, for the waits that are too many to probe.
-    pub samples_waits: bool,
-    /// The probes have been turned on.
-    pub is_live: bool,
-}
-
-/// Sets that run only now and then, on what the others leave of the budget.
-#[derive(Clone, Debug)]
-pub struct Sampling {
-    pub sets: Vec<&'static str>,
-    pub period: Duration,
-    pub is_resting: bool,
-}
-
-impl Settings {
-    fn share(&self) -> Option<f64> {
-        Some(self.max_overhead.unwrap_or(HOT_SHARE)).filter(|&share| share < 1.0)
-    }
-
-    /// Whether it is among the first to give way.
-    fn budgets(&self, attachment: &Attachment) -> bool {
-        match &self.sampling {
-            Some(sampling) => sampling.sets.contains(&&*attachment.group.description.set),
-            None => self.max_overhead.is_some() || traced::is_hot(attachment),
-        }
-    }
-}
 
 /// What was seen of a process that had probes.
 pub struct Seen {
@@ -111,15 +71,17 @@ pub struct Session<S> {
     pub seen: Vec<Seen>,
     surveyor: Surveyor,
     /// By pid, the gap that will open the probes which a survey finds.
-    lateness: HashMap<u32, (MonotonicNanos, GapCause)>,
+    lateness: HashMap<u32, Late>,
     /// What the samplers have opened, which looks can use too.
     pub symbolizer: Symbolizer,
     naming: Option<Task<Vec<Record>>>,
     ids: u32,
     began: MonotonicNanos,
     polled: MonotonicNanos,
-    /// When the clocks were last recorded, and what the unbudgeted probes have cost the busiest process since.
-    second: (MonotonicNanos, u64),
+    /// When the clocks were last recorded.
+    clocked: MonotonicNanos,
+    /// What the unbudgeted probes have cost the busiest process since then.
+    unbudgeted_nanos: u64,
     scheduled: MonotonicNanos,
 }
 
@@ -132,7 +94,7 @@ impl<S: Sink + 'static> Session<S> {
         family: Family,
         settings: Settings,
     ) -> Result<Self, CaptureError> {
-        let capture = Capture::start(loaded, Screen::new(sink, settings.window))?;
+        let capture = Capture::start(loaded, Gate::new(sink, settings.window))?;
         let now = clock::now();
         Ok(Self {
             placer: Placer::new(capture, settings),
@@ -146,7 +108,8 @@ impl<S: Sink + 'static> Session<S> {
             ids: 0,
             began: now,
             polled: now,
-            second: (now, 0),
+            clocked: now,
+            unbudgeted_nanos: 0,
             scheduled: now,
         })
     }
@@ -190,7 +153,7 @@ impl<S: Sink + 'static> Session<S> {
     pub fn admit(&mut self, process: Arc<Process>, record: ProcessRecord) -> usize {
         self.ids = self.ids.max(record.id);
         let mut traced = Traced::new(process, record, &self.placer.settings);
-        if !self.placer.settings.is_picky {
+        if !self.placer.settings.records_only_probed {
             traced.announce(&self.placer.capture);
         }
         self.processes.push(traced);
@@ -201,12 +164,12 @@ impl<S: Sink + 'static> Session<S> {
     pub fn add_held(&mut self, process: Arc<Process>, files: &[PathBuf]) {
         let Some(record) = describe::process(self.ids + 1, &process) else { return };
         let index = self.admit(process.clone(), record);
-        for library in files.iter().filter_map(|path| Library::unmapped(path, &process, &self.surveyor.catalog)) {
+        for library in files.iter().filter_map(|path| FoundFile::unmapped(path, &process, &self.surveyor.catalog)) {
             self.placer.add(&mut self.processes[index], library, None);
         }
     }
 
-    fn remove_everywhere(&mut self, is_gone: impl Fn(&Library) -> bool) {
+    fn remove_everywhere(&mut self, is_gone: impl Fn(&FoundFile) -> bool) {
         for traced in self.processes.iter_mut().filter(|traced| traced.libraries.iter().any(&is_gone)) {
             self.placer.remove(traced, &is_gone);
             traced.code = None;
@@ -225,23 +188,35 @@ impl<S: Sink + 'static> Session<S> {
         }
         self.look_at_statuses();
         self.switch();
-        self.placer.failure.take().map_or(Ok(!self.is_busy()), Err)
+        match self.placer.failure.take() {
+            Some(failure) => Err(failure),
+            None => Ok(!self.is_busy()),
+        }
     }
 
     /// Turns on all the probes placed so far, as nearly at once as can be, and later ones as they come.
     pub fn go_live(&mut self) {
-        (self.placer.settings.is_live, self.began) = (true, clock::now());
-        self.second.0 = self.began;
+        self.placer.settings.is_live = true;
+        self.began = clock::now();
+        self.clocked = self.began;
         self.switch();
     }
 
     pub fn rest(&mut self, is_resting: bool) {
-        self.placer.settings.sampling.iter_mut().for_each(|sampling| sampling.is_resting = is_resting);
+        if let Some(sampling) = &mut self.placer.settings.sampling {
+            sampling.is_resting = is_resting;
+        }
         self.switch();
     }
 
     pub fn record(&self, record: Record) {
         self.placer.capture.record(record);
+    }
+
+    pub fn record_all(&self, records: Vec<Record>) {
+        for record in records {
+            self.record(record);
+        }
     }
 
     pub fn warn(&mut self, text: String) {
@@ -257,7 +232,7 @@ impl<S: Sink + 'static> Session<S> {
         self.placer.capture.totals()
     }
 
-    pub fn with_screen<T>(&self, act: impl FnOnce(&mut Screen<S>) -> T) -> T {
+    pub fn with_gate<T>(&self, act: impl FnOnce(&mut Gate<S>) -> T) -> T {
         self.placer.capture.with_sink(act)
     }
 
@@ -300,10 +275,17 @@ impl<S: Sink + 'static> Session<S> {
         for warning in self.placer.capture.reap() {
             self.warn(warning);
         }
-        if now.0 - self.scheduled.0 >= if self.placer.settings.sampling.is_some() { SECOND } else { SECOND / 4 } {
-            self.scheduled = now;
-            let probed = self.processes.iter().filter(|traced| traced.events > 0);
-            probed.for_each(|traced| self.record(describe::scheduling(traced.id, &traced.process)));
+        self.record_scheduling(now);
+    }
+
+    fn record_scheduling(&mut self, now: MonotonicNanos) {
+        let period = if self.placer.settings.sampling.is_some() { SECOND } else { SECOND / 4 };
+        if now.0 - self.scheduled.0 < period {
+            return;
+        }
+        self.scheduled = now;
+        for traced in self.processes.iter().filter(|traced| traced.events > 0) {
+            self.record(describe::scheduling(traced.id, &traced.process));
         }
     }
 
@@ -314,16 +296,19 @@ impl<S: Sink + 'static> Session<S> {
             traced.spend(&spent, now);
             most = most.max(spent.other);
         }
-        self.second.1 += most;
-        let (since, spent) = self.second;
-        if now.0.saturating_sub(since.0) >= SECOND {
-            self.second = (now, 0);
+        self.unbudgeted_nanos += most;
+        if now.0.saturating_sub(self.clocked.0) >= SECOND {
             self.record(Record::Clock(clock::reading()));
-            self.judge(spent as f64 / (now.0 - since.0) as f64);
+            self.warn_of_overhead(now);
+            self.clocked = now;
+            self.unbudgeted_nanos = 0;
         }
     }
 
-    fn judge(&mut self, share: f64) {
+    fn warn_of_overhead(&mut self, now: MonotonicNanos) {
+        // Over a moment, a burst of calls would pass for a steady cost.
+        let elapsed = now.0.saturating_sub(self.clocked.0).max(SECOND / 2);
+        let share = self.unbudgeted_nanos as f64 / elapsed as f64;
         if share > NOTABLE_SHARE && self.placer.settings.max_overhead.is_none() {
             self.warn(
                 "the default probes take more than 2% of a thread's time; --max-overhead holds them to a share".into(),
@@ -359,110 +344,20 @@ impl<S: Sink + 'static> Session<S> {
             (Some(task), Some(deadline)) => task.wait_until(deadline),
             (Some(task), None) => match task.poll() {
                 Poll::Ready(records) => records,
-                Poll::Pending => return self.naming = Some(task),
+                Poll::Pending => {
+                    self.naming = Some(task);
+                    return;
+                }
             },
         };
-        for record in named.unwrap_or_default() {
-            self.record(record);
-        }
-        let unnamed = self.with_screen(|screen| std::mem::take(&mut screen.unnamed));
+        self.record_all(named.unwrap_or_default());
+        let unnamed = self.with_gate(|gate| std::mem::take(&mut gate.unnamed));
         if unnamed.is_empty() {
             return;
         }
         let processes: Vec<_> = self.processes.iter().map(|traced| (traced.id, traced.process.clone())).collect();
         let symbolizer = self.symbolizer.clone();
         self.naming = Some(Task::spawn("names", move || describe::symbols(&symbolizer, &processes, &unnamed)));
-    }
-
-    /// A process is sampled from its first call on, so a launcher or a loader's worker never is.
-    fn sample_waits(&mut self) {
-        let mut records = Vec::new();
-        for traced in &mut self.processes {
-            let callers = std::mem::take(&mut traced.new_callers);
-            let is_due = self.placer.settings.samples_waits && traced.events > 0 && traced.waits.is_none();
-            if is_due && traced.sets.contains(cuda::WAITS) && !traced.attachments.is_empty() {
-                traced.waits = Some(WaitSampler::start(traced.id, traced.process.clone(), self.symbolizer.clone()));
-            }
-            if let Some(waits) = &traced.waits {
-                callers.into_iter().for_each(|tid| waits.add_caller(tid));
-                records.extend(waits.take());
-            }
-        }
-        records.into_iter().for_each(|record| self.record_sampled(record));
-    }
-
-    fn stop_sampling(&mut self, processes: &mut [Traced]) {
-        let last: Vec<_> =
-            processes.iter_mut().filter_map(|traced| traced.waits.take()).map(WaitSampler::stop).collect();
-        let deadline = Instant::now() + SAMPLER_PATIENCE;
-        for records in last {
-            while let Ok(record) = records.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-                self.record_sampled(record);
-            }
-        }
-    }
-
-    fn record_sampled(&mut self, record: Record) {
-        match record {
-            Record::Warning { text } => self.warn(text),
-            record => self.record(record),
-        }
-    }
-
-    /// `before` is the time of the last poll.
-    fn follow_libraries(&mut self, statuses: &HashMap<u32, Status>, before: MonotonicNanos, now: MonotonicNanos) {
-        for traced in &mut self.processes {
-            // Reading the maps takes a lock that the job needs, and this does not.
-            let code = statuses.get(&traced.id).and_then(|it| Some(it.number("VmLib")? + it.number("VmExe")?));
-            let has_changed = code != traced.code;
-            let is_due = has_changed || now.0.saturating_sub(traced.surveyed.0) >= RESCAN_NANOS;
-            if !is_due || self.surveyor.is_at(traced.process.pid) {
-                continue;
-            }
-            // A change may have come while the last survey was being taken.
-            let is_fresh = has_changed && now.0.saturating_sub(traced.surveyed.0) > SECOND;
-            let since = if is_fresh { before } else { traced.surveyed };
-            self.lateness.insert(traced.process.pid, (since, GapCause::LibraryLoaded));
-            traced.code = code;
-            traced.surveyed = now;
-            self.surveyor.ask(traced.request());
-        }
-    }
-
-    fn follow_processes(&mut self, since: MonotonicNanos) {
-        let mut parents = Vec::new();
-        for pid in self.family.refresh() {
-            parents.extend(self.family.ancestors(pid).take_while(|&above| above != std::process::id()));
-            self.follow(pid, Some((since, GapCause::ProcessStarted)));
-        }
-        // Under perf events, the kernel frees a child of a breakpoint at its first hit.
-        if self.placer.capture.backend() == Backend::Multi {
-            let parents = self.processes.iter_mut().filter(|traced| parents.contains(&traced.process.pid));
-            for attachment in parents.flat_map(|traced| &mut traced.attachments) {
-                attachment.sweep_children();
-            }
-        }
-    }
-
-    /// Adds the processes that belong to the followed selectors now, as after a move between cgroups.
-    pub fn rediscover(&mut self) {
-        for pid in self.family.pids() {
-            self.follow(pid, None);
-        }
-    }
-
-    fn follow(&mut self, pid: u32, late: Lateness) {
-        if self.surveyor.is_at(pid) || self.processes.iter().any(|traced| traced.process.pid == pid) {
-            return;
-        }
-        let selectors = self.placer.settings.follow.iter().filter(|selector| selector.may_hold(pid, &self.family));
-        let selectors: Vec<_> = selectors.cloned().collect();
-        if !selectors.is_empty()
-            && let Ok(process) = Process::open(pid)
-        {
-            self.lateness.extend(late.map(|late| (pid, late)));
-            self.surveyor.ask(Request { selectors, ..Request::new(Arc::new(process)) });
-        }
     }
 
     fn retire(&mut self, processes: &mut [Traced]) {
@@ -485,7 +380,7 @@ impl<S: Sink + 'static> Session<S> {
     pub fn stop(&mut self) {
         let now = clock::now();
         self.count(now);
-        self.judge(self.second.1 as f64 / now.0.saturating_sub(self.second.0.0).max(SECOND / 2) as f64);
+        self.warn_of_overhead(now);
         let mut processes = std::mem::take(&mut self.processes);
         self.retire(&mut processes);
         self.processes = processes;
@@ -502,7 +397,7 @@ impl<S: Sink + 'static> Session<S> {
             time: clock::now(),
             overhead: self.seen.iter().map(|it| it.overhead).reduce(f64::max),
         });
-        let (screen, closing) = self.placer.capture.finish();
-        (screen.sink, self.seen, closing)
+        let (gate, closing) = self.placer.capture.finish();
+        (gate.sink, self.seen, closing)
     }
 }

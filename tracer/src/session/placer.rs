@@ -6,19 +6,19 @@ use foldhash::HashSet;
 
 use super::Settings;
 use super::catalog;
-use super::screen::Screen;
-use super::survey::Library;
-use super::traced::Traced;
+use super::gate::Gate;
+use super::survey::FoundFile;
+use super::traced::{Late, Traced};
 use crate::capture::{Attachment, Backend, Capture, CaptureError, News, ProbedFile, Refusal, clock};
 use crate::probe::{Description, Group};
 use crate::recording::{Record, Sink};
-use crate::timeline::{GapCause, MonotonicNanos};
+use crate::timeline::GapCause;
 
 /// A kernel without multi-uprobe links takes a tenth of a second to close each.
 pub const MAX_SLOW_SITES: usize = 200;
 
 pub struct Placer<S> {
-    pub capture: Capture<Screen<S>>,
+    pub capture: Capture<Gate<S>>,
     pub settings: Settings,
     /// Warnings that the user has yet to be shown.
     pub news: Vec<String>,
@@ -29,11 +29,8 @@ pub struct Placer<S> {
     descriptions: Vec<Arc<Description>>,
 }
 
-/// Since when, and why, a process may have made calls that had no probes.
-pub type Lateness = Option<(MonotonicNanos, GapCause)>;
-
 impl<S: Sink + 'static> Placer<S> {
-    pub fn new(capture: Capture<Screen<S>>, settings: Settings) -> Self {
+    pub fn new(capture: Capture<Gate<S>>, settings: Settings) -> Self {
         Self {
             capture,
             settings,
@@ -65,7 +62,7 @@ impl<S: Sink + 'static> Placer<S> {
         }
     }
 
-    pub fn add(&mut self, traced: &mut Traced, library: Library, late: Lateness) {
+    pub fn add(&mut self, traced: &mut Traced, library: FoundFile, late: Option<Late>) {
         for group in library.groups.iter() {
             self.warn_of_limits(group);
             if self.capture.backend() != Backend::Multi && group.sites.len() > MAX_SLOW_SITES {
@@ -88,7 +85,7 @@ impl<S: Sink + 'static> Placer<S> {
     }
 
     /// Gives up the libraries that are no longer there as they were.
-    pub fn remove(&mut self, traced: &mut Traced, is_gone: impl Fn(&Library) -> bool) {
+    pub fn remove(&mut self, traced: &mut Traced, is_gone: impl Fn(&FoundFile) -> bool) {
         for library in traced.libraries.extract_if(.., |library| is_gone(library)).collect::<Vec<_>>() {
             let is_its = |file: &Arc<ProbedFile>| Arc::ptr_eq(file, &library.file);
             traced.seen.retain(|(inode, _)| *inode != library.file.mapped.inode);
@@ -120,7 +117,7 @@ impl<S: Sink + 'static> Placer<S> {
         }
     }
 
-    fn announce(&mut self, traced: &mut Traced, attachment: Attachment, late: Lateness) {
+    fn announce(&mut self, traced: &mut Traced, attachment: Attachment, late: Option<Late>) {
         traced.announce(&self.capture);
         let description = &attachment.group.description;
         let probes = self.descriptions.iter().position(|known| **known == *description).unwrap_or_else(|| {
@@ -207,7 +204,7 @@ impl<S: Sink + 'static> Placer<S> {
             return;
         }
         self.capture.turn_on(attachment);
-        if let Some((from, cause)) = traced.late.remove(&attachment.id) {
+        if let Some(Late { since: from, cause }) = traced.late.remove(&attachment.id) {
             let set = Some(attachment.group.description.set.clone());
             self.capture.record(Record::Gap { process: traced.id, set, from, to: clock::now(), cause });
         }

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use super::catalog::Catalog;
 use super::placer::{MAX_SLOW_SITES, too_many_sites};
 use super::survey::Survey;
-use crate::libraries::{DEFAULT_SETS, HOT_SETS};
+use crate::libraries::{self, Wanted, function};
+use crate::os::task::Task;
 use crate::target::deadline;
 use crate::target::family::Family;
 use crate::target::labels::RANKS;
 use crate::target::process::{Process, ProcessError};
-use crate::task::Task;
-use crate::units::one_line;
+use crate::text::one_line;
+use crate::timeline::SetDefault;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PreflightError {
@@ -25,7 +26,7 @@ pub enum PreflightError {
     #[error(
         "{0} needs the `torch` probes, and no target has them\n  Trace a PyTorch process, or give --duration instead."
     )]
-    NeedsTorch(&'static str),
+    NeedsSteps(&'static str),
 }
 
 pub fn check_access(surveys: &[Survey]) -> Result<(), PreflightError> {
@@ -37,32 +38,51 @@ pub fn check_access(surveys: &[Survey]) -> Result<(), PreflightError> {
 
 pub fn check_size(catalog: &Catalog, surveys: &[Survey]) -> Result<(), PreflightError> {
     let mut groups = surveys.iter().flat_map(Survey::groups);
-    let large = groups.find(|group| !catalog.wanted.many_probes && group.sites.len() > MAX_SLOW_SITES);
-    large.map_or(Ok(()), |group| Err(PreflightError::TooMany(too_many_sites(group))))
+    match groups.find(|group| !catalog.wanted.many_probes && group.sites.len() > MAX_SLOW_SITES) {
+        Some(large) => Err(PreflightError::TooMany(too_many_sites(large))),
+        None => Ok(()),
+    }
 }
 
-pub fn has_set(surveys: &[Survey], set: &str) -> bool {
+/// `option` is the one that needs them.
+pub fn check_steps(surveys: &[Survey], option: &'static str) -> Result<(), PreflightError> {
+    let has_steps = libraries::sets().iter().any(|set| set.marks_steps && has_set(surveys, set.name));
+    if has_steps { Ok(()) } else { Err(PreflightError::NeedsSteps(option)) }
+}
+
+fn has_set(surveys: &[Survey], set: &str) -> bool {
     surveys.iter().flat_map(Survey::groups).any(|group| group.description.set == set && !group.sites.is_empty())
 }
 
 /// Fails if no process has anything to probe, and else gives warnings on what was asked for and is not there.
 pub fn check_found(catalog: &Catalog, surveys: &[Survey], family: &Family) -> Result<Vec<String>, PreflightError> {
     let wanted = &catalog.wanted;
-    let is_empty = |survey: &Survey| survey.groups().all(|group| group.sites.is_empty());
-    if !surveys.iter().all(is_empty) {
-        let asked = HOT_SETS.into_iter().filter(|set| wanted.sets.contains(set));
-        let asked = asked.chain((!wanted.functions.is_empty()).then_some("function"));
-        return Ok(asked.filter(|set| !has_set(surveys, set)).map(|set| absent(set, &wanted.functions)).collect());
+    if surveys.iter().flat_map(Survey::groups).all(|group| group.sites.is_empty()) {
+        return Err(nothing_found(wanted, surveys, family));
     }
+    let mut warnings = Vec::new();
+    for set in libraries::sets() {
+        if set.default == SetDefault::Off && wanted.sets.contains(set.name) && !has_set(surveys, set.name) {
+            warnings.push(format!("no target has anything for the probe set {}", set.name));
+        }
+    }
+    if !wanted.functions.is_empty() && !has_set(surveys, function::SET) {
+        warnings.push(no_function(wanted));
+    }
+    Ok(warnings)
+}
+
+fn nothing_found(wanted: &Wanted, surveys: &[Survey], family: &Family) -> PreflightError {
     let pids: Vec<_> = surveys.iter().map(|survey| survey.process.pid).collect();
     let list = pids.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
     let subject = if let [pid] = pids[..] { format!("process {pid} maps") } else { format!("processes {list} map") };
-    let mut what = match DEFAULT_SETS.iter().all(|set| wanted.sets.contains(set)) {
-        true => format!("{subject} none of NCCL, UCC, the Ascend runtime or PyTorch"),
-        false => format!("{subject} nothing of the chosen probe sets"),
+    let mut what = if wanted.sets.is_superset(&Wanted::by_default().sets) {
+        format!("{subject} none of {}", libraries::titles())
+    } else {
+        format!("{subject} nothing of the chosen probe sets")
     };
     if !wanted.functions.is_empty() {
-        what += &format!(", and {}", absent("function", &wanted.functions));
+        what += &format!(", and {}", no_function(wanted));
     }
     let mut missing = surveys.iter().flat_map(Survey::groups).flat_map(|group| &group.missing);
     let children = family.descendants(&pids).len();
@@ -76,7 +96,7 @@ pub fn check_found(catalog: &Catalog, surveys: &[Survey], family: &Family) -> Re
     } else {
         "Name a rank's own process. To wait for it to load its libraries, add --tree.".into()
     };
-    Err(PreflightError::Nothing { what, fix })
+    PreflightError::Nothing { what, fix }
 }
 
 /// A warning if the targets have started ranks that are not among them. torchrun maps PyTorch, so it passes for a rank.
@@ -92,14 +112,13 @@ pub fn ranks_left_out(surveys: &[Survey], family: &Family) -> Option<String> {
     let claims: Vec<_> = below.map(read).collect();
     let claims = claims.into_iter().filter_map(|claim| claim.wait()?.ok());
     let others: BTreeSet<_> = claims.filter(|claim| !claim.is_empty() && !own.contains(claim)).collect();
+    if others.is_empty() {
+        return None;
+    }
     let ranks = if others.len() == 1 { "rank that is" } else { "ranks that are" };
-    (!others.is_empty())
-        .then(|| format!("the targets have started {} {ranks} not traced; for a launcher, add --tree", others.len()))
+    Some(format!("the targets have started {} {ranks} not traced; for a launcher, add --tree", others.len()))
 }
 
-fn absent(set: &str, functions: &[String]) -> String {
-    match set {
-        "function" => format!("no function matches --function {}", functions.join(" or ")),
-        _ => format!("no target has anything for the probe set {set}"),
-    }
+fn no_function(wanted: &Wanted) -> String {
+    format!("no function matches --function {}", wanted.functions.join(" or "))
 }

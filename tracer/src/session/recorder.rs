@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{Child, ExitStatus};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -18,7 +19,7 @@ use super::survey::{Survey, Surveyor};
 use super::{Seen, Session, Settings, Window, describe};
 use crate::capture::{self, Backend, CaptureError, Closing, Loaded, Totals};
 use crate::libraries::Wanted;
-use crate::output::OutputError;
+use crate::os::output::OutputError;
 use crate::plugins::{self, PluginError, Plugins};
 use crate::recording::{Record, Sink, Writer};
 use crate::target::family::Family;
@@ -57,7 +58,7 @@ pub enum Subject {
 }
 
 #[derive(Clone, Default)]
-pub struct Plan {
+pub struct CaptureOptions {
     pub wanted: Wanted,
     pub max_overhead: Option<f64>,
     pub window: Window,
@@ -86,6 +87,7 @@ pub enum News<'a> {
     },
     /// Every window of the job's profiler so far is in the recording.
     WindowClosed,
+    WindowWritten(&'a Path),
 }
 
 pub struct Recorded {
@@ -109,25 +111,21 @@ impl Recorded {
 
 pub fn record(
     subject: Subject,
-    plan: Plan,
+    options: CaptureOptions,
     destination: &Destination,
     mut tell: impl FnMut(News),
 ) -> Result<Recorded, RecordError> {
     let stops = Stops::new()?;
-    let (mut recorder, held) = Recorder::prepare(subject, &plan, destination, &stops, &mut tell)?;
+    let (mut recorder, held) = Recorder::prepare(subject, &options, destination, &stops, &mut tell)?;
     recorder.session.go_live();
-    let (began, processes) = (Instant::now(), &recorder.session.processes);
-    let mut sets: Vec<_> = processes.iter().flat_map(|traced| &traced.sets).map(String::as_str).collect();
-    sets.sort_unstable();
-    sets.dedup();
-    let probes = processes.iter().flat_map(|traced| &traced.attachments).map(|it| it.group.sites.len()).sum();
-    tell(News::Live { processes: processes.len(), probes, sets, backend: recorder.backend });
+    let began = Instant::now();
+    tell(recorder.live_news());
     let mut command = held.map(Held::release).transpose()?;
-    if plan.looks {
+    if options.looks {
         recorder.session.look(&mut recorder.looks, |_| true);
     }
     while recorder.tick(began, &mut tell) {
-        let left = plan.duration.map_or(TICK, |duration| duration.saturating_sub(began.elapsed()));
+        let left = options.duration.map_or(TICK, |duration| duration.saturating_sub(began.elapsed()));
         if left.is_zero() || command.as_mut().is_some_and(|child| !matches!(child.try_wait(), Ok(None))) {
             break;
         }
@@ -140,7 +138,7 @@ pub fn record(
         }
     }
     drop(stops);
-    let mut recorded = recorder.finish(began, &plan, destination, &mut tell);
+    let mut recorded = recorder.finish(began, &options, destination, &mut tell);
     recorded.command = command;
     Ok(recorded)
 }
@@ -166,14 +164,14 @@ struct Recorder {
     looks: Looks,
     plugins: Option<Plugins>,
     windows_told: u64,
-    /// All that could have probes is stuck, so there is only looking to do.
-    is_futile: bool,
+    /// All that could have probes is stuck.
+    can_only_look: bool,
 }
 
 impl Recorder {
     fn prepare(
         subject: Subject,
-        plan: &Plan,
+        options: &CaptureOptions,
         destination: &Destination,
         stops: &Stops,
         tell: &mut impl FnMut(News),
@@ -190,28 +188,33 @@ impl Recorder {
         let processes = selector.resolve(&family)?;
         // Tests and benchmarks time the traps alone this way.
         let empty_programs = cfg!(feature = "lab") && std::env::var_os("TRACER_LAB_EMPTY").is_some();
-        let loaded = Loaded::new(capture::Options { ring_bytes: plan.ring_bytes, idle_wait: TICK, empty_programs })?;
+        let loaded = Loaded::new(capture::Options { ring_bytes: options.ring_bytes, idle_wait: TICK, empty_programs })?;
         let backend = loaded.backend();
-        let catalog = Catalog::new(Wanted { many_probes: backend == Backend::Multi, ..plan.wanted.clone() });
+        let mut wanted = Wanted { many_probes: backend == Backend::Multi, ..options.wanted.clone() };
+        if options.window != Window::Always {
+            wanted.sets.extend(Wanted::sets_where(|set| set.marks_steps).sets);
+        }
+        let catalog = Catalog::new(wanted);
         let mut surveys = Vec::new();
         let mut warnings = Vec::new();
         if held.is_none() {
             surveys = Surveyor::new(catalog.clone()).all(&processes, || stops.pause(SHORT_TICK))?;
-            warnings = check(&catalog, &surveys, &selector, &family, plan)?;
+            warnings = check(&catalog, &surveys, &selector, &family, options)?;
         }
-        let is_futile = is_any_stuck(&surveys) && surveys.iter().flat_map(Survey::groups).all(|it| it.sites.is_empty());
-        let mut plugins = plan.plugins.as_ref().map(Plugins::load).transpose()?;
-        if let Some(wait) = plan.start_at.and_then(|time| time.duration_since(SystemTime::now()).ok()) {
+        let can_only_look =
+            is_any_stuck(&surveys) && surveys.iter().flat_map(Survey::groups).all(|it| it.sites.is_empty());
+        let mut plugins = options.plugins.as_ref().map(Plugins::load).transpose()?;
+        if let Some(wait) = options.start_at.and_then(|time| time.duration_since(SystemTime::now()).ok()) {
             tell(News::Waiting(wait));
             stops.pause(wait)?;
             // The processes may have loaded other libraries meanwhile.
             let known: Vec<_> = surveys.into_iter().map(|survey| survey.process).collect();
             surveys = Surveyor::new(catalog.clone()).all(&known, || stops.pause(SHORT_TICK))?;
         }
-        let follow = selector.is_open().then_some(selector).into_iter().collect();
+        let follow = if selector.is_open() { vec![selector] } else { Vec::new() };
         let settings = Settings {
-            max_overhead: plan.max_overhead,
-            window: plan.window,
+            max_overhead: options.max_overhead,
+            window: options.window,
             follow,
             samples_waits: true,
             ..Settings::default()
@@ -233,49 +236,69 @@ impl Recorder {
             session.finish();
             return Err(error);
         }
-        plugins.iter_mut().for_each(Plugins::start);
+        if let Some(plugins) = &mut plugins {
+            plugins.start();
+        }
         let looks = Looks::with(session.symbolizer.clone());
-        Ok((Self { session, backend, looks, plugins, windows_told: 0, is_futile }, held))
+        Ok((Self { session, backend, looks, plugins, windows_told: 0, can_only_look }, held))
+    }
+
+    fn live_news(&self) -> News<'_> {
+        let processes = &self.session.processes;
+        let mut sets: Vec<_> = processes.iter().flat_map(|traced| &traced.sets).map(String::as_str).collect();
+        sets.sort_unstable();
+        sets.dedup();
+        let probes = processes.iter().flat_map(|traced| &traced.attachments).map(|it| it.group.sites.len()).sum();
+        News::Live { processes: processes.len(), probes, sets, backend: self.backend }
     }
 
     /// Says whether there is cause to go on.
     fn tick(&mut self, began: Instant, tell: &mut impl FnMut(News)) -> bool {
         self.session.poll();
-        self.looks.ready().into_iter().for_each(|record| self.session.record(record));
-        self.session.take_news().into_iter().for_each(|warning| tell(News::Warning(warning)));
-        let (bytes, is_done, windows) = self.session.with_screen(|screen| {
-            let windows = Some(screen.windows_closed).filter(|_| !screen.has_open_window());
-            (screen.sink.bytes(), screen.sink.has_failed() || screen.has_all_steps(), windows)
-        });
+        self.session.record_all(self.looks.ready());
+        self.tell_warnings(tell);
+        let bytes = self.session.with_gate(|gate| gate.sink.bytes());
         tell(News::Progress { elapsed: began.elapsed(), totals: self.session.totals(), bytes });
-        if let Some(windows) = windows.filter(|&windows| windows > self.windows_told) {
-            self.windows_told = windows;
-            let _ = self.session.with_screen(|screen| screen.sink.flush()).recv_timeout(Duration::from_secs(1));
+        let closed = self.session.with_gate(|gate| if gate.has_open_window() { 0 } else { gate.windows_closed });
+        if closed > self.windows_told {
+            self.windows_told = closed;
+            let _ = self.session.with_gate(|gate| gate.sink.flush()).recv_timeout(Duration::from_secs(1));
             tell(News::WindowClosed);
         }
-        let has_only_looked = self.is_futile && self.looks.is_idle() && began.elapsed() >= BETWEEN_LOOKS;
-        !is_done && !has_only_looked && !self.session.processes.is_empty()
+        let is_done = self.session.with_gate(|gate| gate.sink.has_failed() || gate.has_all_steps());
+        let has_looked = self.can_only_look && self.looks.is_idle() && began.elapsed() >= BETWEEN_LOOKS;
+        !is_done && !has_looked && !self.session.processes.is_empty()
+    }
+
+    fn tell_warnings(&mut self, tell: &mut impl FnMut(News)) {
+        for warning in self.session.take_news() {
+            tell(News::Warning(warning));
+        }
     }
 
     fn finish(
         mut self,
         began: Instant,
-        plan: &Plan,
+        options: &CaptureOptions,
         destination: &Destination,
         tell: &mut impl FnMut(News),
     ) -> Recorded {
         self.session.stop();
-        let (elapsed, totals) = (began.elapsed(), self.session.totals());
-        if plan.looks {
+        let elapsed = began.elapsed();
+        let totals = self.session.totals();
+        if options.looks {
             self.session.look(&mut self.looks, |_| true);
         }
-        let (traces, warnings) = self.plugins.map(Plugins::finish).unwrap_or_default();
-        traces.into_iter().chain(self.looks.wait()).for_each(|record| self.session.record(record));
-        warnings.into_iter().for_each(|warning| self.session.warn(warning));
-        if self.session.seen.is_empty() && !self.is_futile {
+        let (traces, warnings) = self.plugins.take().map(Plugins::finish).unwrap_or_default();
+        self.session.record_all(traces);
+        self.session.record_all(self.looks.wait());
+        for warning in warnings {
+            self.session.warn(warning);
+        }
+        if self.session.seen.is_empty() && !self.can_only_look {
             self.session.warn("nothing to probe turned up while tracing".into());
         }
-        self.session.take_news().into_iter().for_each(|warning| tell(News::Warning(warning)));
+        self.tell_warnings(tell);
         let (writer, seen, closing) = self.session.finish();
         let failure = writer.finish().err().map(OutputError::at(destination.shown()));
         Recorded { seen, totals, elapsed, failure, command: None, closing }
@@ -291,7 +314,7 @@ fn check(
     surveys: &[Survey],
     selector: &Selector,
     family: &Family,
-    plan: &Plan,
+    options: &CaptureOptions,
 ) -> Result<Vec<String>, PreflightError> {
     preflight::check_access(surveys)?;
     preflight::check_size(catalog, surveys)?;
@@ -302,11 +325,10 @@ fn check(
     if !selector.is_open() {
         warnings.extend(preflight::ranks_left_out(surveys, family));
     }
-    match plan.window {
-        Window::Steps(_) if !preflight::has_set(surveys, "torch") => Err(PreflightError::NeedsTorch("--steps")),
-        Window::Profiler if !preflight::has_set(surveys, "torch") => {
-            Err(PreflightError::NeedsTorch("--follow-profiler"))
-        }
-        _ => Ok(warnings),
+    match options.window {
+        Window::Always => {}
+        Window::Steps(_) => preflight::check_steps(surveys, "--steps")?,
+        Window::Profiler => preflight::check_steps(surveys, "--follow-profiler")?,
     }
+    Ok(warnings)
 }

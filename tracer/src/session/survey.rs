@@ -11,6 +11,7 @@ use foldhash::HashSet;
 use super::catalog::{self, Catalog, Groups};
 use super::describe;
 use crate::capture::ProbedFile;
+use crate::os::task::Task;
 use crate::probe::Group;
 use crate::recording::ProcessRecord;
 use crate::target::deadline::{self, Stuck};
@@ -19,20 +20,19 @@ use crate::target::maps::{self, Load, MappedFile};
 use crate::target::process::Process;
 use crate::target::rewrites::Watch;
 use crate::target::selection::Selector;
-use crate::task::Task;
 
 /// An agent may come to a host with thousands of processes.
 const AT_ONCE: usize = 16;
 
 /// A file with something to probe.
 #[derive(Clone)]
-pub struct Library {
+pub struct FoundFile {
     pub file: Arc<ProbedFile>,
     pub groups: Groups,
     pub writes: Option<Arc<Watch>>,
 }
 
-impl Library {
+impl FoundFile {
     fn new(mapped: MappedFile, candidates: Vec<OpenFile>, groups: Groups) -> Self {
         let writes = candidates[0].as_reader(|| Watch::start(&candidates[0].path())).ok().flatten();
         Self { file: Arc::new(ProbedFile { candidates, mapped }), groups, writes }
@@ -72,7 +72,7 @@ pub struct Survey {
     /// The files that this survey has looked at for the first time, and that need no second look.
     pub seen: Vec<Load>,
     /// Those of them that have something to probe.
-    pub libraries: Vec<Library>,
+    pub libraries: Vec<FoundFile>,
     /// Probed files that have other content now.
     pub rewritten: Vec<Arc<ProbedFile>>,
     /// Mapped files that could not be opened, and why.
@@ -165,7 +165,7 @@ fn library(
     mapped: &MappedFile,
     catalog: &Catalog,
     return_probes: bool,
-) -> io::Result<Option<Library>> {
+) -> io::Result<Option<FoundFile>> {
     let mut candidates = files::candidates(process, mapped);
     let file = match candidates.next() {
         None => return Ok(None),
@@ -176,7 +176,7 @@ fn library(
     if groups.is_empty() {
         return Ok(None);
     }
-    Ok(Some(Library::new(mapped.clone(), [file].into_iter().chain(candidates.flatten()).collect(), groups)))
+    Ok(Some(FoundFile::new(mapped.clone(), [file].into_iter().chain(candidates.flatten()).collect(), groups)))
 }
 
 /// Takes surveys side by side. Each ends within its deadlines, whatever its process does.

@@ -6,10 +6,9 @@ use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 
-use super::survey::{Library, Request};
+use super::survey::{FoundFile, Request};
 use super::{Settings, describe};
 use crate::capture::{Attachment, Budget, Capture, ProbedFile, clock};
-use crate::libraries::DEFAULT_SETS;
 use crate::probe::Group;
 use crate::recording::{ProcessRecord, Record, Sink};
 use crate::snapshot::WaitSampler;
@@ -29,11 +28,11 @@ pub struct Traced {
     pub sets: BTreeSet<String>,
     /// The mapped files that have been looked at, and those of them that have something to probe.
     pub(super) seen: HashSet<Load>,
-    pub(super) libraries: Vec<Library>,
+    pub(super) libraries: Vec<FoundFile>,
     /// The groups that wait for another library to be there.
     pub(super) unattached: Vec<(Arc<ProbedFile>, Arc<Group>)>,
     /// By attachment, the gap that ends when its probes are first on.
-    pub(super) late: HashMap<u32, (MonotonicNanos, GapCause)>,
+    pub(super) late: HashMap<u32, Late>,
     pub(super) has_debugger: bool,
     /// When it was last seen with no debugger.
     pub(super) undebugged: Instant,
@@ -59,8 +58,24 @@ pub struct Spent {
     pub other: u64,
 }
 
-pub fn is_hot(attachment: &Attachment) -> bool {
-    !DEFAULT_SETS.contains(&&*attachment.group.description.set)
+/// Since when, and why, a process may have made calls that had no probes.
+#[derive(Clone, Copy)]
+pub(super) struct Late {
+    pub since: MonotonicNanos,
+    pub cause: GapCause,
+}
+
+#[derive(Default)]
+struct ThreadCosts {
+    by_thread: HashMap<u32, u64>,
+    /// Any thread may have paid this.
+    unattributed: u64,
+}
+
+impl ThreadCosts {
+    fn of_busiest(&self) -> u64 {
+        self.by_thread.values().max().unwrap_or(&0) + self.unattributed
+    }
 }
 
 impl Traced {
@@ -104,7 +119,8 @@ impl Traced {
     }
 
     pub fn announce(&mut self, capture: &Capture<impl Sink + 'static>) {
-        if !std::mem::replace(&mut self.is_announced, true) {
+        if !self.is_announced {
+            self.is_announced = true;
             capture.record(Record::Process(self.record.clone()));
         }
     }
@@ -131,23 +147,29 @@ impl Traced {
     }
 
     pub fn spend(&mut self, spent: &Spent, now: MonotonicNanos) {
-        let reserved = self.reserve.as_ref().map_or(0, |_| spent.other);
-        self.reserve.iter_mut().for_each(|reserve| reserve.spend(reserved, now));
-        self.budget.iter_mut().for_each(|budget| budget.spend(spent.budgeted + reserved, now));
+        let mut total = spent.budgeted;
+        if let Some(reserve) = &mut self.reserve {
+            reserve.spend(spent.other, now);
+            total += spent.other;
+        }
+        if let Some(budget) = &mut self.budget {
+            budget.spend(total, now);
+        }
     }
 
     /// Counts the hits since the last call, and records the threads that are new among them.
     pub fn count(&mut self, capture: &mut Capture<impl Sink + 'static>, settings: &Settings) -> Spent {
         /// A job that keeps making threads has their names recorded again, rather than all remembered.
         const MAX_THREADS: usize = 4096;
-        let mut by_thread: [HashMap<u32, u64>; 2] = Default::default();
-        let mut unattributed = [0; 2];
+        let mut budgeted = ThreadCosts::default();
+        let mut other = ThreadCosts::default();
         for attachment in &self.attachments {
-            let (usage, kind) = (capture.take_usage(attachment), usize::from(settings.budgets(attachment)));
+            let usage = capture.take_usage(attachment);
+            let costs = if settings.budgets(attachment) { &mut budgeted } else { &mut other };
             self.events += usage.events;
-            unattributed[kind] += usage.other_nanos;
+            costs.unattributed += usage.other_nanos;
             for thread in usage.threads {
-                *by_thread[kind].entry(thread.tid).or_default() += thread.nanos;
+                *costs.by_thread.entry(thread.tid).or_default() += thread.nanos;
                 if self.threads.len() >= MAX_THREADS {
                     self.threads.clear();
                 }
@@ -162,8 +184,8 @@ impl Traced {
                 }
             }
         }
-        let [other, budgeted] = [0, 1].map(|kind| by_thread[kind].values().max().unwrap_or(&0) + unattributed[kind]);
-        self.cost_nanos += other + budgeted;
-        Spent { budgeted, other }
+        let spent = Spent { budgeted: budgeted.of_busiest(), other: other.of_busiest() };
+        self.cost_nanos += spent.budgeted + spent.other;
+        spent
     }
 }

@@ -14,8 +14,7 @@ use registers::{Blocked, Unsampled};
 pub use waits::WaitSampler;
 
 use crate::capture::clock;
-use crate::libraries::{ascend, nccl, torch, ucc};
-use crate::target::binary::Binary;
+use crate::libraries::{self, LIBRARIES, Reader};
 use crate::target::deadline;
 use crate::target::process::Process;
 use crate::target::symbolize::Symbolizer;
@@ -74,12 +73,28 @@ struct Subject {
     /// How many of the modules have been searched for libraries.
     learnt: usize,
     python: python::Interpreter,
-    nccl: Vec<nccl::live::Finder>,
-    ucc: Vec<ucc::live::Finder>,
-    queues: Vec<ascend::live::Finder>,
-    process_groups: Vec<torch::groups::Finder>,
-    has_torch: bool,
-    has_mpi: bool,
+    /// In the order of the libraries.
+    readers: Vec<ModuleReader>,
+    has_library: bool,
+}
+
+struct ModuleReader {
+    /// An index of the libraries.
+    library: usize,
+    module_name: String,
+    reader: Box<dyn Reader>,
+}
+
+impl ModuleReader {
+    /// A fork gets a copy of its parent's objects and none of the threads that serve them, so one that is known to
+    /// have no thread in the library has made no object of its own.
+    fn has_only_inherited(&self, process: &Process, look: &Look) -> bool {
+        let may_serve = |thread: &ThreadLook| {
+            let is_inside = thread.native.iter().any(|frame| frame.module == self.module_name);
+            is_inside || thread.native_partial && thread.python.is_empty()
+        };
+        self.reader.objects_have_threads() && process.is_fork() && !look.threads.iter().any(may_serve)
+    }
 }
 
 impl Subject {
@@ -95,46 +110,32 @@ impl Subject {
     fn find_libraries(&mut self) {
         for module in &self.modules.all[self.learnt..] {
             self.python.is_there |= module.binary.function("Py_Initialize").is_some();
-            self.has_torch |= torch::is_in(&module.binary);
-            self.has_mpi |= module.binary.exports("MPI_Allreduce");
-            self.nccl.extend(nccl::live::Finder::new(module));
-            self.ucc.extend(ucc::live::Finder::new(module));
-            self.queues.extend(ascend::live::Finder::new(module));
-            self.process_groups.extend(torch::groups::Finder::new(module));
+            for (index, library) in LIBRARIES.iter().enumerate() {
+                self.has_library |= (library.marks_a_job)(&module.binary);
+                if let Some(reader) = (library.reader)(module) {
+                    self.readers.push(ModuleReader { library: index, module_name: module.name().into(), reader });
+                }
+            }
         }
+        self.readers.sort_by_key(|reader| reader.library);
         self.learnt = self.modules.all.len();
     }
 
     fn look(&mut self, process: &Process) -> Look {
         self.find_libraries();
-        let has_library = self.has_torch || self.nccl.len() + self.ucc.len() + self.queues.len() > 0;
-        let state = state(process);
-        let mut look = Look { at: clock::now(), state, has_library, has_mpi: self.has_mpi, ..Look::default() };
-        self.nccl.iter_mut().for_each(|finder| finder.look(process, &mut look));
+        let mut look =
+            Look { at: clock::now(), state: state(process), has_library: self.has_library, ..Look::default() };
         let tids: Vec<_> = process.threads().into_iter().take(MAX_THREADS).collect();
         look.threads = tids.iter().filter_map(|&tid| self.thread(process, tid, &mut look.notes)).collect();
         look.notes.dedup();
         self.python.add_stacks(process, &mut look);
-        self.ucc.iter().for_each(|finder| finder.look(process, &mut look));
-        if !self.has_only_inherited(process, &look, ascend::has_queue) {
-            self.queues.iter_mut().for_each(|finder| finder.look(process, &mut look));
+        libraries::explain_threads(&mut look);
+        for module in &mut self.readers {
+            if !module.has_only_inherited(process, &look) {
+                module.reader.read(process, &mut look);
+            }
         }
-        if self.has_only_inherited(process, &look, nccl::is_in) {
-            look.nccl.clear();
-        }
-        self.process_groups.iter_mut().for_each(|finder| finder.look(process, &mut look));
         look
-    }
-
-    /// NCCL's communicators and torch_npu's queues have threads that serve them. A fork gets a copy of the objects and
-    /// none of the threads, so one that is known to have no thread of the library's has made no object of its own.
-    fn has_only_inherited(&self, process: &Process, look: &Look, is_library: fn(&Binary) -> bool) -> bool {
-        let library: Vec<_> = self.modules.all.iter().filter(|it| is_library(&it.binary)).map(|it| it.name()).collect();
-        let may_serve = |thread: &ThreadLook| {
-            let is_inside = thread.native.iter().any(|frame| library.iter().any(|name| *name == frame.module));
-            is_inside || thread.native_partial && thread.python.is_empty()
-        };
-        process.is_fork() && !look.threads.iter().any(may_serve)
     }
 
     fn thread(&mut self, process: &Process, tid: u32, notes: &mut Vec<String>) -> Option<ThreadLook> {
@@ -150,7 +151,7 @@ impl Subject {
         let Modules { all, unwinder } = &mut self.modules;
         let (native, is_whole) = unwinder.unwind(process, &position, all);
         thread.syscall = position.syscall.map(|call| syscall::describe(process, call));
-        thread.inside = native::library_call(&native);
+        thread.inside = libraries::call_among(&native);
         thread.native = native;
         thread.native_partial = !is_whole;
         Some(thread)

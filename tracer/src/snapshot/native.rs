@@ -8,7 +8,6 @@ use framehop::{
 };
 
 use super::registers::Position;
-use crate::libraries::cuda;
 use crate::libraries::function::bare_name;
 use crate::target::binary::{Address, Binary, demangle};
 use crate::target::process::Process;
@@ -148,24 +147,4 @@ impl Unwinder {
         }
         false
     }
-}
-
-/// The outermost call into a communication library or a device runtime.
-pub fn library_call(frames: &[NativeFrame]) -> Option<String> {
-    const PREFIXES: [&str; 10] =
-        ["nccl", "pnccl", "cublas", "cudnn", "aclrt", "Hccl", "rt", "MPI_", "PMPI_", "c10_npu::Repository::"];
-    const NAMESPACES: [&str; 4] = ["ucc_", "ucp_worker_", "c10d::", "gloo::"];
-    let is_call = |name: &&str| {
-        let starts_a_word =
-            |prefix| name.strip_prefix(prefix).is_some_and(|rest: &str| rest.starts_with(char::is_uppercase));
-        cuda::is_api(name)
-            || PREFIXES.into_iter().any(starts_a_word)
-            || NAMESPACES.iter().any(|namespace| name.starts_with(namespace))
-    };
-    let Some(name) = frames.iter().rev().filter_map(|frame| frame.function.as_deref()).find(is_call) else {
-        // The driver is stripped, and the stack of a thread that sleeps in it may stop there.
-        return frames.iter().map(|frame| &frame.module).find(|module| module.starts_with("libcuda.so")).cloned();
-    };
-    // Each of these has two names for one address.
-    Some(if name.starts_with("pnccl") || name.starts_with("PMPI_") { &name[1..] } else { name }.into())
 }

@@ -11,12 +11,11 @@ use std::time::{Duration, Instant};
 use super::modules::Modules;
 use super::registers::{Blocked, Position, Samples};
 use crate::capture::clock;
-use crate::libraries::cuda;
+use crate::libraries::{self, Driver};
 use crate::recording::{Record, WaitRecord};
 use crate::target::process::Process;
 use crate::target::symbolize::Symbolizer;
 use crate::timeline::MonotonicNanos;
-use crate::timeline::snapshot::AUTOGRAD_THREADS;
 
 const PERIOD: Duration = Duration::from_millis(10);
 /// How soon new threads and libraries are noticed.
@@ -134,8 +133,8 @@ struct Sampler {
     symbolizer: Symbolizer,
     outbox: mpsc::Sender<Record>,
     modules: Modules,
-    /// For each module, whether it is the device's runtime or driver.
-    is_driver: Vec<bool>,
+    /// For each module, the device's driver that it is part of.
+    drivers: Vec<Option<&'static Driver>>,
     mapped_code: Option<u64>,
     /// By the id that the tracer sees.
     threads: BTreeMap<u32, Thread>,
@@ -150,7 +149,7 @@ impl Sampler {
             symbolizer,
             outbox,
             modules,
-            is_driver: Vec::new(),
+            drivers: Vec::new(),
             mapped_code: None,
             threads: BTreeMap::new(),
         }
@@ -182,13 +181,15 @@ impl Sampler {
         let mapped_code = self.process.status().and_then(|status| status.number("VmLib"));
         if std::mem::replace(&mut self.mapped_code, mapped_code) != mapped_code {
             self.modules.refresh(&self.process, &self.symbolizer);
-            self.is_driver = self.modules.all.iter().map(|module| cuda::is_runtime_or_driver(&module.binary)).collect();
+            let driver_in =
+                |binary| libraries::drivers().map(|(_, driver)| driver).find(|driver| (driver.is_in)(binary));
+            self.drivers = self.modules.all.iter().map(|module| driver_in(&module.binary)).collect();
         }
         let live = self.process.threads();
         self.threads.retain(|tid, _| live.contains(tid));
         for tid in live {
             let name = self.process.text(format!("task/{tid}/comm")).unwrap_or_default();
-            if tid == self.process.pid || name.starts_with(AUTOGRAD_THREADS) {
+            if tid == self.process.pid || libraries::is_deputy(name) {
                 self.watch(tid);
             }
         }
@@ -253,7 +254,7 @@ impl Sampler {
         let mut callers_sp = None;
         unwinder.walk(&self.process, position, all, |frame| {
             depth += 1;
-            if self.is_driver[frame.module] {
+            if self.drivers[frame.module].is_some() {
                 in_driver.push(frame);
             } else if !in_driver.is_empty() {
                 callers_sp = Some(frame.sp);
@@ -263,14 +264,15 @@ impl Sampler {
             }
             ControlFlow::Continue(())
         });
+        let driver = self.drivers[in_driver.last()?.module]?;
         let outermost = in_driver.last()?.named(all);
         let functions: Vec<_> = in_driver.iter().filter_map(|frame| frame.named(all).function).collect();
-        if !cuda::may_be_enqueuing(&functions) {
+        if !(driver.may_be_enqueuing)(&functions) {
             return None;
         }
         let callers = callers_sp.and_then(|sp| position.stack.get(sp.checked_sub(position.sp)? as usize..));
         Some(Enqueue {
-            function: outermost.function.filter(|name| cuda::is_api(name)).unwrap_or(outermost.module),
+            function: outermost.function.filter(|name| (driver.is_api)(name)).unwrap_or(outermost.module),
             callers: callers.unwrap_or_default().iter().take(CALLER_BYTES).copied().collect(),
             is_asleep: position.syscall.is_some(),
         })

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use super::maps::{Inode, MappedFile};
 use super::process::{Process, path_of};
-use crate::mapping::Mapping;
-use crate::user::User;
+use crate::os::mapping::Mapping;
+use crate::os::user::User;
 
 /// The ELF headers, which hold the sizes of all segments and which no loader or probe changes.
 type Headers = [u8; 256];

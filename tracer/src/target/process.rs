@@ -13,7 +13,7 @@ use procfs::FromRead;
 use procfs::process::{Stat, StatFlags};
 
 use super::maps::{self, Region};
-use crate::user::User;
+use crate::os::user::User;
 
 /// More than the maps of the largest job, and a bound on what a hostile one can make us hold.
 const MAX_PROC_BYTES: u64 = 64 << 20;

@@ -9,7 +9,7 @@ use super::deadline;
 use super::family::Family;
 use super::labels;
 use super::process::{Process, ProcessError};
-use crate::task::Task;
+use crate::os::task::Task;
 
 #[derive(Clone, Debug)]
 pub enum Selector {

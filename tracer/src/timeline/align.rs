@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use foldhash::HashMap;
 
 use super::sorter::SpillError;
-use super::{Body, CallRole, CollectiveKind, Ending, HostId, Item, MemberId, Metadata, Timeline, Timing, UnixNanos};
+use super::{Body, CallRole, CollectiveKind, Ending, HostId, MemberId, Metadata, Timeline, Timing, UnixNanos};
 
 /// What NTP is taken to keep hosts within, where nothing measures it.
 pub const ASSUMED_NANOS: u64 = 25_000_000;
@@ -125,9 +125,8 @@ pub fn align(mut timeline: Timeline) -> Result<Timeline, SpillError> {
     let shift =
         |process: super::ProcessId, time: UnixNanos| by_process[process.0 as usize].map_or(time, |it| it.apply(time));
     meta.shift(shift);
-    timeline.rewrite(|item, builder| {
-        builder.push(&Item { start: shift(builder.meta[item.track].process, item.start), ..item })
-    })
+    timeline.change_items(|process, item| item.start = shift(process, item.start))?;
+    Ok(timeline)
 }
 
 /// For each two machines, samples of how far the first is ahead of the second.

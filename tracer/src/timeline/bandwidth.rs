@@ -52,7 +52,7 @@ impl Collective {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{CommLibrary, Dtype, Text};
+    use super::super::{Dtype, Text};
     use super::*;
 
     #[test]
@@ -73,7 +73,7 @@ mod tests {
                 dtype: Some(Dtype { name: Text(0), size: 4 }),
                 elements_in: Some(given),
                 elements_out: Some(got),
-                ..Collective::new(CommLibrary::Nccl, kind, Timing::Device)
+                ..Collective::new(Text(0), kind, Timing::Device)
             };
             assert_eq!(collective.traffic_among(Some(4)), Some(Traffic { algorithm, bus: Some(bus) }), "{kind:?}");
         }

@@ -25,6 +25,32 @@ impl UnixNanos {
     }
 }
 
+/// From one moment to another, with both.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Interval {
+    pub from: UnixNanos,
+    pub to: UnixNanos,
+}
+
+impl Interval {
+    pub fn new(from: UnixNanos, to: UnixNanos) -> Self {
+        Self { from, to }
+    }
+
+    pub fn nanos(self) -> u64 {
+        self.to.since(self.from)
+    }
+
+    pub fn touches(self, other: Self) -> bool {
+        self.from <= other.to && other.from <= self.to
+    }
+
+    /// The least that holds both.
+    pub fn widened(self, other: Option<Self>) -> Self {
+        other.map_or(self, |other| Self::new(self.from.min(other.from), self.to.max(other.to)))
+    }
+}
+
 /// One moment on all three clocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClockReading {
@@ -39,7 +65,7 @@ pub struct HostClock {
     /// About one a second, in order of monotonic time. Empty for a host that is known only from an imported trace.
     pub readings: Vec<ClockReading>,
     /// Wall less monotonic at the first reading. It stays fixed, so a step of the wall clock bends no span.
-    offset: i64,
+    offset: Option<i64>,
     /// How far this host's times may be from the other hosts', once they have been aligned.
     pub uncertainty_nanos: Option<u64>,
     /// Nothing measured that.
@@ -48,9 +74,7 @@ pub struct HostClock {
 
 impl HostClock {
     pub fn add(&mut self, reading: ClockReading) {
-        if self.readings.is_empty() {
-            self.offset = reading.wall.0.saturating_sub_unsigned(reading.monotonic.0);
-        }
+        self.offset.get_or_insert(reading.wall.0.saturating_sub_unsigned(reading.monotonic.0));
         let place = self.readings.partition_point(|earlier| earlier.monotonic <= reading.monotonic);
         self.readings.insert(place, reading);
     }
@@ -71,6 +95,6 @@ impl HostClock {
     }
 
     pub fn unix(&self, time: MonotonicNanos) -> UnixNanos {
-        UnixNanos(self.offset).plus(time.0)
+        UnixNanos(self.offset.unwrap_or(0)).plus(time.0)
     }
 }

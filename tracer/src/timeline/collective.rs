@@ -2,17 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{MemberId, Text};
+use super::{MemberId, RangeRef, Status, Text};
 
 /// One rank's part in a collective, a send or a receive. What is unknown or does not apply is `None`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Collective {
-    pub library: CommLibrary,
+    /// The name of the library that was called.
+    pub library: Text,
     pub kind: CollectiveKind,
     pub timing: Timing,
     /// The communicator, with this rank's place in it.
     pub member: Option<MemberId>,
-    /// Equal on all members; see [`CommLibrary::counts_per_kind`].
+    /// Equal on all members; see [`CommLibrary::series_of`].
     pub seq: Option<u64>,
     pub dtype: Option<Dtype>,
     /// Elements that this rank gives.
@@ -27,19 +28,19 @@ pub struct Collective {
     /// Where a send goes, or a receive comes from.
     pub peer: Option<u32>,
     pub stream: Option<u64>,
-    pub result: Option<i32>,
+    pub status: Option<Status>,
     /// Called between a group's start and end, so launched only at the end.
     pub grouped: bool,
     /// Recorded into a graph, so nothing ran at this time.
     pub captured: bool,
-    /// Its buffers are in the host's memory.
-    pub is_on_host: bool,
-    /// The range that issued it: its id and its text.
-    pub range: Option<(u64, Text)>,
+    /// Where its buffers are.
+    pub memory: Memory,
+    /// The range that issued it.
+    pub range: Option<RangeRef>,
 }
 
 impl Collective {
-    pub fn new(library: CommLibrary, kind: CollectiveKind, timing: Timing) -> Self {
+    pub fn new(library: Text, kind: CollectiveKind, timing: Timing) -> Self {
         Self {
             library,
             kind,
@@ -55,15 +56,15 @@ impl Collective {
             root: None,
             peer: None,
             stream: None,
-            result: None,
+            status: None,
             grouped: false,
             captured: false,
-            is_on_host: library == CommLibrary::Gloo,
+            memory: Memory::Gpu,
             range: None,
         }
     }
 
-    /// Sets the elements from a count of what one rank has for one other, as NCCL and HCCL take it.
+    /// Sets the elements from a count of what one rank has for one other.
     pub fn count_per_rank(&mut self, count: u64, rank: Option<u32>, size: Option<u32>) {
         use CollectiveKind::*;
         let (one, all) = (Some(count), size.and_then(|size| count.checked_mul(size.into())));
@@ -91,47 +92,36 @@ impl Collective {
     }
 
     pub fn has_failed(&self) -> bool {
-        self.result.is_some_and(|result| self.library.is_error(result))
-    }
-
-    /// The series within its communicator that `seq` counts along.
-    pub fn series(&self) -> Option<CollectiveKind> {
-        self.library.counts_per_kind().then_some(self.kind)
+        self.status.is_some_and(|status| status.fault.is_some())
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum CommLibrary {
-    Nccl,
-    Ucc,
-    Hccl,
-    Gloo,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Memory {
+    Host,
+    Gpu,
+    Npu,
+}
+
+/// How the communicators of one library behave. Each library declares its own.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CommLibrary {
+    /// Recordings and agents store it, so it never changes.
+    pub name: &'static str,
+    /// What a person calls one of its communicators.
+    pub title: &'static str,
+    /// `Seq` counts each kind of collective apart, rather than all of a communicator's together.
+    pub counts_each_kind: bool,
+    /// Its ids are random hashes, which no two jobs share. Otherwise they are small numbers that every job uses.
+    pub has_random_ids: bool,
+    /// The host sees each collective complete.
+    pub shows_completion: bool,
 }
 
 impl CommLibrary {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Nccl => "nccl",
-            Self::Ucc => "ucc",
-            Self::Hccl => "hccl",
-            Self::Gloo => "gloo",
-        }
-    }
-
-    /// Whether `Seq` counts each kind of collective apart, rather than all of a communicator's together.
-    pub fn counts_per_kind(self) -> bool {
-        self == Self::Nccl
-    }
-
-    /// Whether a status code of this library reports a failure.
-    pub fn is_error(self, result: i32) -> bool {
-        const NCCL_IN_PROGRESS: i32 = 7;
-        match self {
-            Self::Nccl => result != 0 && result != NCCL_IN_PROGRESS,
-            Self::Ucc => result < 0,
-            Self::Hccl | Self::Gloo => result != 0,
-        }
+    /// The series within its communicator that the `Seq` of such a collective counts along.
+    pub fn series_of(&self, kind: CollectiveKind) -> Option<CollectiveKind> {
+        self.counts_each_kind.then_some(kind)
     }
 }
 

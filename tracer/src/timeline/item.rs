@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{Collective, CommLibrary, MemberId, Origin, Text, TrackId, UnixNanos};
+use super::{Collective, MemberId, Origin, Text, TrackId, UnixNanos};
 
 /// A span, or a point when its body says so.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,6 +39,11 @@ impl Item {
 
     pub fn end(&self) -> UnixNanos {
         self.start.plus(self.duration)
+    }
+
+    /// Of two spans that start together, the longer is the parent and goes first.
+    pub(super) fn sort_key(&self) -> super::sorter::Key {
+        (self.start.0, u64::MAX - self.duration)
     }
 }
 
@@ -88,9 +93,12 @@ pub enum Body {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Call {
-    pub api: Api,
+    /// The name of the library that was called.
+    pub library: Text,
+    /// What a trace shows it under.
+    pub category: Text,
     pub role: CallRole,
-    pub result: Option<i32>,
+    pub status: Option<Status>,
     pub stream: Option<u64>,
     pub member: Option<MemberId>,
     /// The number of the queue task that this call was made for.
@@ -100,32 +108,39 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn new(api: Api, role: CallRole) -> Self {
-        Self { api, role, result: None, stream: None, member: None, queue_task: None, external_id: None }
+    pub fn new(library: Text, category: Text, role: CallRole) -> Self {
+        Self { library, category, role, status: None, stream: None, member: None, queue_task: None, external_id: None }
     }
 
     pub fn has_failed(&self) -> bool {
-        /// A wait with a time limit says this when the work is not done yet.
-        const CUDA_NOT_READY: i32 = 600;
-        self.result.is_some_and(|result| match self.api {
-            Api::Nccl => CommLibrary::Nccl.is_error(result),
-            Api::Ucc => CommLibrary::Ucc.is_error(result),
-            Api::CudaRuntime | Api::CudaDriver => result != 0 && result != CUDA_NOT_READY,
-            Api::Ascend | Api::C10d => result != 0,
-        })
+        self.status.is_some_and(|status| status.fault.is_some())
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Api {
-    Nccl,
-    Ucc,
-    CudaRuntime,
-    CudaDriver,
-    /// ACL, the runtime beneath it, and HCCL.
-    Ascend,
-    /// PyTorch's process groups.
-    C10d,
+/// What a call returned, as its library means it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    pub code: i32,
+    /// `None` if it reports no failure.
+    pub fault: Option<Fault>,
+    /// The library's words for a failure.
+    pub meaning: Option<Text>,
+}
+
+/// Whose fault a failure reports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fault {
+    Own,
+    /// As a timeout does: the caller is only a witness.
+    Peer,
+}
+
+/// The range of the job's code that a piece of work was done for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RangeRef {
+    pub id: u64,
+    pub name: Text,
 }
 
 /// What a call does, as far as analysis and correlation care.
@@ -168,22 +183,6 @@ pub enum Phase {
     Backward,
     /// Its end is the boundary between two steps.
     Optimizer,
-}
-
-impl Phase {
-    /// The stage that PyTorch marks with a `record_function` range of this text.
-    pub fn of_range(text: &str) -> Option<Self> {
-        [
-            ("enumerate(DataLoader)#", Self::DataWait),
-            ("DistributedDataParallel.forward", Self::Forward),
-            ("FullyShardedDataParallel.forward", Self::Forward),
-            ("FSDP::root_pre_forward", Self::ForwardStart),
-            ("FSDP::post_forward", Self::ForwardEnd),
-            ("Optimizer.step#", Self::Optimizer),
-        ]
-        .into_iter()
-        .find_map(|(prefix, phase)| text.starts_with(prefix).then_some(phase))
-    }
 }
 
 /// One side of a task in torch_npu's queue.

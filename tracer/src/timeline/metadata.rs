@@ -7,11 +7,13 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::Snapshot;
-use super::{CommLibrary, HostClock, Texts, UnixNanos};
+use super::{CommLibrary, HostClock, Interval, ProbeSet, Texts, UnixNanos};
 
 #[derive(Clone, Debug, Default)]
 pub struct Metadata {
     pub texts: Texts,
+    /// The probe sets that this release knows, which the gaps and the observed times name.
+    pub sets: &'static [ProbeSet],
     pub hosts: Vec<Host>,
     pub processes: Vec<Process>,
     pub tracks: Vec<Track>,
@@ -31,7 +33,7 @@ pub struct Metadata {
     pub warnings: Vec<String>,
     pub snapshots: Vec<Snapshot>,
     /// The first and last moments that any input covers.
-    pub extent: Option<(UnixNanos, UnixNanos)>,
+    pub extent: Option<Interval>,
     track_ids: HashMap<(ProcessId, TrackKind), TrackId>,
     links: u64,
 }
@@ -95,6 +97,10 @@ impl Metadata {
         (0..self.processes.len() as u32).map(ProcessId)
     }
 
+    pub fn member_ids(&self) -> impl Iterator<Item = MemberId> + use<> {
+        (0..self.members.len() as u32).map(MemberId)
+    }
+
     /// An id for the two ends of a new [`super::Link`].
     pub fn new_link(&mut self) -> u64 {
         self.links += 1;
@@ -118,15 +124,17 @@ impl Metadata {
     }
 
     /// The stretches of time in which any process was observed.
-    pub fn windows(&self) -> Vec<(UnixNanos, UnixNanos)> {
-        let mut windows: Vec<_> =
-            self.processes.iter().flat_map(|it| &it.observed).map(|it| (it.from, it.to)).collect();
-        windows.sort_unstable();
-        windows.dedup_by(|later, earlier| {
-            let overlaps = later.0 <= earlier.1;
-            earlier.1 = if overlaps { earlier.1.max(later.1) } else { earlier.1 };
-            overlaps
-        });
+    pub fn windows(&self) -> Vec<Interval> {
+        let observed = self.processes.iter().flat_map(|process| &process.observed);
+        let mut stretches: Vec<_> = observed.map(|it| Interval::new(it.from, it.to)).collect();
+        stretches.sort_unstable();
+        let mut windows: Vec<Interval> = Vec::new();
+        for stretch in stretches {
+            match windows.last_mut() {
+                Some(last) if stretch.from <= last.to => last.to = last.to.max(stretch.to),
+                _ => windows.push(stretch),
+            }
+        }
         windows
     }
 
@@ -147,13 +155,15 @@ impl Metadata {
             snapshot.time = shift(snapshot.process, snapshot.time);
             covered.push(snapshot.time);
         }
-        self.extent = covered.iter().copied().min().zip(covered.iter().copied().max());
+        self.extent = None;
+        for time in covered {
+            self.cover(time, time);
+        }
     }
 
     /// Widens [`Self::extent`] to hold this interval.
     pub fn cover(&mut self, from: UnixNanos, to: UnixNanos) {
-        let (first, last) = self.extent.unwrap_or((from, to));
-        self.extent = Some((first.min(from), last.max(to)));
+        self.extent = Some(Interval::new(from, to).widened(self.extent));
     }
 }
 
@@ -243,7 +253,7 @@ impl TrackKind {
 #[derive(Clone, Debug)]
 pub struct Member {
     pub process: ProcessId,
-    pub library: CommLibrary,
+    pub library: &'static CommLibrary,
     /// Equal on all members and different between communicators; `None` where that cannot be had.
     pub communicator: Option<String>,
     pub rank: Option<u32>,
@@ -254,7 +264,7 @@ pub struct Member {
 }
 
 impl Member {
-    pub fn new(process: ProcessId, library: CommLibrary, rank: Option<u32>, size: Option<u32>) -> Self {
+    pub fn new(process: ProcessId, library: &'static CommLibrary, rank: Option<u32>, size: Option<u32>) -> Self {
         Self { process, library, communicator: None, rank, size, has_calls: false, process_group: None }
     }
 }

@@ -1,90 +1,120 @@
 //! The typed model that every input becomes and every output is made from.
 //!
-//! A [`Timeline`] is [`Metadata`], which is small and held in memory, plus a stream of [`Item`]s in order of start,
-//! which spills to disk and can be replayed any number of times.
+//! A [`Timeline`] is [`Metadata`], which is small and held in memory, plus each process's [`Item`]s in order of start,
+//! which spill to disk and can be read any number of times.
 
 pub mod align;
 mod bandwidth;
+mod builder;
 mod clock;
 mod collective;
+mod coverage;
+mod id_map;
 mod item;
 mod metadata;
 pub mod snapshot;
 pub mod sorter;
 mod source;
+mod standing;
+mod store;
 mod text;
 
+use std::sync::Arc;
+
+pub use builder::Builder;
 pub use clock::*;
 pub use collective::*;
+pub use coverage::*;
+pub use id_map::IdMap;
 pub use item::*;
 pub use metadata::*;
-use sorter::{Sorted, Sorter, SpillError};
+use sorter::{Merge, Sorted, Sorter, SpillError};
 pub use source::*;
+pub use standing::*;
+pub use store::Store;
 pub use text::*;
 
-use crate::ahead;
+use crate::os::parallel;
 
-/// Collects items in any order, from any number of inputs.
-#[derive(Default)]
-pub struct Builder {
-    pub meta: Metadata,
-    /// Keeps only the items that this accepts.
-    pub filter: Option<fn(&Item) -> bool>,
-    items: Sorter<Item>,
+/// What one process's sort holds in memory while many processes are worked on at once.
+pub const PROCESS_RUN_BYTES: usize = 1 << 20;
+
+/// Some of the items of one process.
+pub struct Part {
+    pub process: ProcessId,
+    items: Sorted<Item>,
+    /// For items that were made with ids of their own.
+    ids: Option<IdMap>,
 }
 
-impl Builder {
-    pub fn new(meta: Metadata) -> Self {
-        Self { meta, ..Self::default() }
+impl Part {
+    /// The same items as a part of another timeline.
+    pub fn moved(self, process: ProcessId, ids: IdMap) -> Self {
+        Self { process, items: self.items, ids: Some(ids) }
     }
+}
 
-    pub fn push(&mut self, item: &Item) -> Result<(), SpillError> {
-        self.meta.cover(item.start, item.end());
-        if let Body::Collective(collective) = &item.body {
-            self.meta.has_unnumbered |= collective.seq.is_none() && collective.is_meeting();
-            collective.member.into_iter().for_each(|member| self.meta[member].has_calls = true);
-        }
-        self.meta.has_completions |= match &item.body {
-            Body::Collective(collective) => collective.timing == Timing::HostCompletion,
-            Body::Device(task) => task.collective.is_some(),
-            Body::Call(call) => call.role == CallRole::Synchronize,
-            _ => false,
-        };
-        if self.filter.is_some_and(|accepts| !accepts(item)) {
-            return Ok(());
-        }
-        // Of two spans that start together, the longer is the parent and goes first.
-        self.items.push((item.start.0, u64::MAX - item.duration), item)
-    }
-
-    /// The items that were pushed since the last call.
-    pub fn take_items(&mut self) -> Result<Sorted<Item>, SpillError> {
-        std::mem::take(&mut self.items).finish()
-    }
-
-    pub fn finish(self) -> Result<Timeline, SpillError> {
-        Ok(Timeline { meta: self.meta, items: self.items.finish()? })
-    }
+/// The items of these parts, in order of start; a parent comes before its children.
+pub fn items_of(parts: &[Part]) -> impl Iterator<Item = Result<Item, SpillError>> + Send + '_ {
+    let mut merge = Merge::new(parts.iter().map(|part| &part.items));
+    std::iter::from_fn(move || {
+        Some(merge.next()?.and_then(|row| {
+            let mut item = row.value()?;
+            if let Some(ids) = &parts[row.input].ids {
+                ids.apply(&mut item);
+            }
+            Ok(item)
+        }))
+    })
 }
 
 pub struct Timeline {
     pub meta: Metadata,
-    items: Sorted<Item>,
+    /// In order of process.
+    parts: Vec<Part>,
 }
 
 impl Timeline {
-    /// Replays every item, in order of start; a parent comes before its children.
     pub fn items(&self) -> impl Iterator<Item = Result<Item, SpillError>> + Send + '_ {
-        self.items.iter()
+        items_of(&self.parts)
     }
 
-    /// Makes a new timeline from this one. `pass` sees each item in order, and pushes what takes its place.
-    pub fn rewrite<E: From<SpillError>>(
-        self,
-        mut pass: impl FnMut(Item, &mut Builder) -> Result<(), E>,
-    ) -> Result<Timeline, E> {
-        let mut builder = Builder::new(self.meta);
-        ahead::try_for_each(self.items.iter(), |item| pass(item, &mut builder))?;
-        Ok(builder.finish()?)
+    pub fn parts_of(&self, process: ProcessId) -> &[Part] {
+        let start = self.parts.partition_point(|part| part.process < process);
+        let end = self.parts.partition_point(|part| part.process <= process);
+        &self.parts[start..end]
+    }
+
+    /// What `work` makes of each process, which it is given several at a time.
+    pub fn map_processes<T: Send>(
+        &self,
+        work: impl Fn(ProcessId, &[Part]) -> Result<T, SpillError> + Sync,
+    ) -> Result<Vec<T>, SpillError> {
+        let processes: Vec<_> = self.meta.process_ids().collect();
+        parallel::try_map(&processes, |&process| work(process, self.parts_of(process)))
+    }
+
+    /// Changes each item within its process.
+    pub fn change_items(&mut self, change: impl Fn(ProcessId, &mut Item) + Sync) -> Result<(), SpillError> {
+        let store = Arc::<Store>::default();
+        let changed = self.map_processes(|process, parts| {
+            let mut sorter = Sorter::new(store.clone(), PROCESS_RUN_BYTES);
+            let mut extent = None;
+            for item in items_of(parts) {
+                let mut item = item?;
+                change(process, &mut item);
+                extent = Some(Interval::new(item.start, item.end()).widened(extent));
+                sorter.push(item.sort_key(), &item)?;
+            }
+            Ok((Part { process, items: sorter.finish()?, ids: None }, extent))
+        })?;
+        self.parts.clear();
+        for (part, extent) in changed {
+            self.parts.push(part);
+            if let Some(extent) = extent {
+                self.meta.cover(extent.from, extent.to);
+            }
+        }
+        Ok(())
     }
 }

@@ -3,14 +3,9 @@
 //! Recordings store a [`Look`] as JSON, and every later release must read it: add fields with defaults, and never rename
 //! one. What could not be read is `None` or empty.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
-use super::{CollectiveKind, MemberId, MonotonicNanos, ProcessGroup, ProcessId, UnixNanos};
-
-/// How the names of the threads start that run a backward pass on a device, while its caller waits.
-pub const AUTOGRAD_THREADS: &str = "pt_autograd";
+use super::{MonotonicNanos, ProcessId, Series, Standing, UnixNanos};
 
 /// One look at one process. `tracer snapshot` looks twice, to tell stuck from slow.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,14 +27,17 @@ pub struct Look {
     pub has_mpi: bool,
     /// The main thread comes first.
     pub threads: Vec<ThreadLook>,
-    pub nccl: Vec<NcclCommunicator>,
-    pub ucc: Vec<UccTeam>,
+    /// Its part in each communicator.
+    pub members: Vec<Standing>,
     pub queues: Vec<TaskQueue>,
     /// What kept the tracer waiting past its deadline: the process's memory, or one of its files.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stuck: Option<String>,
     /// What could not be read, and why.
     pub notes: Vec<String>,
+    /// Keys of other releases. Those of earlier ones are upgraded as the look is read.
+    #[serde(flatten)]
+    pub other_keys: serde_json::Map<String, serde_json::Value>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,6 +81,33 @@ pub struct ThreadLook {
     /// The outermost call into a communication library or a device runtime that the thread is inside:
     /// `ncclCommDestroy`, `cudaStreamSynchronize`, `c10d::Work::wait`.
     pub inside: Option<String>,
+    /// What that call is for. This and the duty are the libraries' reading of the fields above, and are not stored.
+    #[serde(skip)]
+    pub role: Option<FrameRole>,
+    #[serde(skip)]
+    pub duty: Option<Duty>,
+}
+
+/// What a thread does while it has a library's function on its stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FrameRole {
+    /// It hands over a collective, a send or a receive, or takes part in one.
+    Collective,
+    /// It waits for the device or for peers. No thread of a library's own does that.
+    Wait,
+    /// It meets its peers, or makes a communicator or a connection.
+    Setup,
+    Teardown,
+    Other,
+}
+
+/// What a thread does for the job, where a framework shows that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Duty {
+    /// It calls the libraries while the main thread waits for it, as for a backward pass.
+    Deputy,
+    WaitsForData,
+    FetchesData,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -115,51 +140,7 @@ pub struct Syscall {
     pub timed: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct NcclCommunicator {
-    /// The library's hash, which is equal on all members.
-    pub id: u64,
-    /// Where it lies in the process, which tells twins apart.
-    pub address: u64,
-    pub rank: u32,
-    pub size: u32,
-    /// Collectives launched, so the `Seq` of the next one, by [`CollectiveKind::name`]. Empty where the library keeps
-    /// no count that members agree on.
-    pub counts: BTreeMap<String, u64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub process_group: Option<ProcessGroup>,
-    /// Filled in when the recording is loaded.
-    #[serde(skip)]
-    pub member: Option<MemberId>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct UccTeam {
-    /// The library's id, which different teams can share.
-    pub id: u64,
-    pub address: u64,
-    pub rank: u32,
-    pub size: u32,
-    /// Collectives initialised, so the `Seq` of the next one.
-    pub count: Option<u64>,
-    pub in_flight: Vec<InFlight>,
-    /// Filled in when the recording is loaded.
-    #[serde(skip)]
-    pub member: Option<MemberId>,
-}
-
-/// A collective that was posted and has not completed.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct InFlight {
-    /// A [`CollectiveKind::name`].
-    pub collective: String,
-    pub seq: Option<u64>,
-}
-
-/// One of torch_npu's task queues.
+/// A queue of work between the job's threads and a device's runtime.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct TaskQueue {
@@ -174,19 +155,18 @@ impl Look {
     /// The threads that call libraries on the job's behalf. The libraries' own threads are always inside them.
     pub fn callers(&self) -> impl Iterator<Item = &ThreadLook> {
         let is_caller = |thread: &&ThreadLook| {
-            let call = thread.inside.as_deref().unwrap_or_default();
-            thread.is_autograd()
-                || !thread.python.is_empty()
-                || call.ends_with("Synchronize")
-                || call.starts_with("MPI_")
+            thread.duty == Some(Duty::Deputy) || !thread.python.is_empty() || thread.role == Some(FrameRole::Wait)
         };
         self.threads.first().into_iter().chain(self.threads.iter().skip(1).filter(is_caller))
     }
 
-    /// How many collectives each of its communicators has had.
-    pub fn counts(&self) -> Vec<Option<u64>> {
-        let nccl = self.nccl.iter().map(|comm| Some(comm.counts.values().sum()));
-        nccl.chain(self.ucc.iter().map(|team| team.count)).collect()
+    /// How far each of its communicators has got.
+    pub fn counts(&self) -> Vec<&[Series]> {
+        self.members.iter().map(|member| &*member.series).collect()
+    }
+
+    pub fn has_work_in_flight(&self) -> bool {
+        self.members.iter().any(|member| !member.in_flight.is_empty())
     }
 }
 
@@ -201,31 +181,20 @@ impl ThreadLook {
     pub fn is_held_by_kernel(&self) -> bool {
         self.state == RunState::Uninterruptible || self.wait_channel.as_deref() == Some("request_wait_answer")
     }
-
-    pub fn is_autograd(&self) -> bool {
-        // Older releases do not name these threads.
-        let is_engine = |frame: &NativeFrame| frame.function.as_deref() == Some("torch::autograd::Engine::thread_init");
-        self.name.starts_with(AUTOGRAD_THREADS) || self.native.iter().any(is_engine)
-    }
-}
-
-impl NcclCommunicator {
-    /// The counts of the kinds that this release knows.
-    pub fn known_counts(&self) -> impl Iterator<Item = (CollectiveKind, u64)> {
-        self.counts.iter().filter_map(|(name, &count)| Some((CollectiveKind::from_name(name)?, count)))
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::timeline::CollectiveKind;
 
     #[test]
     fn a_look_from_another_release_is_read_as_far_as_it_is_known() {
         let text = r#"{"at": 7, "state": "hibernating", "gpus": [1], "threads": [{"tid": 9, "mood": "good"}],
-                       "nccl": [{"id": 3, "counts": {"allreduce": 5, "teleport": 1}}]}"#;
+                       "members": [{"series": [{"collective": "allreduce", "enqueued": 5},
+                                               {"collective": "teleport", "enqueued": 1}]}]}"#;
         let look: Look = serde_json::from_str(text).unwrap();
         assert_eq!((look.at, look.state, look.threads[0].tid), (MonotonicNanos(7), RunState::Unknown, 9));
-        assert_eq!(look.nccl[0].known_counts().collect::<Vec<_>>(), [(CollectiveKind::AllReduce, 5)]);
+        assert_eq!(look.members[0].enqueued().collect::<Vec<_>>(), [(Some(CollectiveKind::AllReduce), 5)]);
     }
 }

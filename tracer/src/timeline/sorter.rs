@@ -3,22 +3,22 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
-use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::marker::PhantomData;
-use std::os::unix::fs::FileExt;
-use std::thread::{self, JoinHandle};
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use zstd::bulk::Decompressor;
+use zstd::bulk::{Compressor, Decompressor};
+
+use super::store::{Block, Store};
 
 pub type Key = (i64, u64);
 
 /// Bytes held before a run goes to disk.
-const RUN_BYTES: usize = 16 << 20;
-/// A merge holds one block of each run.
-const BLOCK_BYTES: usize = 64 << 10;
+pub const RUN_BYTES: usize = 16 << 20;
+/// A merge holds one block of each run that it is in the middle of.
+const BLOCK_BYTES: usize = 16 << 10;
 /// A row in a block starts with its key and its length.
 const ROW_HEAD: usize = 20;
 
@@ -49,178 +49,224 @@ struct Row {
     end: u32,
 }
 
-/// Where a compressed block lies in the spill file.
-struct Block {
-    offset: u64,
-    stored: usize,
-    expanded: usize,
-}
-
-/// Rows in memory.
-#[derive(Default)]
+/// Rows in order.
 struct Run {
-    rows: Vec<Row>,
-    bytes: Vec<u8>,
-}
-
-/// Runs on disk.
-struct Spill {
-    file: File,
-    runs: Vec<Vec<Block>>,
+    first: Key,
+    blocks: Vec<Block>,
 }
 
 pub struct Sorter<T> {
     run_bytes: usize,
-    run: Run,
-    /// Writes the run before this one meanwhile, and then hands its buffers back.
-    spilling: Option<JoinHandle<io::Result<(Spill, Run)>>>,
-    element: PhantomData<fn() -> T>,
+    rows: Vec<Row>,
+    bytes: Vec<u8>,
+    sorted: Sorted<T>,
 }
 
 /// The outcome of a sort, which can be read any number of times.
 pub struct Sorted<T> {
-    run: Run,
-    spill: Option<Spill>,
+    store: Arc<Store>,
+    runs: Vec<Run>,
     element: PhantomData<fn() -> T>,
 }
 
 impl<T> Default for Sorter<T> {
     fn default() -> Self {
-        Self { run_bytes: RUN_BYTES, run: Run::default(), spilling: None, element: PhantomData }
+        Self::new(Arc::default(), RUN_BYTES)
     }
 }
 
-impl<T: Serialize> Sorter<T> {
-    pub fn push(&mut self, key: Key, value: &T) -> Result<(), SpillError> {
-        let Run { rows, bytes } = &mut self.run;
-        let start = bytes.len() as u32;
-        *bytes = postcard::to_extend(value, std::mem::take(bytes))?;
-        rows.push(Row { key, start, end: bytes.len() as u32 });
-        if bytes.len() + rows.len() * size_of::<Row>() >= self.run_bytes {
-            let first = || Ok((Spill { file: tempfile::tempfile()?, runs: Vec::new() }, Run::default()));
-            let (mut spill, empty) = self.spilled().unwrap_or_else(first)?;
-            let mut run = std::mem::replace(&mut self.run, empty);
-            self.spilling = Some(thread::Builder::new().spawn(move || spill.add(&mut run).map(|()| (spill, run)))?);
-        }
-        Ok(())
+impl<T> Sorter<T> {
+    /// Many sorters can share a store, and so one temporary file.
+    pub fn new(store: Arc<Store>, run_bytes: usize) -> Self {
+        let sorted = Sorted { store, runs: Vec::new(), element: PhantomData };
+        Self { run_bytes, rows: Vec::new(), bytes: Vec::new(), sorted }
     }
 
-    fn spilled(&mut self) -> Option<io::Result<(Spill, Run)>> {
-        Some(self.spilling.take()?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    /// What it holds in memory.
+    pub fn held_bytes(&self) -> usize {
+        self.bytes.len() + self.rows.len() * size_of::<Row>()
+    }
+
+    /// Moves what it holds to the disk.
+    pub fn spill(&mut self) -> Result<(), SpillError> {
+        if self.rows.is_empty() {
+            return Ok(());
+        }
+        let store = self.sorted.store.clone();
+        let mut compressor = Compressor::new(-1)?;
+        Ok(self.end_run(|block| store.spill(block, &mut compressor))?)
     }
 
     pub fn finish(mut self) -> Result<Sorted<T>, SpillError> {
-        let mut spill = self.spilled().transpose()?.map(|(spill, _)| spill);
-        if let Some(spill) = &mut spill {
-            spill.add(&mut std::mem::take(&mut self.run))?;
+        if self.sorted.runs.is_empty() && self.sorted.store.reserve(self.held_bytes()) {
+            self.end_run(|block| Ok(Block::Held(block.into())))?;
+        } else {
+            self.spill()?;
         }
-        self.run.rows.sort_by_key(|row| row.key);
-        Ok(Sorted { run: self.run, spill, element: PhantomData })
+        Ok(self.sorted)
     }
-}
 
-impl Spill {
-    /// Leaves the run empty.
-    fn add(&mut self, Run { rows, bytes }: &mut Run) -> io::Result<()> {
+    fn end_run(&mut self, mut keep: impl FnMut(&[u8]) -> io::Result<Block>) -> io::Result<()> {
+        let mut rows = std::mem::take(&mut self.rows);
+        let bytes = std::mem::take(&mut self.bytes);
         rows.sort_by_key(|row| row.key);
-        let mut offset = self.file.metadata()?.len();
-        let mut compressor = zstd::bulk::Compressor::new(-1)?;
-        let (mut run, mut block) = (Vec::new(), Vec::new());
+        let Some(first) = rows.first() else { return Ok(()) };
+        let mut run = Run { first: first.key, blocks: Vec::new() };
+        let mut block = Vec::new();
         for (index, row) in rows.iter().enumerate() {
             block.extend_from_slice(&row.key.0.to_ne_bytes());
             block.extend_from_slice(&row.key.1.to_ne_bytes());
             block.extend_from_slice(&(row.end - row.start).to_ne_bytes());
             block.extend_from_slice(&bytes[row.start as usize..row.end as usize]);
             if block.len() >= BLOCK_BYTES || index + 1 == rows.len() {
-                let stored = compressor.compress(&block)?;
-                self.file.write_all(&stored)?;
-                run.push(Block { offset, stored: stored.len(), expanded: block.len() });
-                offset += stored.len() as u64;
+                run.blocks.push(keep(&block)?);
                 block.clear();
             }
         }
-        self.runs.push(run);
-        rows.clear();
-        bytes.clear();
+        self.sorted.runs.push(run);
         Ok(())
+    }
+}
+
+impl<T: Serialize> Sorter<T> {
+    #[inline]
+    pub fn push(&mut self, key: Key, value: &T) -> Result<(), SpillError> {
+        let start = self.bytes.len() as u32;
+        self.bytes = postcard::to_extend(value, std::mem::take(&mut self.bytes))?;
+        self.rows.push(Row { key, start, end: self.bytes.len() as u32 });
+        if self.held_bytes() >= self.run_bytes { self.spill() } else { Ok(()) }
     }
 }
 
 impl<T: DeserializeOwned> Sorted<T> {
     /// The values in order of key; those with equal keys in the order they were pushed.
     pub fn iter(&self) -> impl Iterator<Item = Result<T, SpillError>> + Send + '_ {
-        // All rows are either in memory or on disk, so one of the two halves is empty.
-        let held = self
-            .run
-            .rows
-            .iter()
-            .map(|row| Ok(postcard::from_bytes(&self.run.bytes[row.start as usize..row.end as usize])?));
-        let mut merge = self.spill.as_ref().map(|spill| Merge::new(&spill.file, &spill.runs));
-        held.chain(std::iter::from_fn(move || merge.as_mut()?.next().transpose()))
+        let mut merge = Merge::new([self]);
+        std::iter::from_fn(move || Some(merge.next()?.and_then(|row| row.value())))
+    }
+}
+
+/// A row of a [`Merge`].
+pub struct Merged<'a, T> {
+    /// An index of the merge's inputs.
+    pub input: usize,
+    pub key: Key,
+    bytes: &'a [u8],
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: DeserializeOwned> Merged<'_, T> {
+    #[inline]
+    pub fn value(&self) -> Result<T, SpillError> {
+        Ok(postcard::from_bytes(self.bytes)?)
     }
 }
 
 /// A place in one run.
 struct Cursor<'a> {
+    input: usize,
+    store: &'a Store,
     blocks: std::slice::Iter<'a, Block>,
     block: Vec<u8>,
     at: usize,
 }
 
 impl Cursor<'_> {
+    #[inline]
     fn word<const N: usize>(&self, offset: usize) -> [u8; N] {
         *self.block[self.at + offset..].first_chunk().expect("a block holds whole rows")
     }
 
+    #[inline]
+    fn row_end(&self) -> usize {
+        self.at + ROW_HEAD + u32::from_ne_bytes(self.word(16)) as usize
+    }
+
     /// The key of the row here, reading the next block if this one is used up.
-    fn key(&mut self, file: &File, decompressor: &mut Decompressor) -> io::Result<Option<Key>> {
+    #[inline]
+    fn key(&mut self, decompressor: &mut Decompressor) -> io::Result<Option<Key>> {
         if self.at == self.block.len() {
-            let Some(next) = self.blocks.next() else { return Ok(None) };
-            let mut stored = vec![0; next.stored];
-            file.read_exact_at(&mut stored, next.offset)?;
-            self.block.clear();
-            self.block.reserve_exact(next.expanded);
-            decompressor.decompress_to_buffer(&stored, &mut self.block)?;
+            let Some(next) = self.blocks.next() else {
+                self.block = Vec::new();
+                return Ok(None);
+            };
+            self.store.read(next, decompressor, &mut self.block)?;
             self.at = 0;
         }
         Ok(Some((i64::from_ne_bytes(self.word(0)), u64::from_ne_bytes(self.word(8)))))
     }
-
-    fn take(&mut self) -> &[u8] {
-        let start = self.at + ROW_HEAD;
-        self.at = start + u32::from_ne_bytes(self.word(16)) as usize;
-        &self.block[start..self.at]
-    }
 }
 
-struct Merge<'a> {
-    file: &'a File,
-    decompressor: Decompressor<'static>,
+/// A cursor's next key, and its index.
+type Head = (Key, usize);
+
+/// The rows of several sorts, in order of key. Of equal keys, an earlier input's come first.
+pub struct Merge<'a, T> {
     cursors: Vec<Cursor<'a>>,
-    /// How many cursors have put their first key in `heads`.
-    started: usize,
-    heads: BinaryHeap<Reverse<(Key, usize)>>,
+    decompressor: Decompressor<'static>,
+    /// The runs that have not been reached, the next one last. Until then they take no memory.
+    unopened: Vec<Head>,
+    heads: BinaryHeap<Reverse<Head>>,
+    /// The first head's row has been handed out.
+    is_spent: bool,
+    element: PhantomData<fn() -> T>,
 }
 
-impl<'a> Merge<'a> {
-    fn new(file: &'a File, runs: &'a [Vec<Block>]) -> Self {
-        let cursors = runs.iter().map(|run| Cursor { blocks: run.iter(), block: Vec::new(), at: 0 }).collect();
-        Self { file, decompressor: Decompressor::default(), cursors, started: 0, heads: BinaryHeap::new() }
+impl<'a, T> Merge<'a, T> {
+    pub fn new(inputs: impl IntoIterator<Item = &'a Sorted<T>>) -> Self
+    where
+        T: 'a,
+    {
+        let mut cursors = Vec::new();
+        let mut unopened = Vec::new();
+        for (input, sorted) in inputs.into_iter().enumerate() {
+            for run in &sorted.runs {
+                unopened.push((run.first, cursors.len()));
+                cursors.push(Cursor {
+                    input,
+                    store: &sorted.store,
+                    blocks: run.blocks.iter(),
+                    block: Vec::new(),
+                    at: 0,
+                });
+            }
+        }
+        unopened.sort_unstable_by_key(|&head| Reverse(head));
+        let decompressor = Decompressor::default();
+        Self { cursors, decompressor, unopened, heads: BinaryHeap::new(), is_spent: false, element: PhantomData }
     }
 
-    fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>, SpillError> {
-        while let Some(cursor) = self.cursors.get_mut(self.started) {
-            self.heads.extend(cursor.key(self.file, &mut self.decompressor)?.map(|key| Reverse((key, self.started))));
-            self.started += 1;
+    #[inline]
+    pub fn next(&mut self) -> Option<Result<Merged<'_, T>, SpillError>> {
+        if let Err(cause) = self.advance() {
+            self.heads.clear();
+            self.unopened.clear();
+            return Some(Err(cause.into()));
         }
-        let Some(mut head) = self.heads.peek_mut() else { return Ok(None) };
-        let cursor = &mut self.cursors[head.0.1];
-        let value = postcard::from_bytes(cursor.take())?;
-        match cursor.key(self.file, &mut self.decompressor)? {
-            Some(key) => head.0.0 = key,
-            None => drop(PeekMut::pop(head)),
+        let &Reverse((key, index)) = self.heads.peek()?;
+        self.is_spent = true;
+        let cursor = &self.cursors[index];
+        let bytes = &cursor.block[cursor.at + ROW_HEAD..cursor.row_end()];
+        Some(Ok(Merged { input: cursor.input, key, bytes, element: PhantomData }))
+    }
+
+    #[inline]
+    fn advance(&mut self) -> io::Result<()> {
+        if std::mem::take(&mut self.is_spent)
+            && let Some(mut head) = self.heads.peek_mut()
+        {
+            let cursor = &mut self.cursors[head.0.1];
+            cursor.at = cursor.row_end();
+            match cursor.key(&mut self.decompressor)? {
+                Some(key) => head.0.0 = key,
+                None => drop(PeekMut::pop(head)),
+            }
         }
-        Ok(Some(value))
+        while let Some(head) = self.unopened.pop_if(|head| self.heads.peek().is_none_or(|first| *head < first.0)) {
+            self.cursors[head.1].key(&mut self.decompressor)?;
+            self.heads.push(Reverse(head));
+        }
+        Ok(())
     }
 }
 
@@ -238,7 +284,7 @@ mod tests {
             keys in prop::collection::vec((-5i64..5, 0u64..3), 0..300),
             run_bytes in 1usize..4000,
         ) {
-            let mut sorter = Sorter { run_bytes, ..Sorter::default() };
+            let mut sorter = Sorter::new(Arc::default(), run_bytes);
             let mut expected: Vec<(Key, usize)> = keys.into_iter().zip(0..).collect();
             for row in &expected {
                 sorter.push(row.0, row).unwrap();

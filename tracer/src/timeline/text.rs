@@ -21,6 +21,11 @@ impl Texts {
         self.by_number[text.0 as usize].clone()
     }
 
+    /// In order of number.
+    pub fn iter(&self) -> impl Iterator<Item = &str> {
+        self.by_number.iter().map(|text| &**text)
+    }
+
     pub fn count(&self) -> usize {
         self.by_number.len()
     }

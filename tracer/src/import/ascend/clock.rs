@@ -7,9 +7,10 @@ use foldhash::HashSet;
 use serde_json::json;
 
 use super::Profile;
-use crate::correlate::Diagnostics;
-use crate::import::json::{Fields, start};
+use crate::import::ascend::join::Diagnostics;
+use crate::import::walk::start;
 use crate::target::files::open_regular;
+use crate::text::json::Fields;
 use crate::timeline::{HostClock, Metadata, ProcessId, RawNanos, TrackKind, UnixNanos};
 
 /// How far outside a recording a profile may lie, and still be of the same boot.

@@ -10,8 +10,8 @@ use serde_json::json;
 
 use super::clock::Clock;
 use super::rows::Rows;
-use crate::correlate::{Diagnostics, Task, Tasks};
 use crate::import::ImportError;
+use crate::import::ascend::join::{Diagnostics, Task, Tasks};
 use crate::import::event::Event;
 use crate::timeline::sorter::{Key, Sorter, SpillError};
 use crate::timeline::{Body, Builder, Item, TrackKind};

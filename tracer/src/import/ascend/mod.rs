@@ -4,6 +4,7 @@
 //! and a second reads them in order of time, which also makes the result independent of their order in the file.
 
 mod clock;
+pub mod join;
 mod launches;
 mod rows;
 
@@ -18,13 +19,14 @@ use rows::{Role, Rows};
 use serde_json::json;
 
 use super::event::Event;
-use super::json::repair;
 use super::{Document, ImportError};
-use crate::correlate::{Diagnostics, Tasks};
+use crate::import::ascend::join::{Diagnostics, Tasks};
+use crate::libraries::torch::phase_of;
+use crate::text::json::repair;
 use crate::timeline::sorter::Sorter;
 use crate::timeline::{
-    Body, Builder, DeviceTask, DeviceTaskKind, Excerpt, FIRST_OWN_EXTERNAL_ID, Item, Phase, QueueSide, QueueTask,
-    Rereader, UnixNanos, Value,
+    Body, Builder, DeviceTask, DeviceTaskKind, Excerpt, FIRST_OWN_EXTERNAL_ID, Item, QueueSide, QueueTask, Rereader,
+    UnixNanos, Value,
 };
 
 /// The files of one profiled process.
@@ -130,9 +132,7 @@ fn convert(
     let queue = |side| Body::Queue(QueueTask { side, number: args.scalar("correlation_id").int(), external_id: None });
     let mut own_id = || args.scalar("External id").int().or_else(|| Some(FIRST_IMPORTED_ID + tasks.new_operator()));
     let body = match (phase, &*category) {
-        (b'X', "cpu_op") if Phase::of_range(&name).is_some() => {
-            Body::Range { external_id: own_id(), phase: Phase::of_range(&name) }
-        }
+        (b'X', "cpu_op") if phase_of(&name).is_some() => Body::Range { external_id: own_id(), phase: phase_of(&name) },
         (b'X', "cpu_op") => Body::Operator { external_id: own_id() },
         (b'X', "enqueue") => queue(QueueSide::Enqueue),
         (b'X', "dequeue") => queue(QueueSide::Dequeue),

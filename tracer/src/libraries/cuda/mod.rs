@@ -2,18 +2,37 @@
 
 use std::collections::VecDeque;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::decode::{Call, Context, Decoder, Output};
-use super::{Library, Wanted};
-use crate::probe::{Field, Group, Key, Spec, arg};
+use super::frames::{after_prefix, by_words};
+use super::{Driver, Failure, Filter, Groups, Library, Notice, Wanted, owner};
+use crate::probe::{Field, Group, Hit, Key, SiteDescription, Spec, Value as Raw, arg};
 use crate::target::binary::{Binary, demangle};
-use crate::timeline::{Api, Body, CallRole, Ending, Item, UnixNanos, Value};
+use crate::timeline::snapshot::FrameRole;
+use crate::timeline::{Body, CallRole, Ending, Fault, Item, ProbeSet, SetDefault, UnixNanos, Value};
 
-pub const LIBRARY: Library = Library { name: "cuda", find, decoder: |_| Box::new(Calls::default()) };
+pub const LIBRARY: Library = Library {
+    name: "cuda",
+    sets: &[
+        ProbeSet { name: WAITS, default: SetDefault::On, shows_progress: true, marks_steps: false },
+        ProbeSet { name: WORK, default: SetDefault::Off, shows_progress: false, marks_steps: false },
+    ],
+    driver: Some(Driver { set: WAITS, file_name: "libcuda.so", is_in: is_runtime_or_driver, is_api, may_be_enqueuing }),
+    find,
+    filter: |description, _| if description.set == WORK { Some(Box::new(Stubs::default())) } else { None },
+    decoder: |_| Box::new(Calls::default()),
+    category: |function| {
+        if function.trim_start_matches('_').starts_with("cuda") { "cuda_runtime" } else { "cuda_driver" }
+    },
+    failure,
+    frame_role,
+    ..Library::NONE
+};
 
-/// The probe set of the calls in which a host waits.
-pub const WAITS: &str = "sync";
+/// The probe set of the calls in which a host waits, and that of its launches and other copies.
+const WAITS: &str = "sync";
+const WORK: &str = "cuda";
 const MARKS: [&str; 6] = [
     "cudaStreamSynchronize",
     "cudaLaunchKernel",
@@ -27,7 +46,7 @@ const STREAM: Key = Key::new("stream");
 const BYTES: Key = Key::new("bytes");
 const KIND: Key = Key::new("kind");
 /// A kernel as the runtime knows it: the address of its stub in the host's code.
-pub const STUB: Key = Key::new("stub");
+const STUB: Key = Key::new("stub");
 /// A kernel as the driver knows it.
 const HANDLE: Key = Key::new("handle");
 const NAME: Key = Key::new("name");
@@ -106,44 +125,51 @@ fn work() -> Vec<Row> {
     ]
 }
 
-fn find(binary: &Binary, wanted: &Wanted) -> Vec<Group> {
+fn failure(code: i32) -> Option<Failure> {
+    /// A wait with a time limit says this when the work is not done yet.
+    const NOT_READY: i32 = 600;
+    (code != 0 && code != NOT_READY).then_some(Failure { fault: Fault::Own, meaning: None })
+}
+
+fn frame_role(function: &str) -> Option<FrameRole> {
+    let is_own = is_api(function) || ["cublas", "cudnn"].iter().any(|prefix| after_prefix(function, prefix).is_some());
+    is_own.then(|| by_words(function, &[(FrameRole::Teardown, &["Destroy"]), (FrameRole::Wait, &["Synchronize"])]))
+}
+
+fn find(binary: &Binary, wanted: &Wanted, groups: &mut Groups) {
     // NCCL's own copy of the runtime serves only NCCL, whose calls are recorded as such.
     let is_private =
         || super::nccl::is_in(binary) && !binary.exports("cudaStreamSynchronize") && !super::torch::is_in(binary);
     if MARKS.iter().all(|symbol| binary.function(symbol).is_none()) || is_private() {
-        return Vec::new();
+        return;
     }
     let copies_to_host = if wanted.has(WAITS) { copies_to_host(wanted) } else { Vec::new() };
-    let mut groups = Vec::new();
     if wanted.has(WAITS) {
-        let mut group = Group::new(LIBRARY.name, WAITS);
+        let group = groups.of(&LIBRARY, WAITS);
         for (name, role, fields) in sync().into_iter().chain(copies_to_host.clone()) {
             let mut spec = Spec::call(role).with(fields);
             if name.starts_with("cudaMemcpy") {
                 spec = spec.only_if(arg(3).is_one_of(&MAY_GO_TO_HOST));
             }
-            add_every_form(binary, &mut group, name, &spec);
+            add_every_form(binary, group, name, &spec);
         }
-        groups.push(group);
     }
-    if wanted.has("cuda") {
-        let mut group = Group::new(LIBRARY.name, "cuda");
+    if wanted.has(WORK) {
+        let group = groups.of(&LIBRARY, WORK);
         for (name, role, fields) in work() {
             let spec = Spec::call(role).with(fields);
             // What the other set records is not recorded twice.
             if copies_to_host.iter().all(|(other, ..)| *other != name) {
-                add_every_form(binary, &mut group, name, &spec);
+                add_every_form(binary, group, name, &spec);
             } else if name.starts_with("cudaMemcpy") {
-                add_every_form(binary, &mut group, name, &spec.only_if(arg(3).is_one_of(&STAYS_OFF_HOST)));
+                add_every_form(binary, group, name, &spec.only_if(arg(3).is_one_of(&STAYS_OFF_HOST)));
             }
         }
         for symbol in ["cuModuleGetFunction", "cuLibraryGetKernel"] {
             let spec = Spec::span("name").with([arg(2).text(NAME, 256)]).with_at_exit([arg(0).at(0).u64(HANDLE)]);
             group.add_named(binary, symbol, spec);
         }
-        groups.push(group);
     }
-    groups
 }
 
 /// Later versions of a call, and those for per-thread default streams, take the same first arguments.
@@ -160,12 +186,12 @@ fn add_every_form(binary: &Binary, group: &mut Group, name: &str, spec: &Spec) {
 }
 
 /// Whether this file is the runtime or the driver itself, and not one that has a copy linked in.
-pub fn is_runtime_or_driver(binary: &Binary) -> bool {
+fn is_runtime_or_driver(binary: &Binary) -> bool {
     MARKS.iter().any(|symbol| binary.exports(symbol)) && !super::torch::is_in(binary)
 }
 
 /// Whether a function of this name belongs to the API of the runtime or the driver.
-pub fn is_api(function: &str) -> bool {
+fn is_api(function: &str) -> bool {
     let name = function.trim_start_matches('_');
     let rest = name.strip_prefix("cuda").or_else(|| name.strip_prefix("cu"));
     rest.is_some_and(|rest| rest.starts_with(char::is_uppercase))
@@ -173,7 +199,7 @@ pub fn is_api(function: &str) -> bool {
 
 /// Whether a thread that is inside these functions of the runtime and the driver may be handing a stream work. cuBLAS
 /// and its like enter the driver by ways that have no name, so only a name can rule that out.
-pub fn may_be_enqueuing(functions: &[String]) -> bool {
+fn may_be_enqueuing(functions: &[String]) -> bool {
     const VERBS: [&str; 5] = ["Launch", "Memcpy", "Memset", "EventRecord", "StreamWait"];
     let outermost = functions.iter().rfind(|function| is_api(function));
     outermost.is_none_or(|call| VERBS.iter().any(|verb| call.contains(verb)))
@@ -193,6 +219,17 @@ pub fn call_role(role: &str) -> CallRole {
     }
 }
 
+/// The stubs whose names have been asked for.
+#[derive(Default)]
+struct Stubs(HashSet<u64>);
+
+impl Filter for Stubs {
+    fn see(&mut self, site: &SiteDescription, hit: &Hit, _values: &mut [Raw]) -> Option<Notice> {
+        let [Raw::Int(stub), ..] = *hit.values else { return None };
+        (*site.fields.first()? == STUB.name && self.0.insert(stub)).then_some(Notice::NeedsName(stub))
+    }
+}
+
 #[derive(Default)]
 struct Calls {
     /// The kernels that were looked up while tracing.
@@ -203,8 +240,8 @@ struct Calls {
 
 impl Calls {
     fn release(&mut self, keep: usize, output: &mut Output) {
-        while let Some((stub, item)) = self.unnamed.front() {
-            let name = output.symbols.get(&(output.builder.meta[item.track].process, *stub)).cloned();
+        while let Some((stub, _)) = self.unnamed.front() {
+            let name = output.symbols.get(stub).cloned();
             let is_due = name.is_some() || self.unnamed.len() > keep;
             let Some((_, mut item)) = self.unnamed.pop_front_if(|_| is_due) else { break };
             output.arg(&mut item, "kernel", name.filter(|name| !name.is_empty()).map(Value::Text));
@@ -220,10 +257,9 @@ impl Decoder for Calls {
             let named = call.exit.as_ref().and_then(|exit| exit.u64(HANDLE)).zip(entry.text(NAME));
             return self.names.extend(named.map(|(handle, name)| (handle, demangle(&name))));
         }
-        let texts = &context.output.builder.meta.texts;
-        let is_runtime = texts[entry.site.name].trim_start_matches('_').starts_with("cuda");
-        let mut body = call.api(if is_runtime { Api::CudaRuntime } else { Api::CudaDriver }, call_role(entry.role()));
-        (body.stream, body.external_id) = (entry.u64(STREAM), context.owner().operator);
+        let mut body = call.api(call_role(entry.role()), context.output);
+        body.stream = entry.u64(STREAM);
+        body.external_id = owner::of(context).operator;
         let kernel = entry.u64(HANDLE).and_then(|handle| self.names.get(&handle)).cloned().map(Value::Text);
         let mut item = call.item(Body::Call(body));
         let kind = entry.u32(KIND).and_then(|kind| KINDS.get(kind as usize));

@@ -5,13 +5,12 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 
 use super::series::Series;
-use super::{CAPTURED, COMM, COMMS, COUNT, COUNTED, DTYPE, HASH, OP, PEER, RANK, ROOT, SEQ, SIZE, STREAM};
-use crate::libraries::communicators::{Identity, digest};
-use crate::libraries::decode::{Call, Context, Decoder, Event, Output};
+use super::{CAPTURED, COMM, COMM_LIST, COMMS, COUNT, COUNTED, DTYPE, HASH, OP, PEER, RANK, ROOT, SEQ, SIZE, STREAM};
+use crate::libraries::communicators::Identity;
+use crate::libraries::decode::{Call, Context, Decoder, Event, OWN, Output};
+use crate::libraries::owner;
 use crate::probe::Description;
-use crate::timeline::{
-    Api, Body, CallRole, Collective, CollectiveKind, CommLibrary, Ending, Item, MemberId, Timing, TrackId, UnixNanos,
-};
+use crate::timeline::{Body, CallRole, Collective, CollectiveKind, Ending, Item, MemberId, Timing, TrackId, UnixNanos};
 
 const DTYPES: [&str; 12] = [
     "Char",
@@ -53,8 +52,15 @@ struct Comm {
 #[derive(Default)]
 struct Caller {
     depth: u32,
-    /// The launches inside the call in hand: the communicator, the item, and whether it was captured.
-    launches: Vec<(u64, Item, bool)>,
+    /// Those inside the call in hand.
+    launches: Vec<Launch>,
+}
+
+struct Launch {
+    /// The address of its communicator.
+    comm: u64,
+    item: Item,
+    is_captured: bool,
 }
 
 pub struct Calls {
@@ -85,7 +91,7 @@ impl Calls {
         if rank >= size || size > i32::MAX as u32 || hash == 0 {
             return None;
         }
-        let identity = Identity { library: CommLibrary::Nccl, address, id: Some(hash), rank, size };
+        let identity = Identity { library: &COMMS, address, id: Some(hash), rank, size };
         let comm = self.comms.entry(address).or_default();
         let member =
             comm.member.filter(|_| comm.identity == Some(identity)).unwrap_or_else(|| context.member(identity));
@@ -98,14 +104,16 @@ impl Calls {
             evidence.is_unique = self.has_unique_hashes;
             if comm.is_seen_whole {
                 let namesakes = self.namesakes.entry(hash).or_default();
-                evidence.fingerprint = Some(digest(std::mem::replace(namesakes, *namesakes + 1)));
+                evidence.fingerprint = Some(*namesakes);
+                *namesakes += 1;
             }
         }
         Some((member, identity))
     }
 
     fn collective(&mut self, kind: CollectiveKind, call: &Call, context: &mut Context) {
-        let (entry, known) = (&call.entry, self.identify(&call.entry, context));
+        let entry = &call.entry;
+        let known = self.identify(entry, context);
         let caller = self.callers.entry(call.track).or_default();
         let size = known.map(|(_, identity)| identity.size);
         let mut collective = Collective {
@@ -115,15 +123,14 @@ impl Calls {
             root: entry.u32(ROOT),
             peer: entry.u32(PEER),
             stream: entry.u64(STREAM),
-            result: call.result(),
             grouped: caller.depth > 0,
-            ..Collective::new(CommLibrary::Nccl, kind, Timing::HostEnqueue)
+            ..call.collective(kind, Timing::HostEnqueue, context.output)
         };
         let count = entry.u64(COUNT).unwrap_or(0);
         collective.count_per_rank(count, known.map(|(_, identity)| identity.rank), size);
         let has_failed = collective.has_failed();
         let mut item = call.item(Body::Collective(collective));
-        context.issue(&mut item);
+        owner::tie(&mut item, context);
         let launches = !has_failed && (kind.is_point_to_point() || count > 0 && size != Some(1));
         let Some(address) = entry.u64(COMM).filter(|_| launches) else { return context.output.push(item) };
 
@@ -147,8 +154,8 @@ impl Calls {
             "group_end" => {
                 let is_outermost = caller.depth == 1;
                 caller.depth = caller.depth.saturating_sub(1);
-                for (address, ..) in caller.launches.iter().filter(|_| is_outermost) {
-                    self.comms.entry(*address).or_default().is_in_step = true;
+                for launch in caller.launches.iter().filter(|_| is_outermost) {
+                    self.comms.entry(launch.comm).or_default().is_in_step = true;
                 }
                 if is_outermost && !self.sees_launches {
                     self.comms.values_mut().for_each(|comm| comm.launch(false, None, context.output));
@@ -159,10 +166,10 @@ impl Calls {
             "teardown" | "destroy" => CallRole::Teardown,
             _ => CallRole::Other,
         };
-        let mut body = call.api(Api::Nccl, role);
+        let mut body = call.api(role, context.output);
         if let Some(exit) = call.exit.as_ref().filter(|_| role == CallRole::Create) {
-            let has_failed = body.result.is_none_or(|result| CommLibrary::Nccl.is_error(result));
-            let made = exit.array(COMMS, true).unwrap_or_default().into_iter().chain(exit.u64(COMM));
+            let has_failed = body.status.is_none() || body.has_failed();
+            let made = exit.array(COMM_LIST, true).unwrap_or_default().into_iter().chain(exit.u64(COMM));
             for address in made.filter(|&address| address != 0 && !has_failed) {
                 self.forget(address, context);
                 self.comms.insert(address, Comm { is_in_step: true, is_seen_whole: true, ..Comm::default() });
@@ -177,26 +184,31 @@ impl Calls {
     }
 
     fn forget(&mut self, address: u64, context: &mut Context) {
-        self.comms.remove(&address).iter_mut().for_each(|comm| comm.release(context.output));
-        context.output.communicators.forget(context.process, address);
+        if let Some(mut comm) = self.comms.remove(&address) {
+            comm.release(context.output);
+        }
+        context.output.communicators.forget(OWN, address);
     }
 
     /// Hands each communicator the launches that the call in hand made for it.
     fn finish_launches(&mut self, track: TrackId, output: &mut Output) {
         let Some(Caller { launches, .. }) = self.callers.get_mut(&track) else { return };
-        launches.sort_by_key(|(address, ..)| *address);
-        for own in launches.chunk_by_mut(|a, b| a.0 == b.0) {
-            let (comm, is_captured) = (self.comms.entry(own[0].0).or_default(), own[0].2);
-            for (_, Item { body, .. }, _) in &mut *own {
-                if let Body::Call(call) = body {
+        launches.sort_by_key(|launch| launch.comm);
+        for own in launches.chunk_by_mut(|a, b| a.comm == b.comm) {
+            let comm = self.comms.entry(own[0].comm).or_default();
+            let is_captured = own[0].is_captured;
+            for launch in &mut *own {
+                if let Body::Call(call) = &mut launch.item.body {
                     call.member = comm.member;
                 }
             }
             // Of several launches, which serves which call is unknown.
-            let only = if let [(_, launch, _)] = own { Some(launch) } else { None };
+            let only = if let [launch] = own { Some(&mut launch.item) } else { None };
             comm.launch(is_captured, only, output);
         }
-        launches.drain(..).for_each(|(_, item, _)| output.push(item));
+        for launch in launches.drain(..) {
+            output.push(launch.item);
+        }
     }
 }
 
@@ -244,12 +256,15 @@ impl Decoder for Calls {
     fn leave(&mut self, call: Call, context: &mut Context) {
         let is_nested = context.is_nested();
         if call.entry.role() == "launch" {
-            let (address, item) = (call.entry.u64(COMM), call.item(Body::Call(call.api(Api::Nccl, CallRole::Launch))));
-            let launch = (address.unwrap_or(0), item, call.entry.u64(CAPTURED).is_some_and(|flag| flag != 0));
+            let launch = Launch {
+                comm: call.entry.u64(COMM).unwrap_or(0),
+                item: call.item(Body::Call(call.api(CallRole::Launch, context.output))),
+                is_captured: call.entry.u64(CAPTURED).is_some_and(|flag| flag != 0),
+            };
             self.callers.entry(call.track).or_default().launches.push(launch);
         } else if is_nested {
             // NCCL calling its own API.
-        } else if let Some(kind) = CollectiveKind::from_name(call.entry.role()) {
+        } else if let Some(kind) = call.entry.site.kind {
             self.collective(kind, &call, context);
         } else {
             self.other(&call, context);

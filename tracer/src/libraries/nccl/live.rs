@@ -1,40 +1,47 @@
 //! The communicators of a live process, found with no call to observe.
 
-use super::COUNTED;
 use super::layout::Layout;
+use super::{COMMS, COUNTED};
+use crate::libraries::Reader;
 use crate::target::process::Process;
 use crate::target::scan;
 use crate::target::symbolize::Module;
-use crate::timeline::snapshot::{Look, NcclCommunicator};
+use crate::timeline::snapshot::Look;
+use crate::timeline::{Series, Standing};
 
 const MAX_COMMUNICATORS: usize = 4096;
 
-pub struct Finder {
+struct Finder {
     layout: Layout,
     /// Where RAS keeps its array of communicators, and that array's length.
     registry: Option<(u64, u64)>,
     scanned: Option<Vec<u64>>,
 }
 
-impl Finder {
-    pub fn new(module: &Module) -> Option<Self> {
-        let place = |symbol| module.binary.data_symbol(symbol).map(|address| module.in_process(address));
-        let registry = || place("ncclComms").zip(place("nNcclComms"));
-        super::is_in(&module.binary).then(|| Self {
-            layout: Layout::derive(&module.binary),
-            registry: registry(),
-            scanned: None,
-        })
+pub fn reader(module: &Module) -> Option<Box<dyn Reader>> {
+    if !super::is_in(&module.binary) {
+        return None;
     }
+    let place = |symbol| module.binary.data_symbol(symbol).map(|address| module.in_process(address));
+    let registry = place("ncclComms").zip(place("nNcclComms"));
+    Some(Box::new(Finder { layout: Layout::derive(&module.binary), registry, scanned: None }))
+}
 
-    pub fn look(&mut self, process: &Process, look: &mut Look) {
+impl Reader for Finder {
+    fn read(&mut self, process: &Process, look: &mut Look) {
         let addresses = self.registered(process).unwrap_or_else(|| self.scan(process, look));
-        let new: Vec<_> = addresses.into_iter().filter_map(|address| self.read(process, address)).collect();
+        let new: Vec<_> = addresses.into_iter().filter_map(|address| self.standing(process, address)).collect();
         // Another copy of the library may have found the same ones.
-        look.nccl.retain(|known| new.iter().all(|comm| comm.address != known.address));
-        look.nccl.extend(new);
+        look.members.retain(|known| new.iter().all(|comm| comm.address != known.address));
+        look.members.extend(new);
     }
 
+    fn objects_have_threads(&self) -> bool {
+        true
+    }
+}
+
+impl Finder {
     fn registered(&self, process: &Process) -> Option<Vec<u64>> {
         let (array, length) = self.registry?;
         let array: u64 = process.peek(array).filter(|&array| array != 0)?;
@@ -57,16 +64,20 @@ impl Finder {
         found.clone()
     }
 
-    fn read(&self, process: &Process, address: u64) -> Option<NcclCommunicator> {
+    fn standing(&self, process: &Process, address: u64) -> Option<Standing> {
         let at = |offset: u32| address.wrapping_add(offset.into());
         let is_live = |(magic, end)| [0, end].iter().all(|&offset| process.peek(at(offset)) == Some(magic));
         let identity = self.layout.identity.filter(|_| address != 0 && self.layout.magic.is_none_or(is_live))?;
         let (id, rank, size) =
             (process.peek(at(identity.hash))?, process.peek(at(identity.rank))?, process.peek(at(identity.size))?);
         let counts: Option<[u64; COUNTED.len()]> = self.layout.counts.and_then(|counts| process.peek(at(counts)));
-        let counts = COUNTED.iter().map(|kind| kind.name().to_owned()).zip(counts.into_iter().flatten()).collect();
+        let counted = COUNTED.into_iter().zip(counts.into_iter().flatten());
+        let mut series: Vec<_> = counted.map(|(kind, count)| Series::enqueued(Some(kind), count)).collect();
+        series.sort_by(|a, b| a.collective.cmp(&b.collective));
         // A freed communicator has -1 in both, and one that is still being made has no hash yet.
         let is_sound = rank < size && size <= i32::MAX as u32 && id != 0;
-        is_sound.then_some(NcclCommunicator { id, address, rank, size, counts, ..NcclCommunicator::default() })
+        let library = COMMS.name.into();
+        let is_unique = self.layout.has_unique_hashes();
+        is_sound.then_some(Standing { library, id, is_unique, address, rank, size, series, ..Standing::default() })
     }
 }

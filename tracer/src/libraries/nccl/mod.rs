@@ -2,25 +2,47 @@
 
 mod decoder;
 mod layout;
-pub mod live;
+mod live;
 mod net;
 mod series;
 
 use layout::Layout;
 
-use super::{Library, Wanted};
+use super::frames::{after_prefix, by_words};
+use super::{Failure, Groups, Library, Wanted};
 use crate::probe::{Field, Group, Key, Place, Spec, arg};
 use crate::target::binary::Binary;
 use crate::timeline::CollectiveKind::{self, *};
+use crate::timeline::snapshot::FrameRole;
+use crate::timeline::{CommLibrary, Fault, ProbeSet, SetDefault};
 
 pub const LIBRARY: Library = Library {
     name: "nccl",
+    title: Some("NCCL"),
+    sets: &[
+        ProbeSet { name: CALLS, default: SetDefault::On, shows_progress: true, marks_steps: false },
+        ProbeSet { name: NETWORK, default: SetDefault::Off, shows_progress: false, marks_steps: false },
+    ],
+    comms: Some(&COMMS),
     find,
     decoder: |description| match &*description.set {
-        "nccl-net" => Box::new(net::Steps::default()),
+        NETWORK => Box::new(net::Steps::default()),
         _ => Box::new(decoder::Calls::new(description)),
     },
+    category: |_| "cuda_runtime",
+    failure,
+    marks_a_job: is_in,
+    reader: live::reader,
+    frame_role,
+    alias_prefix: Some("p"),
+    ..Library::NONE
 };
+
+pub static COMMS: CommLibrary =
+    CommLibrary { name: "nccl", title: "NCCL", counts_each_kind: true, has_random_ids: true, shows_completion: false };
+
+const CALLS: &str = "nccl";
+const NETWORK: &str = "nccl-net";
 
 const COUNT: Key = Key::new("count");
 const DTYPE: Key = Key::new("dtype");
@@ -34,7 +56,7 @@ const RANK: Key = Key::new("rank");
 const SIZE: Key = Key::new("size");
 const SEQ: Key = Key::new("seq");
 const CAPTURED: Key = Key::new("captured");
-const COMMS: Key = Key::new("comms");
+const COMM_LIST: Key = Key::new("comms");
 
 const LAUNCH: &str = "_Z16ncclLaunchKernelP8ncclCommP14ncclKernelPlan";
 
@@ -84,16 +106,46 @@ pub fn is_in(binary: &Binary) -> bool {
     ["ncclAllReduce", "ncclGroupEnd"].iter().all(|symbol| binary.function(symbol).is_some())
 }
 
-fn find(binary: &Binary, wanted: &Wanted) -> Vec<Group> {
-    let is_wanted = |set| wanted.has(set) && is_in(binary);
-    let calls = is_wanted("nccl").then(|| calls(binary, wanted));
-    calls.into_iter().chain(is_wanted("nccl-net").then(|| net::find(binary))).collect()
+fn failure(code: i32) -> Option<Failure> {
+    let (fault, meaning) = match code {
+        // Success, and work in progress.
+        0 | 7 => return None,
+        1 => (Fault::Own, Some("unhandled CUDA error")),
+        2 => (Fault::Own, Some("system error")),
+        3 => (Fault::Own, Some("internal error")),
+        4 => (Fault::Own, Some("invalid argument")),
+        5 => (Fault::Own, Some("invalid usage")),
+        6 => (Fault::Peer, Some("remote error")),
+        _ => (Fault::Own, None),
+    };
+    Some(Failure { fault, meaning })
 }
 
-fn calls(binary: &Binary, wanted: &Wanted) -> Group {
+fn frame_role(function: &str) -> Option<FrameRole> {
+    let rest = after_prefix(function, "nccl")?;
+    if COLLECTIVES.iter().any(|(symbol, ..)| *symbol == function) {
+        return Some(FrameRole::Collective);
+    }
+    let rows: [(_, &[_]); 3] = [
+        (FrameRole::Teardown, &["Destroy", "Abort", "Finalize"]),
+        (FrameRole::Setup, &["CommInit", "CommSplit", "CommShrink", "CommGrow"]),
+        (FrameRole::Collective, &["GroupEnd"]),
+    ];
+    Some(by_words(rest, &rows))
+}
+
+fn find(binary: &Binary, wanted: &Wanted, groups: &mut Groups) {
+    if wanted.has(CALLS) && is_in(binary) {
+        add_calls(binary, wanted, groups.of(&LIBRARY, CALLS));
+    }
+    if wanted.has(NETWORK) && is_in(binary) {
+        net::add(binary, groups.of(&LIBRARY, NETWORK));
+    }
+}
+
+fn add_calls(binary: &Binary, wanted: &Wanted, group: &mut Group) {
     let layout = Layout::derive(binary);
-    let mut group = Group::new(LIBRARY.name, "nccl");
-    describe(&mut group, &layout);
+    describe(group, &layout);
     let call = |role| Spec::call(role).may_probe_return(wanted.return_probes);
     let hot = |spec: Spec| if wanted.lean { spec.entry_only() } else { spec };
     let identity = |comm: &Place| identity(&layout, comm);
@@ -118,7 +170,7 @@ fn calls(binary: &Binary, wanted: &Wanted) -> Group {
     for (symbol, out) in CREATORS {
         group.add_named(binary, symbol, call("create").with_at_exit(identity(&arg(out).at(0))));
     }
-    group.add_named(binary, "ncclCommInitAll", call("create").with_at_exit([arg(0).array(COMMS, arg(1), None)]));
+    group.add_named(binary, "ncclCommInitAll", call("create").with_at_exit([arg(0).array(COMM_LIST, arg(1), None)]));
     for (symbol, role, comm) in OTHERS {
         group.add_named(binary, symbol, call(role).with(identity(&arg(comm))));
     }
@@ -126,7 +178,6 @@ fn calls(binary: &Binary, wanted: &Wanted) -> Group {
     if !group.add_named(binary, LAUNCH, launch.with(layout.persistent.map(|flag| arg(1).at(flag).u8(CAPTURED)))) {
         group.missing.push(("ncclLaunchKernel".into(), "the file is stripped of its local symbols".into()));
     }
-    group
 }
 
 fn identity(layout: &Layout, comm: &Place) -> Vec<Field> {
@@ -136,16 +187,17 @@ fn identity(layout: &Layout, comm: &Place) -> Vec<Field> {
 }
 
 fn describe(group: &mut Group, layout: &Layout) {
-    let offsets = [
+    group.offsets([
         ("commHash", layout.identity.map(|it| it.hash)),
         ("rank", layout.identity.map(|it| it.rank)),
         ("nRanks", layout.identity.map(|it| it.size)),
         ("seqNumber", layout.counts),
         ("endMagic", layout.magic.map(|(_, end)| end)),
         ("persistent", layout.persistent),
-    ];
-    offsets.into_iter().for_each(|(name, offset)| offset.into_iter().for_each(|offset| group.fact(name, offset)));
-    layout.version.into_iter().for_each(|version| group.fact("version", version));
+    ]);
+    if let Some(version) = layout.version {
+        group.fact("version", version);
+    }
     group.fact("unique_hashes", layout.has_unique_hashes());
     if layout.identity.is_none() {
         let text =

@@ -2,13 +2,13 @@
 
 use foldhash::HashMap;
 
-use super::{LIBRARY, PEER};
+use super::PEER;
 use crate::libraries::decode::{Call, Context, Decoder, Output};
 use crate::libraries::unanimous;
 use crate::probe::{Group, Key, Spec, arg};
 use crate::target::binary::{Binary, Function};
 use crate::target::code::{Action, Value as Symbolic, actions_given};
-use crate::timeline::{Body, Ending, Item, ProcessId, TrackKind, UnixNanos, Value};
+use crate::timeline::{Body, Ending, Item, UnixNanos, Value};
 
 /// Each hook takes the index of a part of an operation, the operation, and a step.
 const PART: Key = Key::new("part");
@@ -71,23 +71,21 @@ impl Part {
     }
 }
 
-pub fn find(binary: &Binary) -> Group {
-    let mut group = Group::new(LIBRARY.name, "nccl-net");
+pub fn add(binary: &Binary, group: &mut Group) {
     let hook = |prefix| binary.functions_starting(prefix).pop();
     let hooks = hook("_Z37ncclProfilerRecordProxyStepEventStatei").zip(hook("_Z30ncclProfilerStopProxyStepEventi"));
     let Some((record, stop)) = hooks else {
         let why = "it needs NCCL 2.26 or later, with its local symbols";
         group.missing.push(("ncclProfilerRecordProxyStepEventState".into(), why.into()));
         group.warnings.push(format!("proxy steps cannot be traced: {why}"));
-        return group;
+        return;
     };
     let step = |role| Spec::point(role).with([arg(0).u32(PART), arg(1).u64(OPERATION), arg(2).u32(STEP)]);
     let mut state = step("state").named("ncclProfilerRecordProxyStepEventState").with([arg(3).u32(STATE)]);
     match Part::derive(binary, &record) {
         Some(Part { stride, channel, peer, bytes }) => {
             let part = arg(1).element(0, stride);
-            let offsets = [("sub.channelId", Some(channel)), ("sub.peer", peer), ("sub.transSize", bytes)];
-            offsets.iter().for_each(|&(name, offset)| offset.into_iter().for_each(|offset| group.fact(name, offset)));
+            group.offsets([("sub.channelId", Some(channel)), ("sub.peer", peer), ("sub.transSize", bytes)]);
             state = (state.with([part.at(channel).u32(CHANNEL)]).with(peer.map(|peer| part.at(peer).u32(PEER))))
                 .with(bytes.map(|bytes| part.at(bytes).u64(BYTES)));
         }
@@ -97,11 +95,9 @@ pub fn find(binary: &Binary) -> Group {
     }
     group.add(binary, &record, state);
     group.add(binary, &stop, step("stop").named("ncclProfilerStopProxyStepEvent"));
-    group
 }
 
 struct Step {
-    process: ProcessId,
     /// Each state that it has entered, as an index of [`STATES`], and when.
     states: Vec<(usize, UnixNanos)>,
     number: u64,
@@ -120,7 +116,7 @@ impl Step {
         let (first, start) = self.states[0];
         let side = if STATES[first].1 { "Send" } else { "Recv" };
         let lane = self.channel.map_or(format!("network {side}"), |channel| format!("channel {channel:02} {side}"));
-        let track = output.builder.meta.track(self.process, TrackKind::Named(lane));
+        let track = output.named_track(lane);
         let body = Body::Span { category: output.text("nccl_net") };
         let mut item = Item { ending, ..Item::new(track, start, end, output.text(side), body) };
         output.arg(&mut item, "channel", self.channel.map(|channel| Value::Uint(channel.into())));
@@ -139,14 +135,16 @@ impl Decoder for Steps {
     fn leave(&mut self, Call { entry, .. }: Call, context: &mut Context) {
         let key = [OPERATION, PART, STEP].map(|key| entry.u64(key));
         let Some(state) = STATES.iter().position(|state| Some(state.0) == entry.u32(STATE)) else {
-            let step = self.open.remove(&key).filter(|_| entry.role() == "stop");
-            return step.into_iter().for_each(|step| step.end(entry.time, Ending::Seen, context.output));
+            if let Some(step) = self.open.remove(&key).filter(|_| entry.role() == "stop") {
+                step.end(entry.time, Ending::Seen, context.output);
+            }
+            return;
         };
         // A step that began before the probes would show with part of its time.
         if state == 0 || STATES[state - 1].1 != STATES[state].1 {
             let (channel, peer) = (entry.u32(CHANNEL), entry.u32(PEER).filter(|&peer| peer as i32 >= 0));
-            let (process, number) = (context.process, key[2].unwrap_or(0));
-            self.open.insert(key, Step { process, states: Vec::new(), number, channel, peer, bytes: None });
+            let number = key[2].unwrap_or(0);
+            self.open.insert(key, Step { states: Vec::new(), number, channel, peer, bytes: None });
         }
         // A state is reported again for as long as the step is refused.
         if let Some(step) = self.open.get_mut(&key).filter(|step| step.states.iter().all(|seen| seen.0 != state)) {

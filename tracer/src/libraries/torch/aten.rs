@@ -3,13 +3,13 @@
 use foldhash::HashMap;
 use wildmatch::WildMatch;
 
-use super::{LIBRARY, add_starting};
+use super::threads::{OpenOperator, ThreadState};
 use crate::libraries::Wanted;
 use crate::libraries::decode::{Call, Context, Decoder, Event};
 use crate::probe::{Group, Key, Spec, arg};
 use crate::target::binary::{Address, Binary, Function};
 use crate::target::code::{Action, Flow, actions, sweep};
-use crate::timeline::Body;
+use crate::timeline::{Body, Ending, UnixNanos};
 
 const ID: Key = Key::new("id");
 const OPERATORS: &str = "_ZN2at4_ops";
@@ -34,7 +34,7 @@ const USUAL: [&str; 16] = [
     "_local_scalar_dense",
 ];
 
-pub fn find(binary: &Binary, wanted: &Wanted) -> Group {
+pub fn add(binary: &Binary, wanted: &Wanted, group: &mut Group) {
     let all = binary.functions_starting(OPERATORS);
     // `create_add_Tensor_typed_handle` looks the operator up by its name, which `add_Tensor` alone does not give away.
     let makers: HashMap<&str, &Function> = (all.iter())
@@ -45,7 +45,6 @@ pub fn find(binary: &Binary, wanted: &Wanted) -> Group {
         .collect();
     let mut globs: Vec<_> =
         wanted.operators.iter().map(|glob| WildMatch::new(glob.trim_start_matches("aten::"))).collect();
-    let mut group = Group::new(LIBRARY.name, "aten");
     if globs.is_empty() && !wanted.many_probes {
         globs.extend(USUAL.map(WildMatch::new));
         group.warnings.push(format!(
@@ -67,7 +66,6 @@ pub fn find(binary: &Binary, wanted: &Wanted) -> Group {
             group.add(binary, function, Spec::span("operator").named(format!("aten::{name}")));
         }
     }
-    group
 }
 
 /// Splits a mangled name after its first part, which its length precedes.
@@ -104,14 +102,11 @@ fn callees<'a>(binary: &'a Binary, function: &Function) -> impl Iterator<Item = 
 }
 
 /// These fire only while a profiler runs, and matter only to the operators and the task queue.
-pub fn profiler_ids(binary: &Binary, set: &'static str) -> Group {
-    let mut group = Group::new(LIBRARY.name, set);
-    group.only_beside = (set == "queue").then_some("ascend");
-    let mut add = |prefix, name, spec| add_starting(binary, &mut group, prefix, name, spec);
+pub fn add_profiler_ids(binary: &Binary, group: &mut Group) {
+    let mut add = |prefix, name, spec| group.add_starting(binary, prefix, name, spec);
     let push = Spec::point("push").with([arg(1).u64(ID)]);
     add("_ZN9libkineto21ActivityProfilerProxy17pushCorrelationIdE", "pushCorrelationId", push);
     add("_ZN9libkineto21ActivityProfilerProxy16popCorrelationIdE", "popCorrelationId", Spec::point("pop"));
-    group
 }
 
 pub struct Operators;
@@ -119,27 +114,32 @@ pub struct Operators;
 impl Decoder for Operators {
     fn enter(&mut self, entry: &Event, context: &mut Context) {
         if entry.role() == "operator" {
-            context.thread.operators.push((context.output.new_external_id(), false));
+            let operator = OpenOperator { id: context.output.new_external_id(), has_profilers_id: false };
+            context.thread.states.get_or_default::<ThreadState>().operators.push(operator);
         }
     }
 
     fn leave(&mut self, call: Call, context: &mut Context) {
         /// A profiler that stops inside an operator never pops its id.
         const MAX_DEPTH: usize = 256;
-        let thread = &mut *context.thread;
+        let thread = context.thread.states.get_or_default::<ThreadState>();
         match (call.entry.role(), call.entry.u64(ID)) {
             ("operator", _) => {
-                let external_id = thread.operators.pop().map(|(id, _)| id);
+                let external_id = thread.operators.pop().map(|operator| operator.id);
                 context.output.push(call.item(Body::Operator { external_id }));
             }
             ("push", Some(id)) if thread.profiler_ids.len() < MAX_DEPTH => {
                 thread.profiler_ids.push(id);
                 // The dispatcher pushes just inside the operator's own function.
-                if let Some(innermost @ (_, false)) = thread.operators.last_mut() {
-                    *innermost = (id, true);
+                if let Some(innermost) = thread.operators.last_mut().filter(|it| !it.has_profilers_id) {
+                    *innermost = OpenOperator { id, has_profilers_id: true };
                 }
             }
             _ => _ = thread.profiler_ids.pop(),
         }
+    }
+
+    fn cut_thread(&mut self, _time: UnixNanos, _ending: Ending, context: &mut Context) {
+        context.thread.states.get_or_default::<ThreadState>().profiler_ids.clear();
     }
 }

@@ -3,15 +3,20 @@
 use std::collections::BTreeMap;
 
 use super::c10d::NCCL_BACKENDS;
-use crate::libraries::unanimous;
+use crate::libraries::decode::{Context, Event};
+use crate::libraries::{Reader, nccl, unanimous};
 use crate::probe::{Field, Key, Place};
 use crate::target::binary::Binary;
 use crate::target::code::{Action, Value, actions};
 use crate::target::process::Process;
 use crate::target::scan;
 use crate::target::symbolize::Module;
-use crate::timeline::ProcessGroup;
 use crate::timeline::snapshot::Look;
+use crate::timeline::{MemberId, ProcessGroup};
+
+/// On a call that makes collectives for a process group.
+const NAME: Key = Key::new("group_name");
+const DESCRIPTION: Key = Key::new("group_description");
 
 const MAX_TEXT_BYTES: u16 = 256;
 /// Bounds on the search through a backend, one of its maps, and PyTorch's wrapper of a communicator.
@@ -41,14 +46,30 @@ impl Names {
 
     pub fn fields(self, backend: &Place) -> [Field; 2] {
         [
-            backend.at(self.name).text(Key::GROUP_NAME, MAX_TEXT_BYTES),
-            backend.at(self.name + self.string_bytes).text(Key::GROUP_DESCRIPTION, MAX_TEXT_BYTES),
+            backend.at(self.name).text(NAME, MAX_TEXT_BYTES),
+            backend.at(self.name + self.string_bytes).text(DESCRIPTION, MAX_TEXT_BYTES),
         ]
     }
 
     fn read(self, process: &Process, backend: u64) -> Option<ProcessGroup> {
         let name = backend + u64::from(self.name);
         ProcessGroup::new(&string(process, name)?, &string(process, name + u64::from(self.string_bytes))?)
+    }
+}
+
+/// The process group that a call was made for, where its site reads that.
+pub fn group_of(call: &Event) -> Option<ProcessGroup> {
+    ProcessGroup::new(&call.text(NAME)?, &call.text(DESCRIPTION)?)
+}
+
+/// Gives a communicator the group of the innermost open call that has one.
+pub fn name_group(member: MemberId, context: &mut Context) {
+    if context.thread.open.is_empty() {
+        return;
+    }
+    let known = &mut context.output.communicators.of(member).process_group;
+    if known.is_none() {
+        *known = context.thread.open.iter().rev().find_map(|open| group_of(&open.entry));
     }
 }
 
@@ -65,7 +86,7 @@ fn words(process: &Process, address: u64, bytes: u64) -> Vec<u64> {
 }
 
 /// Finds the NCCL backends of a live process by their table of methods, with no call to observe.
-pub struct Finder {
+struct Finder {
     names: Names,
     table: u64,
     /// In order of address.
@@ -74,18 +95,19 @@ pub struct Finder {
     searched_for: Vec<u64>,
 }
 
-impl Finder {
-    pub fn new(module: &Module) -> Option<Self> {
-        let table =
-            NCCL_BACKENDS.iter().find_map(|class| module.binary.data_symbol(&format!("_ZTV{}E", &class[2..])))?;
-        // An object points past the two words that the table starts with.
-        let table = module.in_process(table.plus(16));
-        Some(Self { names: Names::derive(&module.binary)?, table, backends: Vec::new(), searched_for: Vec::new() })
-    }
+pub fn reader(module: &Module) -> Option<Box<dyn Reader>> {
+    let table = NCCL_BACKENDS.iter().find_map(|class| module.binary.data_symbol(&format!("_ZTV{}E", &class[2..])))?;
+    // An object points past the two words that the table starts with.
+    let table = module.in_process(table.plus(16));
+    let names = Names::derive(&module.binary)?;
+    Some(Box::new(Finder { names, table, backends: Vec::new(), searched_for: Vec::new() }))
+}
 
+impl Reader for Finder {
     /// Gives the look's communicators their groups.
-    pub fn look(&mut self, process: &Process, look: &mut Look) {
-        let communicators: Vec<_> = look.nccl.iter().map(|comm| comm.address).collect();
+    fn read(&mut self, process: &Process, look: &mut Look) {
+        let members = look.members.iter().filter(|member| member.library == nccl::COMMS.name);
+        let communicators: Vec<_> = members.map(|member| member.address).collect();
         if communicators.iter().any(|address| !self.searched_for.contains(address)) {
             let has_all =
                 |backends: &[u64]| self.owners(process, backends, &communicators).len() == communicators.len();
@@ -93,13 +115,15 @@ impl Finder {
             self.searched_for.clone_from(&communicators);
         }
         let mut owners = self.owners(process, &self.backends, &communicators);
-        for comm in &mut look.nccl {
+        for comm in &mut look.members {
             if let Some(claims) = owners.remove(&comm.address) {
                 comm.process_group = unanimous(claims);
             }
         }
     }
+}
 
+impl Finder {
     /// By communicator, the groups that hold it.
     fn owners(&self, process: &Process, backends: &[u64], communicators: &[u64]) -> BTreeMap<u64, Vec<ProcessGroup>> {
         let mut owners: BTreeMap<_, Vec<_>> = BTreeMap::new();

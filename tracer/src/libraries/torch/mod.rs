@@ -2,58 +2,87 @@
 //! symbols are matched by their start.
 
 mod aten;
-mod c10d;
+pub mod c10d;
 pub mod groups;
 mod ranges;
+mod threads;
 
-pub use ranges::{Cue, Cues};
+pub use groups::name_group;
+pub use ranges::phase_of;
+pub use threads::{link_from_range, owner};
 
-use super::{Library, Wanted};
-use crate::probe::{Group, Place, Spec, arg};
+use super::frames::by_words;
+use super::{Groups, Library, Wanted, acl, gloo, npu_queue};
+use crate::probe::{Place, arg};
 use crate::target::binary::{Arch, Binary};
+use crate::timeline::snapshot::FrameRole;
+use crate::timeline::{ProbeSet, SetDefault};
 
 pub const LIBRARY: Library = Library {
     name: "torch",
+    title: Some("PyTorch"),
+    sets: &[
+        ProbeSet { name: RANGES, default: SetDefault::On, shows_progress: true, marks_steps: true },
+        ProbeSet { name: OPERATORS, default: SetDefault::Off, shows_progress: false, marks_steps: false },
+    ],
     find,
+    takes: |description, site| !gloo::takes(description, site),
+    filter: |description, wants_steps| {
+        if wants_steps && description.set == RANGES { Some(Box::new(ranges::Steps::default())) } else { None }
+    },
     decoder: |description| match &*description.set {
-        "torch" => Box::new(ranges::Ranges::default()),
+        RANGES => Box::new(ranges::Ranges::default()),
         _ => Box::new(aten::Operators),
     },
+    category: |_| "c10d",
+    marks_a_job: is_in,
+    reader: groups::reader,
+    frame_role,
+    duty: threads::duty,
+    ..Library::NONE
 };
+
+pub const RANGES: &str = "torch";
+pub const OPERATORS: &str = "aten";
 
 /// Whether this is `libtorch_cpu`, or a program that has it linked in.
 pub fn is_in(binary: &Binary) -> bool {
     binary.function("_ZN2at14RecordFunction3endEv").is_some()
 }
 
-fn find(binary: &Binary, wanted: &Wanted) -> Vec<Group> {
-    let (mut groups, is_core) = (Vec::new(), is_in(binary));
-    if wanted.has("torch") && (is_core || c10d::may_be_in(binary)) {
-        let mut group = Group::new(LIBRARY.name, "torch");
-        if is_core {
-            ranges::add(binary, wanted, &mut group);
-        }
-        c10d::add(binary, wanted, &mut group);
-        groups.push(group);
+fn find(binary: &Binary, wanted: &Wanted, groups: &mut Groups) {
+    let is_core = is_in(binary);
+    if wanted.has(RANGES) && is_core {
+        ranges::add(binary, wanted, groups.of(&LIBRARY, RANGES));
     }
-    groups.extend((is_core && wanted.has("aten")).then(|| aten::find(binary, wanted)));
-    let user = ["aten", "queue"].into_iter().find(|set| is_core && wanted.has(set));
-    groups.extend(user.map(|set| aten::profiler_ids(binary, set)));
-    groups
+    if wanted.has(RANGES) && (is_core || c10d::may_be_in(binary)) {
+        c10d::add(binary, wanted, groups.of(&LIBRARY, RANGES));
+    }
+    if is_core && wanted.has(OPERATORS) {
+        aten::add(binary, wanted, groups.of(&LIBRARY, OPERATORS));
+        aten::add_profiler_ids(binary, groups.add(&LIBRARY, OPERATORS));
+    } else if is_core && wanted.has(npu_queue::SET) {
+        let group = groups.add(&LIBRARY, npu_queue::SET);
+        group.only_beside = Some(acl::GROUP_NAME);
+        aten::add_profiler_ids(binary, group);
+    }
+}
+
+fn frame_role(function: &str) -> Option<FrameRole> {
+    let rest = function.strip_prefix("c10d::")?;
+    let method = rest.rsplit("::").next().unwrap_or_default();
+    if c10d::METHODS.iter().any(|row| row.name == method) {
+        return Some(FrameRole::Collective);
+    }
+    let rows: [(_, &[_]); 3] = [
+        (FrameRole::Teardown, &["Destroy", "Abort", "Finalize", "shutdown"]),
+        (FrameRole::Setup, &["Store::"]),
+        (FrameRole::Wait, &["Work::wait", "WorkNCCL::wait"]),
+    ];
+    Some(by_words(rest, &rows))
 }
 
 /// An argument of a function that returns an object. On x86 the place for that object comes first.
-fn after_result(binary: &Binary, index: u8) -> Place {
+pub fn after_result(binary: &Binary, index: u8) -> Place {
     arg(index + u8::from(binary.arch() == Arch::X86_64))
-}
-
-/// Probes the functions whose symbols start this way, or notes that there is none.
-fn add_starting(binary: &Binary, group: &mut Group, prefix: &str, name: &str, spec: Spec) {
-    let mut functions = binary.functions_starting(prefix);
-    // A compiler's clones and pieces take other arguments.
-    functions.retain(|function| !function.name.contains('.'));
-    functions.iter().for_each(|function| group.add(binary, function, spec.clone().named(name)));
-    if functions.is_empty() {
-        group.missing.push((name.into(), "the file has no such symbol; it may be stripped".into()));
-    }
 }

@@ -2,12 +2,13 @@
 
 use foldhash::HashMap;
 
-use super::{add_starting, after_result, c10d};
-use crate::libraries::Wanted;
-use crate::libraries::decode::{Call, Context, Decoder, Event, OpenRange, Output};
+use super::threads::{Backward, OpenRange, ThreadState};
+use super::{after_result, c10d};
+use crate::libraries::decode::{Call, Context, Decoder, Event, Output};
+use crate::libraries::{Filter, Notice, Wanted};
 use crate::probe::{Edge, Group, Hit, Key, SiteDescription, Spec, Value as Raw, arg, result};
 use crate::target::binary::{Arch, Binary};
-use crate::timeline::{Body, Ending, Item, PROFILER_WINDOW, Phase, TrackId, TrackKind, UnixNanos};
+use crate::timeline::{Body, Ending, Item, PROFILER_WINDOW, Phase, RangeRef, TrackId, UnixNanos};
 
 const TEXT: Key = Key::new("text");
 const HANDLE: Key = Key::new("handle");
@@ -17,7 +18,7 @@ const ID: Key = Key::new("id");
 const MAX_DEPTH: usize = 256;
 
 pub fn add(binary: &Binary, wanted: &Wanted, group: &mut Group) {
-    let mut add = |prefix, name, spec| add_starting(binary, group, prefix, name, spec);
+    let mut add = |prefix, name, spec| group.add_starting(binary, prefix, name, spec);
     // Both string ABIs keep the pointer to the characters first.
     let text = [after_result(binary, 0).at(0).text(TEXT, 256)];
     // Ranges need not nest, so the object that the call returns pairs them. Only x86 leaves it within reach.
@@ -37,6 +38,19 @@ pub fn add(binary: &Binary, wanted: &Wanted, group: &mut Group) {
     }
 }
 
+/// The stage of a step that PyTorch marks with a `record_function` range of this text.
+pub fn phase_of(text: &str) -> Option<Phase> {
+    let marks = [
+        ("enumerate(DataLoader)#", Phase::DataWait),
+        ("DistributedDataParallel.forward", Phase::Forward),
+        ("FullyShardedDataParallel.forward", Phase::Forward),
+        ("FSDP::root_pre_forward", Phase::ForwardStart),
+        ("FSDP::post_forward", Phase::ForwardEnd),
+        ("Optimizer.step#", Phase::Optimizer),
+    ];
+    marks.into_iter().find(|(prefix, _)| text.starts_with(prefix)).map(|(_, phase)| phase)
+}
+
 #[derive(Default)]
 pub struct Ranges {
     /// The id that a profiler has given the range that each thread is entering.
@@ -48,37 +62,41 @@ impl Ranges {
     fn open(&mut self, call: &Call, context: &mut Context) {
         let text = call.entry.text(TEXT).unwrap_or("record_function".into());
         let external_id = self.profiler_ids.remove(&call.track).unwrap_or_else(|| context.output.new_external_id());
-        let phase = Phase::of_range(&text).filter(|phase| {
+        let ranges = &mut context.thread.states.get_or_default::<ThreadState>().ranges;
+        let phase = phase_of(&text).filter(|phase| {
             let is_same =
                 |open: &OpenRange| matches!(open.item.body, Body::Range { phase: Some(own), .. } if own == *phase);
             // One optimizer may wrap another.
-            !context.thread.ranges.iter().any(is_same)
+            !ranges.iter().any(is_same)
         });
         let body = Body::Range { external_id: Some(external_id), phase };
         let item = Item::new(call.track, call.end, call.end, context.output.text(&text), body);
-        if context.thread.ranges.len() == MAX_DEPTH {
-            context.output.push(context.thread.ranges.remove(0).ended(call.end, Ending::Unseen));
+        if ranges.len() == MAX_DEPTH {
+            context.output.push(ranges.remove(0).ended(call.end, Ending::Unseen));
         }
         let handle = call.exit.as_ref().and_then(|exit| exit.u64(HANDLE));
-        context.thread.ranges.push(OpenRange { item, external_id, handle, is_call: false });
+        ranges.push(OpenRange { item, id: external_id, handle, is_call: false });
     }
 }
 
 impl Decoder for Ranges {
     fn enter(&mut self, entry: &Event, context: &mut Context) {
         if entry.role() == "backward" {
-            let (external_id, name) = (context.output.new_external_id(), entry.site.name);
+            let range = RangeRef { id: context.output.new_external_id(), name: entry.site.name };
+            let Backward(running) = context.states.get_or_default();
             // Checkpointing runs one backward pass inside another.
-            let phase = context.shared.backward.is_none().then_some(Phase::Backward);
-            context.shared.backward.get_or_insert((external_id, name));
-            let body = Body::Range { external_id: Some(external_id), phase };
-            let item = Item::new(context.thread.track, entry.time, entry.time, name, body);
-            context.thread.ranges.push(OpenRange { item, external_id, handle: None, is_call: true });
+            let phase = running.is_none().then_some(Phase::Backward);
+            running.get_or_insert(range);
+            let body = Body::Range { external_id: Some(range.id), phase };
+            let item = Item::new(context.thread.track, entry.time, entry.time, range.name, body);
+            let open = OpenRange { item, id: range.id, handle: None, is_call: true };
+            context.thread.states.get_or_default::<ThreadState>().ranges.push(open);
         }
     }
 
     fn leave(&mut self, call: Call, context: &mut Context) {
-        let (entry, ranges) = (&call.entry, &mut context.thread.ranges);
+        let entry = &call.entry;
+        let ranges = &mut context.thread.states.get_or_default::<ThreadState>().ranges;
         match entry.role() {
             "range" if matches!(call.ending, Ending::Seen | Ending::NotProbed) => self.open(&call, context),
             "range" => {}
@@ -92,17 +110,23 @@ impl Decoder for Ranges {
             }
             "backward" => {
                 if let Some(open) = ranges.iter().rposition(|open| open.is_call).map(|at| ranges.remove(at)) {
-                    context.shared.backward.take_if(|(id, _)| *id == open.external_id);
+                    context.states.get_or_default::<Backward>().0.take_if(|running| running.id == open.id);
                     context.output.push(open.ended(call.end, call.ending));
                 }
             }
             "profiler_start" => {
-                let track = context.output.builder.meta.track(context.process, TrackKind::Named("profiler".into()));
+                let track = context.output.named_track("profiler");
                 let (name, category) = (context.output.text("torch.profiler"), context.output.text(PROFILER_WINDOW));
                 self.window = Some(Item::new(track, entry.time, entry.time, name, Body::Span { category }));
             }
             "profiler_stop" => self.cut(entry.time, Ending::Seen, context.output),
             _ => c10d::leave(call, context),
+        }
+    }
+
+    fn cut_thread(&mut self, time: UnixNanos, ending: Ending, context: &mut Context) {
+        for range in context.thread.states.get_or_default::<ThreadState>().ranges.drain(..) {
+            context.output.push(range.ended(time, ending));
         }
     }
 
@@ -113,30 +137,22 @@ impl Decoder for Ranges {
     }
 }
 
-/// A moment that a capture can start or stop at.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cue {
-    StepEnd,
-    ProfilerStart,
-    ProfilerStop,
-}
-
-/// Spots cues among the hits of one process as they are captured.
+/// Spots the moments that a capture can start or stop at, among the hits of one process.
 #[derive(Default)]
-pub struct Cues {
+pub struct Steps {
     /// By thread, the optimizer's range and how many ranges are open from there inwards.
     depths: HashMap<u32, u32>,
     /// Whether a backward pass has run since the last step, if one ever has.
     has_run_backward: Option<bool>,
 }
 
-impl Cues {
-    pub fn see(&mut self, site: &SiteDescription, hit: &Hit) -> Option<Cue> {
+impl Filter for Steps {
+    fn see(&mut self, site: &SiteDescription, hit: &Hit, _values: &mut [Raw]) -> Option<Notice> {
         match (&*site.role, hit.values) {
             ("range", [Raw::Bytes(text)]) if site.edge != Edge::Exit => {
                 if let Some(depth) = self.depths.get_mut(&hit.tid) {
                     *depth += 1;
-                } else if Phase::of_range(&String::from_utf8_lossy(text)) == Some(Phase::Optimizer) {
+                } else if phase_of(&String::from_utf8_lossy(text)) == Some(Phase::Optimizer) {
                     self.depths.insert(hit.tid, 1);
                 }
             }
@@ -147,12 +163,12 @@ impl Cues {
                     self.depths.remove(&hit.tid);
                     // A second optimizer on the same gradients is part of the same step.
                     let is_new = self.has_run_backward.as_mut().is_none_or(std::mem::take);
-                    return is_new.then_some(Cue::StepEnd);
+                    return is_new.then_some(Notice::StepEnd);
                 }
             }
             ("backward", _) => self.has_run_backward = Some(true),
-            ("profiler_start", _) => return Some(Cue::ProfilerStart),
-            ("profiler_stop", _) => return Some(Cue::ProfilerStop),
+            ("profiler_start", _) => return Some(Notice::ProfilerStart),
+            ("profiler_stop", _) => return Some(Notice::ProfilerStop),
             _ => {}
         }
         None

@@ -2,10 +2,10 @@
 //! collective, this rank's part in it and the in-place flag make valid are read.
 
 use super::{COUNT_64BIT, DESTINATION, FLAGS, MASK, OP, ROOT, SET_SIZE, SET_START, SET_STRIDE, SOURCE, Side, TYPE};
-use crate::libraries::decode::{Event, Output};
+use crate::libraries::decode::{Call, Event, Output};
 use crate::probe::Key;
 use crate::timeline::CollectiveKind::{self, *};
-use crate::timeline::{Collective, CommLibrary, Timing};
+use crate::timeline::{Collective, Memory, Timing};
 
 /// In the order of their bits, with UCC's names.
 const TYPES: [(CollectiveKind, &str); 16] = [
@@ -68,10 +68,11 @@ pub struct Arguments {
 }
 
 /// `place` is this rank and the team's size.
-pub fn decode(post: &Event, place: Option<(u32, u32)>, output: &mut Output) -> Option<Arguments> {
+pub fn decode(call: &Call, place: Option<(u32, u32)>, output: &mut Output) -> Option<Arguments> {
+    let post = &call.entry;
     let ((kind, mut name), mask, stored_flags) = (kind_of(post.u32(TYPE)?)?, post.u32(MASK)?, post.u32(FLAGS)?);
     let flags = if mask & HAS_FLAGS == 0 { 0 } else { stored_flags };
-    let mut collective = Collective::new(CommLibrary::Ucc, kind, Timing::HostCompletion);
+    let mut collective = call.collective(kind, Timing::HostCompletion, output);
     if matches!(kind, Broadcast | Reduce | Gather | GatherV | Scatter | ScatterV | FanIn | FanOut) {
         collective.root = post.u64(ROOT).and_then(|root| root.try_into().ok());
     }
@@ -84,7 +85,9 @@ pub fn decode(post: &Event, place: Option<(u32, u32)>, output: &mut Output) -> O
     if let Some(dtype) = sizes.fill(&mut collective, is_root, flags & IN_PLACE != 0) {
         let after =
             [&SOURCE, &DESTINATION].into_iter().flat_map(|it| [(it.dtype, it.dtype_v), (it.dtype_v, it.memory_v)]);
-        collective.is_on_host = { after }.any(|(own, memory)| own == dtype && post.u32(memory) == Some(0));
+        if { after }.any(|(own, memory)| own == dtype && post.u32(memory) == Some(0)) {
+            collective.memory = Memory::Host;
+        }
         // The low bits mark a type that the user defined.
         collective.dtype = output.dtype(&DTYPES, post.u64(dtype).filter(|dtype| dtype % 8 == 0).map(|dtype| dtype / 8));
     }

@@ -3,11 +3,13 @@
 use foldhash::HashMap;
 
 use super::arguments::{self, Arguments};
+use super::{COMMS, RANK, REQUEST, SEQ, SIZE, STATUS, TEAM};
 use super::{EVENT, FAILED, ID, MAP_ARRAY, MAP_FIRST, MAP_HEAD, MAP_SECOND, MAP_SIZE, MAP_TYPE};
-use super::{RANK, REQUEST, SEQ, SIZE, STATUS, TEAM};
-use crate::libraries::communicators::{Identity, digest};
-use crate::libraries::decode::{Call, Context, Decoder, Event, Output};
-use crate::timeline::{Api, Body, CallRole, CommLibrary, Ending, Item, UnixNanos, Value};
+use crate::libraries::communicators::Identity;
+use crate::libraries::decode::{Call, Context, Decoder, Event, OWN, Output};
+use crate::libraries::digest::Digest;
+use crate::libraries::owner;
+use crate::timeline::{Body, CallRole, Ending, Item, UnixNanos, Value};
 
 /// The status of a request that has never been posted.
 const INITIALIZED: u32 = 2;
@@ -21,7 +23,7 @@ pub struct Requests {
 
 fn identity(event: &Event) -> Option<Identity> {
     let (address, rank, size) = (event.u64(TEAM)?, event.u32(RANK)?, event.u32(SIZE)?);
-    (rank < size).then_some(Identity { library: CommLibrary::Ucc, address, id: event.u64(ID), rank, size })
+    (rank < size).then_some(Identity { library: &COMMS, address, id: event.u64(ID), rank, size })
 }
 
 /// A digest of the team's first members, where its map lists them rather than calls back for them.
@@ -35,7 +37,7 @@ fn fingerprint(post: &Event, size: u32) -> Option<u64> {
         MAP_ARRAY if second == 4 => post.array(MAP_HEAD, false)?,
         _ => return None,
     };
-    Some(digest(members.get(..members.len().min(size as usize))))
+    Some(members.into_iter().take(size as usize).fold(Digest::new(), Digest::number).finish())
 }
 
 impl Requests {
@@ -44,7 +46,7 @@ impl Requests {
         let team = identity(post);
         let member = team.map(|team| context.member(team));
         let place = team.map(|team| (team.rank, team.size));
-        let mut item = match arguments::decode(post, place, context.output) {
+        let mut item = match arguments::decode(call, place, context.output) {
             Some(Arguments { name, mut collective, has_active_set, is_empty }) => {
                 // A persistent request keeps the number of its first post.
                 let seq = post.u64(SEQ).filter(|_| post.u32(STATUS) == Some(INITIALIZED) && !is_empty);
@@ -61,7 +63,7 @@ impl Requests {
                 Item { name: context.output.text("ucc_collective"), ..call.item(body) }
             }
         };
-        context.issue(&mut item);
+        owner::tie(&mut item, context);
         if self.in_flight.len() >= MAX_IN_FLIGHT {
             self.cut(post.time, Ending::Unseen, context.output);
         }
@@ -80,7 +82,7 @@ impl Requests {
             None => status.filter(|&status| status <= 0),
         };
         if let Body::Collective(collective) = &mut item.body {
-            collective.result = result;
+            collective.status = result.map(|code| event.site.status(code, output));
         }
         output.arg(&mut item, "ends at finalize", is_final.then_some(Value::Bool(true)));
         output.push(ended(item, event.time, if is_final && result.is_none() { Ending::Unseen } else { Ending::Seen }));
@@ -97,13 +99,14 @@ impl Decoder for Requests {
             "post" => self.post(&call, context),
             "complete" | "finalize" => self.complete(&call.entry, context.output),
             role => {
-                let mut body = call.api(Api::Ucc, if role == "create" { CallRole::Create } else { CallRole::Teardown });
+                let role = if role == "create" { CallRole::Create } else { CallRole::Teardown };
+                let mut body = call.api(role, context.output);
                 body.member = identity(&call.entry).map(|team| context.member(team));
-                if let Some(team) = call.entry.u64(TEAM).filter(|_| body.result == Some(0)) {
-                    context.output.communicators.forget(context.process, team);
+                if let Some(team) = call.entry.u64(TEAM).filter(|_| call.result() == Some(0)) {
+                    context.output.communicators.forget(OWN, team);
                 }
                 // Destruction is polled until it is done.
-                if body.result.is_none_or(|result| result <= 0) {
+                if call.result().is_none_or(|result| result <= 0) {
                     context.output.push(call.item(Body::Call(body)));
                 }
             }

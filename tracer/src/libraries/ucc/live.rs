@@ -2,23 +2,25 @@
 
 use super::arguments::kind_of;
 use super::layout::{Layout, Team, VISIBLE_STATUS, args};
+use crate::libraries::Reader;
 use crate::target::process::Process;
 use crate::target::scan;
 use crate::target::symbolize::Module;
-use crate::timeline::snapshot::{InFlight, Look, UccTeam};
+use crate::timeline::snapshot::Look;
+use crate::timeline::{InFlight, Series, Standing};
 
 const IN_PROGRESS: u32 = 1;
 /// The flag of a task that a user asked for, as against its parts.
 const TOP_LEVEL: u32 = 4;
 
-pub struct Finder(Layout);
+struct Finder(Layout);
 
-impl Finder {
-    pub fn new(module: &Module) -> Option<Self> {
-        super::is_in(&module.binary).then(|| Self(Layout::derive(&module.binary)))
-    }
+pub fn reader(module: &Module) -> Option<Box<dyn Reader>> {
+    if super::is_in(&module.binary) { Some(Box::new(Finder(Layout::derive(&module.binary)))) } else { None }
+}
 
-    pub fn look(&self, process: &Process, look: &mut Look) {
+impl Reader for Finder {
+    fn read(&mut self, process: &Process, look: &mut Look) {
         let Some(at) = self.0.team else { return look.notes.push("UCC's layout failed its checks".into()) };
         // A team keeps the parameters that it was made with, and among them a pointer to itself.
         let points_back =
@@ -37,11 +39,13 @@ impl Finder {
             }
         }
         teams.iter_mut().for_each(|team| team.in_flight.sort_by_key(|task| task.seq));
-        look.ucc.extend(teams);
+        look.members.extend(teams);
     }
+}
 
+impl Finder {
     /// `pointer` is the place of what may be a team's pointer to itself.
-    fn team(&self, process: &Process, at: Team, pointer: u64) -> Option<UccTeam> {
+    fn team(&self, process: &Process, at: Team, pointer: u64) -> Option<Standing> {
         let address: u64 = process.peek(pointer)?;
         let field = |offset: u32| process.peek::<u32>(address.wrapping_add(offset.into()));
         let (rank, size) = field(at.rank).zip(field(at.size)).filter(|(rank, size)| rank < size)?;
@@ -54,7 +58,10 @@ impl Finder {
             return None;
         }
         let count = self.0.seq.and_then(|(_, count)| field(count)).map(u64::from);
-        Some(UccTeam { id: id.into(), address, rank, size, count, ..UccTeam::default() })
+        let library = super::COMMS.name.into();
+        // The count includes requests that were made and not yet posted.
+        let series = count.map(|count| Series::enqueued(None, count)).into_iter().collect();
+        Some(Standing { library, id: id.into(), address, rank, size, series, ..Standing::default() })
     }
 
     fn in_flight(&self, process: &Process, task: u64) -> Option<InFlight> {
@@ -63,7 +70,7 @@ impl Finder {
         let (kind, _) = kind_of(field(self.0.args? + args::TYPE)?)?;
         let is_transfer = field(self.0.args? + args::MASK)? & super::arguments::HAS_ACTIVE_SET != 0;
         let seq = self.0.seq.and_then(|(seq, _)| field(seq)).filter(|_| !is_transfer).map(u64::from);
-        Some(InFlight { collective: if is_transfer { "send or recv" } else { kind.name() }.into(), seq })
+        Some(InFlight { collective: if is_transfer { "send or recv" } else { kind.name() }.into(), seq, peer: None })
     }
 }
 

@@ -3,15 +3,39 @@
 mod arguments;
 mod decoder;
 mod layout;
-pub mod live;
+mod live;
 
 use layout::{Layout, args};
 
-use super::{Library, Wanted};
+use super::frames::by_words;
+use super::{Failure, Groups, Library, Wanted};
 use crate::probe::{Field, Group, Key, Place, Spec, arg};
 use crate::target::binary::Binary;
+use crate::timeline::snapshot::FrameRole;
+use crate::timeline::{CommLibrary, Fault, ProbeSet, SetDefault};
 
-pub const LIBRARY: Library = Library { name: "ucc", find, decoder: |_| Box::new(decoder::Requests::default()) };
+pub const LIBRARY: Library = Library {
+    name: "ucc",
+    title: Some("UCC"),
+    sets: &[ProbeSet { name: "ucc", default: SetDefault::On, shows_progress: true, marks_steps: false }],
+    comms: Some(&COMMS),
+    find,
+    decoder: |_| Box::new(decoder::Requests::default()),
+    category: |_| "ucc_runtime",
+    failure,
+    marks_a_job: is_in,
+    reader: live::reader,
+    frame_role,
+    ..Library::NONE
+};
+
+pub static COMMS: CommLibrary = CommLibrary {
+    name: "ucc",
+    title: "UCC team",
+    counts_each_kind: false,
+    has_random_ids: false,
+    shows_completion: true,
+};
 
 const REQUEST: Key = Key::new("request");
 const STATUS: Key = Key::new("status");
@@ -79,13 +103,43 @@ pub fn is_in(binary: &Binary) -> bool {
     binary.function("ucc_collective_post").is_some()
 }
 
-fn find(binary: &Binary, wanted: &Wanted) -> Vec<Group> {
+fn failure(code: i32) -> Option<Failure> {
+    const TIMED_OUT: i32 = -8;
+    /// From -1 down.
+    const MEANINGS: [&str; 8] = [
+        "not supported",
+        "not implemented",
+        "invalid parameter",
+        "no memory",
+        "no resource",
+        "no message",
+        "not found",
+        "timed out",
+    ];
+    if code >= 0 {
+        return None;
+    }
+    let fault = if code == TIMED_OUT { Fault::Peer } else { Fault::Own };
+    Some(Failure { fault, meaning: MEANINGS.get(code.unsigned_abs() as usize - 1).copied() })
+}
+
+/// A thread that drives UCC's progress may be found in UCX, with UCC's own frames out of reach.
+fn frame_role(function: &str) -> Option<FrameRole> {
+    let rows: [(_, &[_]); 3] = [
+        (FrameRole::Teardown, &["_destroy"]),
+        (FrameRole::Setup, &["_create"]),
+        (FrameRole::Collective, &["collective", "progress"]),
+    ];
+    (function.starts_with("ucc_") || function.starts_with("ucp_worker_")).then(|| by_words(function, &rows))
+}
+
+fn find(binary: &Binary, wanted: &Wanted, groups: &mut Groups) {
     if !wanted.has("ucc") || !is_in(binary) {
-        return Vec::new();
+        return;
     }
     let layout = Layout::derive(binary);
-    let mut group = Group::new(LIBRARY.name, "ucc");
-    describe(&mut group, &layout);
+    let group = groups.of(&LIBRARY, "ucc");
+    describe(group, &layout);
     // A request can complete inside its own post call, so it is remembered on entry.
     let post = |task| Spec::point("post").with(request(&layout, &task)).remembering(REQUEST);
     group.add_named(binary, "ucc_collective_post", post(arg(0)));
@@ -107,7 +161,6 @@ fn find(binary: &Binary, wanted: &Wanted) -> Vec<Group> {
     let call = |role| Spec::call(role).may_probe_return(wanted.return_probes);
     group.add_named(binary, "ucc_team_create_post", call("create"));
     group.add_named(binary, "ucc_team_destroy", call("destroy").with(identity(&layout, &arg(0))));
-    vec![group]
 }
 
 fn identity(layout: &Layout, team: &Place) -> Vec<Field> {
@@ -149,7 +202,7 @@ fn request(layout: &Layout, task: &Place) -> Vec<Field> {
 }
 
 fn describe(group: &mut Group, layout: &Layout) {
-    let offsets = [
+    group.offsets([
         ("task.args", layout.args),
         ("task.team", layout.team.map(|team| team.pointer)),
         ("task.seq_num", layout.seq.map(|(task, _)| task)),
@@ -158,8 +211,7 @@ fn describe(group: &mut Group, layout: &Layout) {
         ("team.size", layout.team.map(|team| team.size)),
         ("team.seq_num", layout.seq.map(|(_, team)| team)),
         ("team.ctx_map", layout.members()),
-    ];
-    offsets.into_iter().for_each(|(name, offset)| offset.into_iter().for_each(|offset| group.fact(name, offset)));
+    ]);
     let unknown = [
         (layout.args.is_none(), "the arguments of collectives"),
         (layout.team.is_none(), "Rank, Group size and Communicator"),

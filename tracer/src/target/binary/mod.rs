@@ -19,7 +19,7 @@ use object::{
     read::elf::{FileHeader, ProgramHeader, SectionHeader},
 };
 
-use crate::mapping::Mapping;
+use crate::os::mapping::Mapping;
 
 pub use symbols::{Function, demangle};
 pub use unwind::{Frame, FrameBase};

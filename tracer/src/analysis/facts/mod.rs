@@ -1,0 +1,81 @@
+//! What the rules judge: the facts of each rank, and the joins of their calls across ranks.
+//!
+//! Files and ClickHouse get a rank's facts from the same [`Tally`]. Only the joins are written twice, here and in SQL.
+
+pub mod beats;
+pub mod channels;
+mod fold;
+pub mod meetings;
+pub mod numbering;
+pub mod queue;
+pub mod rank;
+mod signature;
+pub mod steps;
+mod tally;
+mod waits;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use fold::{fold, matters};
+use meetings::Meetings;
+pub use rank::RankFacts;
+use rank::{Activity, MemberFacts, Totals};
+pub use signature::Signature;
+use steps::Step;
+pub use tally::Tally;
+
+use crate::timeline::{CollectiveKind, MemberId, Metadata, ProcessId, UnixNanos};
+
+#[derive(Default)]
+pub struct Facts {
+    /// By process.
+    pub ranks: Vec<RankFacts>,
+    pub meetings: Meetings,
+    /// Where no optimizer marks the steps: when one rank entered its rarest recurring collective.
+    pub beats: Vec<UnixNanos>,
+    /// Communicators whose calls could not be lined up across ranks.
+    pub unaligned: BTreeSet<String>,
+}
+
+impl Facts {
+    pub fn of(&self, process: ProcessId) -> &RankFacts {
+        &self.ranks[process.0 as usize]
+    }
+
+    pub fn activity(&self, process: ProcessId) -> &Activity {
+        &self.of(process).activity
+    }
+
+    pub fn activities(&self) -> impl Iterator<Item = &Activity> {
+        self.ranks.iter().map(|rank| &rank.activity)
+    }
+
+    pub fn member(&self, meta: &Metadata, member: MemberId) -> Option<&MemberFacts> {
+        self.of(meta[member].process).members.get(&member)
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = (MemberId, &MemberFacts)> {
+        self.ranks.iter().flat_map(|rank| &rank.members).map(|(&member, facts)| (member, facts))
+    }
+
+    /// Over all ranks.
+    pub fn totals(&self) -> BTreeMap<CollectiveKind, Totals> {
+        let mut all: BTreeMap<_, Totals> = BTreeMap::new();
+        for (&kind, totals) in self.ranks.iter().flat_map(|rank| &rank.totals) {
+            all.entry(kind).or_default().add(totals);
+        }
+        all
+    }
+
+    /// Those of the rank that has the most.
+    pub fn most_steps(&self) -> &[Step] {
+        self.ranks.iter().map(|rank| &*rank.steps).max_by_key(|steps| steps.len()).unwrap_or_default()
+    }
+
+    /// The rank whose collectives must stand for the steps, if none has any: the first to get anywhere.
+    pub fn needs_beats_of(&self) -> Option<ProcessId> {
+        let callers = (0..).map(ProcessId).zip(self.activities()).filter(|(_, activity)| activity.collectives > 0);
+        let (first, _) = callers.min_by_key(|(_, activity)| activity.first)?;
+        self.most_steps().is_empty().then_some(first)
+    }
+}

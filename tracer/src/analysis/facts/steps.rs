@@ -1,0 +1,206 @@
+//! Splits a process's time into steps, at the ends of its optimizer.
+
+use serde::{Deserialize, Serialize};
+
+use super::rank::Activity;
+use super::waits::Waits;
+use crate::timeline::{Body, Coverage, Ending, Interval, Item, Metadata, Phase, Timing, Topic, UnixNanos, counters};
+
+/// One step, or in a long recording several in a row. Its times are nanoseconds in all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Step {
+    /// How many steps it stands for.
+    pub count: u64,
+    /// When the last optimizer ended.
+    pub end: UnixNanos,
+    pub length: u64,
+    pub data_wait: u64,
+    pub forward: u64,
+    pub backward: u64,
+    pub optimizer: u64,
+    pub synchronization: u64,
+    pub run_queue: Option<u64>,
+    pub throttled: Option<u64>,
+}
+
+impl Step {
+    pub fn start(&self) -> UnixNanos {
+        UnixNanos(self.end.0.saturating_sub_unsigned(self.length))
+    }
+
+    /// One of its times, for one step.
+    pub fn mean(&self, nanos: u64) -> f64 {
+        nanos as f64 / self.count.max(1) as f64
+    }
+
+    fn add(&mut self, later: &Self) {
+        let both = |own: Option<u64>, later: Option<u64>| Some(own?.saturating_add(later?));
+        *self = Self {
+            count: self.count.saturating_add(later.count),
+            end: later.end,
+            length: self.length.saturating_add(later.length),
+            data_wait: self.data_wait.saturating_add(later.data_wait),
+            forward: self.forward.saturating_add(later.forward),
+            backward: self.backward.saturating_add(later.backward),
+            optimizer: self.optimizer.saturating_add(later.optimizer),
+            synchronization: self.synchronization.saturating_add(later.synchronization),
+            run_queue: both(self.run_queue, later.run_queue),
+            throttled: both(self.throttled, later.throttled),
+        };
+    }
+}
+
+/// How many each process of a job of this size may keep.
+pub fn max_steps(processes: usize) -> usize {
+    ((1 << 19) / processes.max(1)).clamp(32, 1 << 14)
+}
+
+/// Joins neighbours once there are too many, so that a recording of any length is covered evenly.
+pub fn coalesce(steps: &mut Vec<Step>, max_steps: usize) {
+    if steps.len() <= max_steps {
+        return;
+    }
+    let total = steps.iter().fold(0u64, |total, step| total.saturating_add(step.count));
+    let least = total.div_ceil(max_steps as u64 / 2);
+    steps.dedup_by(|later, earlier| {
+        let joins = earlier.count < least;
+        if joins {
+            earlier.add(later);
+        }
+        joins
+    });
+}
+
+/// The readings of a total that only grows, in nanoseconds.
+#[derive(Default)]
+struct Readings(Vec<(UnixNanos, f64)>);
+
+impl Readings {
+    fn at(&self, time: UnixNanos) -> Option<f64> {
+        let next = self.0.partition_point(|(read, _)| *read <= time);
+        let &(from, before) = self.0.get(next.checked_sub(1)?)?;
+        let &(to, after) = self.0.get(next)?;
+        Some(before + (after - before) * time.since(from) as f64 / to.since(from).max(1) as f64)
+    }
+
+    fn growth_in(&self, step: &Step) -> Option<u64> {
+        Some((self.at(step.end)? - self.at(step.start())?).max(0.0) as u64)
+    }
+
+    /// Keeps enough for a step that is under way.
+    fn forget_old(&mut self) {
+        self.0.drain(..self.0.len().saturating_sub(64));
+    }
+}
+
+#[derive(Default)]
+pub struct StepTally {
+    max_steps: usize,
+    steps: Vec<Step>,
+    /// The end of the last step, and what has begun since.
+    boundary: Option<UnixNanos>,
+    step: Step,
+    waits: Waits,
+    /// How far a forward pass that has no range of its own has been counted.
+    forward_until: Option<UnixNanos>,
+    run_queue: Readings,
+    throttled: Readings,
+}
+
+impl StepTally {
+    pub fn new(max_steps: usize) -> Self {
+        Self { max_steps, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn see(&mut self, meta: &Metadata, item: &Item, coverage: &Coverage) {
+        if item.ending != Ending::Seen {
+            return;
+        }
+        match item.body {
+            Body::Counter(milliseconds) => match &meta.texts[item.name] {
+                counters::RUN_QUEUE_DELAY => self.run_queue.0.push((item.start, milliseconds * 1e6)),
+                counters::CPU_THROTTLED => self.throttled.0.push((item.start, milliseconds * 1e6)),
+                _ => {}
+            },
+            Body::Range { phase: Some(phase), .. } => self.phase(phase, item, coverage),
+            Body::Call(ref call) if call.role.is_wait() => self.step.synchronization += self.waits.add(item),
+            Body::Collective(ref call) if call.timing == Timing::HostCompletion => {
+                self.step.synchronization += item.duration;
+            }
+            _ => {}
+        }
+    }
+
+    fn phase(&mut self, phase: Phase, item: &Item, coverage: &Coverage) {
+        match phase {
+            Phase::DataWait => self.step.data_wait += item.duration,
+            Phase::Forward => self.step.forward += item.duration,
+            Phase::ForwardStart => self.forward_until = Some(item.start),
+            Phase::ForwardEnd => {
+                if let Some(until) = &mut self.forward_until {
+                    self.step.forward += item.end().since(*until);
+                    *until = item.end().max(*until);
+                }
+            }
+            Phase::Backward => {
+                self.step.backward += item.duration;
+                self.forward_until = None;
+            }
+            Phase::Optimizer => self.end_step(item, coverage),
+        }
+    }
+
+    fn end_step(&mut self, optimizer: &Item, coverage: &Coverage) {
+        let end = optimizer.end();
+        let step = std::mem::take(&mut self.step);
+        let Some(start) = self.boundary.replace(end) else { return };
+        // A second optimizer on the same gradients is part of the same step.
+        if let Some(last) = self.steps.last_mut().filter(|last| last.end == start && last.backward > 0)
+            && step.backward == 0
+        {
+            last.end = end;
+            last.length += end.since(start);
+            last.optimizer += optimizer.duration;
+        } else if coverage.is_whole(Topic::Steps, Interval::new(start, end)) {
+            self.steps.push(Step { count: 1, end, length: end.since(start), optimizer: optimizer.duration, ..step });
+            coalesce(&mut self.steps, self.max_steps);
+        }
+    }
+
+    /// The first reading comes a little after the start, so the rate is spread over all that was seen.
+    pub fn run_queue(&self, activity: &Activity) -> Option<u64> {
+        let [(from, before), .., (to, after)] = self.run_queue.0[..] else { return None };
+        let rate = (after - before) / to.since(from).max(1) as f64;
+        Some((rate * activity.last?.since(activity.first?) as f64) as u64)
+    }
+
+    /// The steps since the last call.
+    pub fn take(&mut self) -> Vec<Step> {
+        for step in &mut self.steps {
+            step.run_queue = self.run_queue.growth_in(step);
+            step.throttled = self.throttled.growth_in(step);
+        }
+        self.run_queue.forget_old();
+        self.throttled.forget_old();
+        std::mem::take(&mut self.steps)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_run_is_covered_evenly_to_its_end() {
+        let mut steps = Vec::new();
+        for number in 1..=10_000 {
+            steps.push(Step { count: 1, end: UnixNanos(number * 7), length: 7, ..Step::default() });
+            coalesce(&mut steps, 100);
+        }
+        assert!((25..=100).contains(&steps.len()) && steps.iter().all(|step| step.count <= 400));
+        assert_eq!((steps[0].start(), steps[steps.len() - 1].end), (UnixNanos(0), UnixNanos(70_000)));
+        assert!(steps.iter().all(|step| step.mean(step.length) == 7.0));
+    }
+}

@@ -1,0 +1,65 @@
+//! What a capture shows while it runs.
+
+use std::collections::BTreeSet;
+use std::io::{IsTerminal, Write};
+use std::time::Duration;
+
+use super::{note, warn};
+use crate::capture::Backend;
+use crate::session::recorder::News;
+use crate::text::units::show_bytes;
+
+/// Progress and warnings, on stderr.
+pub struct Console {
+    /// The status line is drawn on a terminal that no command of ours shares.
+    has_status: bool,
+    drawn: Option<Duration>,
+    warned: BTreeSet<String>,
+}
+
+impl Console {
+    pub fn new(has_status: bool) -> Self {
+        Self { has_status: has_status && std::io::stderr().is_terminal(), drawn: None, warned: BTreeSet::new() }
+    }
+
+    pub fn show(&mut self, news: News) {
+        match news {
+            News::Warning(warning) => self.warn(&warning),
+            News::Waiting(wait) => note(format_args!("Waiting {:.1} s for the start", wait.as_secs_f64())),
+            News::Live { processes, probes, sets, backend } => {
+                let noun = if processes == 1 { "process" } else { "processes" };
+                let sets = if sets.is_empty() { "waiting for a library".into() } else { sets.join(", ") };
+                let slow = if backend == Backend::Multi { "" } else { ", as perf events" };
+                note(format_args!("Tracing {processes} {noun} with {probes} probes{slow} ({sets}). Ctrl-C stops."));
+            }
+            News::Progress { elapsed, totals, bytes } => {
+                if self.has_status && self.drawn.is_none_or(|drawn| elapsed - drawn >= Duration::from_millis(100)) {
+                    self.drawn = Some(elapsed);
+                    let seconds = elapsed.as_secs_f64();
+                    let size = show_bytes(bytes);
+                    let line =
+                        format!("\r{seconds:.1} s, {} events, {} lost, {size}\x1b[K", totals.events, totals.lost);
+                    let _ = std::io::stderr().write_all(line.as_bytes());
+                }
+            }
+            News::WindowClosed => {}
+            News::WindowWritten(path) => {
+                self.clear();
+                note(format_args!("Wrote {}", path.display()));
+            }
+        }
+    }
+
+    fn warn(&mut self, warning: &str) {
+        if self.warned.insert(warning.into()) {
+            self.clear();
+            warn(warning);
+        }
+    }
+
+    pub fn clear(&mut self) {
+        if self.drawn.take().is_some() {
+            let _ = std::io::stderr().write_all(b"\r\x1b[K");
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! The facts that take the calls of several ranks, worked out on the shards. The SQL is what 18.16 and today's engine share.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Display;
+
+use super::client::{Answer, Client, ClientError, literal};
+use super::roster::Roster;
+use crate::analysis::facts::beats::Beats;
+use crate::analysis::facts::meetings::{
+    Disagreement, HEAT_COLUMNS, LATE_NANOS, Lag, Lateness, MAX_DISAGREEMENTS, Meetings,
+};
+use crate::analysis::facts::{Facts, Signature};
+use crate::timeline::{CollectiveKind, MemberId, Metadata, ProcessId, UnixNanos};
+
+/// Of all communicators together.
+const MAX_FETCHED_DISAGREEMENTS: usize = 64;
+const MAX_CALLS_FOR_BEATS: usize = 1 << 19;
+/// Of one communicator, the latest stretches of `Seq` that a query names.
+const MAX_RANGES: usize = 32;
+/// The columns that [`signature`] reads.
+const SIGNATURE: &str = "kind, elements, dtype, op, root, after";
+
+pub fn add(client: &Client, roster: &mut Roster, facts: &mut Facts) -> Result<(), ClientError> {
+    facts.unaligned = unaligned(roster, facts);
+    facts.meetings = Meetings::new(&roster.meta);
+    if let Some(join) = Join::new(client, roster) {
+        join.lateness(roster, &mut facts.meetings)?;
+        facts.meetings.disagreements = join.disagreements(roster)?;
+    }
+    if let Some(process) = facts.needs_beats_of() {
+        facts.beats = beats(client, roster, process)?;
+    }
+    Ok(())
+}
+
+/// The communicators in which no member has a number that can be compared.
+fn unaligned(Roster { meta, .. }: &Roster, facts: &Facts) -> BTreeSet<String> {
+    let mut is_numbered = BTreeMap::new();
+    for (member, own) in facts.members().filter(|(member, own)| own.meetings > 0 && meta[*member].size > Some(1)) {
+        if let Some(name) = &meta[member].communicator {
+            *is_numbered.entry(name).or_default() |= own.numbered > 0 && !own.last_calls.is_empty();
+        }
+    }
+    is_numbered.into_iter().filter(|(_, is_numbered): &(_, bool)| !is_numbered).map(|(name, _)| name.clone()).collect()
+}
+
+fn list(values: impl IntoIterator<Item = impl Display>) -> String {
+    values.into_iter().map(|value| value.to_string()).collect::<Vec<_>>().join(",")
+}
+
+/// `of` mapped through the pairs, or else 0.
+fn mapped(of: &str, pairs: &BTreeMap<u64, u64>) -> String {
+    let from = list(pairs.keys());
+    let to = list(pairs.values());
+    format!("transform({of}, CAST([{from}] AS Array(UInt64)), CAST([{to}] AS Array(UInt64)), toUInt64(0))")
+}
+
+/// The inner `None` is for a kind of a later release.
+fn signature(row: &mut Answer, meta: &mut Metadata) -> Option<Option<Signature>> {
+    let kind = CollectiveKind::from_name(&row.text()?);
+    let count = row.number_if_known()?;
+    let dtype = row.text_if_known()?.map(|name| meta.texts.intern(&name));
+    let op = row.text_if_known()?.map(|name| meta.texts.intern(&name));
+    let root = row.number()?.try_into().ok();
+    let after = row.text()?;
+    let after = after.split_once(' ').and_then(|(kind, seq)| CollectiveKind::from_name(kind).zip(seq.parse().ok()));
+    Some(kind.map(|kind| Signature { kind, count, dtype, op, root, after }))
+}
+
+struct Join<'a> {
+    client: &'a Client,
+    /// A condition for the calls whose numbers can be compared.
+    numbered: String,
+    /// An expression that is equal on the rows of one communicator. Queries call it `whole`.
+    communicator: String,
+    /// An expression for how many members of `whole` made calls.
+    size: String,
+}
+
+impl<'a> Join<'a> {
+    /// The library's id serves, but for twins, which get a number added to it. `None` if no two members made calls.
+    fn new(client: &'a Client, roster: &Roster) -> Option<Self> {
+        let meta = &roster.meta;
+        let mut namesakes: BTreeMap<u64, Vec<_>> = BTreeMap::new();
+        let mut offsets = BTreeMap::new();
+        let mut callers: BTreeMap<u64, BTreeSet<MemberId>> = BTreeMap::new();
+        for (&key, member) in roster.members.iter().filter(|(_, member)| meta[member.id].has_calls) {
+            let name = meta[member.id].communicator.as_ref();
+            let names = namesakes.entry(member.communicator).or_default();
+            if !names.contains(&name) {
+                names.push(name);
+            }
+            let offset = (names.iter().position(|known| *known == name)? as u64) << 40;
+            if offset > 0 {
+                offsets.insert(key, offset);
+            }
+            if name.is_some() {
+                callers.entry(member.communicator ^ offset).or_default().insert(member.id);
+            }
+        }
+        callers.retain(|_, members| members.len() > 1);
+        if callers.is_empty() {
+            return None;
+        }
+        let sizes = callers.into_iter().map(|(whole, members)| (whole, members.len() as u64)).collect();
+        let communicator = if offsets.is_empty() {
+            "communicator".into()
+        } else {
+            format!("bitXor(communicator, {})", mapped("member", &offsets))
+        };
+        Some(Self { client, numbered: numbered(roster), communicator, size: mapped("whole", &sizes) })
+    }
+
+    /// Each shard has all the rows of a collective, so it joins them with its own table.
+    fn shard_table(&self) -> Result<String, ClientError> {
+        let database = &self.client.database;
+        let sql = format!("SELECT engine FROM system.tables WHERE database = {} AND name = 'calls'", literal(database));
+        let is_distributed = self.client.select(&sql)?.rows(|row| row.text())? == ["Distributed"];
+        Ok(format!("`{}{}`.calls", database.replace(['`', '\\'], ""), if is_distributed { "_shard" } else { "" }))
+    }
+
+    fn lateness(&self, roster: &Roster, meetings: &mut Meetings) -> Result<(), ClientError> {
+        let Self { numbered, communicator, size, .. } = self;
+        let extent = roster.meta.extent.unwrap_or_default();
+        let late = "greatest(time - middle, 0)";
+        // Twins share a key on the left, so each row finds its own collective among theirs afterwards.
+        let sql = format!(
+            "SELECT member, count(), countIf({late} >= {LATE_NANOS}), sumIf({late}, {late} >= {LATE_NANOS}), \
+                    min(time), argMin({late}, time), max(time), argMax({late}, time), sum(latest - time), \
+                    sumMapIf([toInt64(intDiv(time - {start}, {width}))], [toInt64({late})], {late} >= {LATE_NANOS}) \
+             FROM calls FINAL ALL INNER JOIN ( \
+                 SELECT communicator, series, seq, {communicator} AS whole, \
+                        -quantileExact(0.5)(-time) AS middle, max(time) AS latest \
+                 FROM {shard} FINAL WHERE {numbered} \
+                 GROUP BY communicator, series, seq, whole HAVING count() = {size} \
+             ) AS meetings USING (communicator, series, seq) \
+             WHERE {window} AND {communicator} = whole GROUP BY member",
+            start = extent.from.0,
+            width = extent.nanos() / HEAT_COLUMNS as u64 + 1,
+            shard = self.shard_table()?,
+            window = roster.window,
+        );
+        self.client.select(&sql)?.each(|row| {
+            let member = roster.member(row.number()?);
+            let lateness = Lateness {
+                meetings: row.number()?,
+                late: row.number()?,
+                late_nanos: row.number()?,
+                first: Some(Lag { time: row.time()?, nanos: row.number()? }),
+                last: Some(Lag { time: row.time()?, nanos: row.number()? }),
+                waited_nanos: row.number()?,
+            };
+            let columns = row.array(Answer::number)?;
+            let sums = row.array(Answer::number)?;
+            if let Some(member) = member {
+                meetings.lateness[member.0 as usize].add(&lateness);
+                for (column, nanos) in columns.into_iter().zip(sums) {
+                    meetings.add_heat(roster.meta[member].process, column as usize, nanos);
+                }
+            }
+            Some(())
+        })
+    }
+
+    fn disagreements(&self, roster: &mut Roster) -> Result<Vec<Disagreement>, ClientError> {
+        let Self { numbered, communicator, size, .. } = self;
+        let differs =
+            |column, is_known| format!("minIf({column}, {column} {is_known}) != maxIf({column}, {column} {is_known})");
+        let numbers = ["elements", "root"].map(|column| differs(column, ">= 0"));
+        let texts = ["kind", "dtype", "op", "after"].map(|column| differs(column, "!= ''"));
+        let any_differs = [&numbers[..], &texts].concat().join(" OR ");
+        let sql = format!(
+            "SELECT {communicator} AS whole, seq, min(time) AS first, series FROM calls FINAL WHERE {numbered} \
+             GROUP BY whole, series, seq HAVING count() = {size} AND ({any_differs}) \
+             ORDER BY first LIMIT {MAX_DISAGREEMENTS} BY whole LIMIT {MAX_FETCHED_DISAGREEMENTS}"
+        );
+        let mut found = Vec::new();
+        for ([whole, seq, _], series) in self.client.select(&sql)?.rows(|row| row.numbers().zip(row.text()))? {
+            let sql = format!(
+                "SELECT member, {SIGNATURE} FROM calls FINAL \
+                 WHERE {} AND series = {} AND seq = {seq} AND {communicator} = {whole} ORDER BY time",
+                roster.window,
+                literal(&series)
+            );
+            let mut members = Vec::new();
+            self.client.select(&sql)?.each(|row| {
+                members.extend(roster.member(row.number()?).zip(signature(row, &mut roster.meta)?));
+                Some(())
+            })?;
+            if members.len() > 1 {
+                found.push(Disagreement { seq, members });
+            }
+        }
+        Ok(found)
+    }
+}
+
+/// Leaves out the calls of members whose counts have drifted apart.
+fn numbered(roster: &Roster) -> String {
+    let mut by_ranges: BTreeMap<String, Vec<_>> = BTreeMap::new();
+    for (key, member) in &roster.members {
+        let Some(ranges) = roster.drift.ranges(member.id) else { continue };
+        let tests = ranges.iter().rev().take(MAX_RANGES);
+        let tests =
+            tests.map(|range| format!(" OR seq >= {} AND seq < {}", range.start, range.end.min(i64::MAX as u64)));
+        by_ranges.entry(tests.collect()).or_default().push(key);
+    }
+    let mut condition = format!("{} AND seq >= 0", roster.window);
+    for (tests, members) in by_ranges {
+        condition += &format!(" AND (member NOT IN ({}){tests})", list(members));
+    }
+    condition
+}
+
+fn beats(client: &Client, roster: &mut Roster, process: ProcessId) -> Result<Vec<UnixNanos>, ClientError> {
+    let keys = list(roster.processes.iter().filter(|(_, id)| **id == process).map(|(key, _)| key));
+    let sql = format!(
+        "SELECT time, member, {SIGNATURE} FROM calls FINAL WHERE {} AND process IN ({keys}) \
+         ORDER BY time LIMIT {MAX_CALLS_FOR_BEATS}",
+        roster.window
+    );
+    let mut beats = Beats::default();
+    client.select(&sql)?.each(|row| {
+        let time = row.time()?;
+        let member = roster.member(row.number()?);
+        if let Some(signature) = signature(row, &mut roster.meta)? {
+            beats.see(member, Signature { after: None, ..signature }, time);
+        }
+        Some(())
+    })?;
+    Ok(beats.rarest())
+}

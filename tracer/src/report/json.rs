@@ -1,0 +1,153 @@
+//! What `analyze --json` prints. Programs read these keys: add to them, and never rename one.
+
+use serde::Serialize;
+
+use crate::analysis::rules::Kind;
+use crate::timeline::snapshot::Look;
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub findings: Vec<Finding>,
+    pub collectives: Vec<CollectiveRow>,
+    pub ranks: Vec<RankRow>,
+    pub steps: Vec<StepRow>,
+    pub caveats: Vec<String>,
+    pub ruled_out: Vec<String>,
+    /// What to try, where nothing was found.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub next: Option<String>,
+    pub stacks: Vec<StackGroup>,
+    /// The last look at each process.
+    pub processes: Vec<ProcessRow>,
+    #[serde(skip)]
+    pub heat: Vec<HeatRow>,
+}
+
+#[derive(Debug)]
+pub struct HeatRow {
+    pub who: String,
+    /// In equal stretches of time.
+    pub lateness_ms: Vec<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub kind: Kind,
+    pub summary: String,
+    pub culprits: Vec<Culprit>,
+    pub waiting_ranks: Vec<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stalled_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub communicator: Option<String>,
+    /// PyTorch's description of the communicator's group.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub process_group: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub collective: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seq: Option<u64>,
+    /// Of a mismatch: `kind`, `order`, `count`, `dtype`, `operation`, `root` or `unmatched`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub field: Option<&'static str>,
+    /// How far the culprit's clock may be from the others'.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub clock_uncertainty_ms: Option<f64>,
+}
+
+impl Finding {
+    pub fn new(kind: Kind, summary: String) -> Self {
+        Self {
+            kind,
+            summary,
+            culprits: Vec::new(),
+            waiting_ranks: Vec::new(),
+            stalled_seconds: None,
+            communicator: None,
+            process_group: None,
+            collective: None,
+            seq: None,
+            field: None,
+            clock_uncertainty_ms: None,
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Culprit {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rank: Option<u32>,
+    pub host: String,
+    pub pid: i64,
+    #[serde(rename = "where", skip_serializing_if = "Option::is_none")]
+    pub place: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct CollectiveRow {
+    pub name: &'static str,
+    pub calls: u64,
+    pub bytes: u64,
+    pub host_time_us: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device_time_us: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub algbw_gbps: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub busbw_gbps: Option<f64>,
+    /// The time of a call, over the baseline's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub against_baseline: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RankRow {
+    pub rank: Option<u32>,
+    pub host: String,
+    pub pid: i64,
+    pub collectives: u64,
+    pub late: u64,
+    pub lateness_ms: f64,
+    pub waiting_ms: f64,
+    /// The time that its threads were measured to wait, for the device or inside collectives.
+    pub blocked_ms: f64,
+}
+
+/// The mean over the ranks.
+#[derive(Debug, Serialize)]
+pub struct StepRow {
+    pub step: usize,
+    pub end_ns: i64,
+    pub time_ms: f64,
+    pub data_wait_ms: f64,
+    pub forward_ms: f64,
+    pub backward_ms: f64,
+    pub optimizer_ms: f64,
+    pub synchronization_ms: f64,
+    pub run_queue_ms: Option<f64>,
+    pub throttled_ms: Option<f64>,
+}
+
+/// Processes whose main threads stand in the same place.
+#[derive(Debug, Serialize)]
+pub struct StackGroup {
+    pub who: String,
+    pub ranks: Vec<u32>,
+    pub pids: Vec<i64>,
+    #[serde(rename = "where")]
+    pub place: String,
+    /// Innermost first.
+    pub frames: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ProcessRow {
+    pub rank: Option<u32>,
+    pub host: String,
+    pub pid: i64,
+    pub name: String,
+    /// Whether it got anywhere between two looks.
+    pub moved: Option<bool>,
+    #[serde(flatten)]
+    pub look: Look,
+}

@@ -1,0 +1,144 @@
+//! Words for where a process stands.
+
+use std::collections::BTreeMap;
+
+use super::json::{ProcessRow, StackGroup};
+use super::names::{named, ranks};
+use crate::analysis::Analysis;
+use crate::analysis::situation::Helper;
+use crate::analysis::stacks::{Spot, acting_thread, is_installed, spots};
+use crate::libraries::version1;
+use crate::timeline::ProcessId;
+use crate::timeline::snapshot::{Duty, Look, RunState, ThreadLook};
+
+/// Where a process is, or the helper that it waits for.
+pub fn place(Analysis { meta, facts, situation, .. }: &Analysis, process: ProcessId) -> Option<String> {
+    let open = facts.of(process).open.first().map(|open| format!("in {}", open.name));
+    if meta[process].exited.is_some() {
+        return Some(open.map_or("exited".into(), |open| format!("exited {open}")));
+    }
+    let Some(look) = situation.look(process).filter(|look| !look.threads.is_empty()) else { return open };
+    if let Some(Helper { process, thread }) = situation.awaited_helper(process) {
+        let title = if thread.duty == Some(Duty::FetchesData) { "DataLoader worker" } else { &meta[process].name };
+        return Some(format!("{title} {} {}", meta[process].pid, describe(thread)));
+    }
+    Some(match &look.stuck {
+        Some(stuck) => format!("{}; {stuck}", describe_process(look)),
+        None => describe_process(look),
+    })
+}
+
+/// What the processes of one group have in common.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Likeness<'a> {
+    is_no_rank: bool,
+    spots: Vec<Spot<'a>>,
+    inside: Option<&'a str>,
+    path: Option<&'a str>,
+}
+
+/// The largest group first.
+pub fn groups(Analysis { meta, situation, .. }: &Analysis) -> Vec<StackGroup> {
+    let mut alike: BTreeMap<Likeness, (&Look, Vec<ProcessId>)> = BTreeMap::new();
+    for id in meta.process_ids() {
+        let Some(look) = situation.look(id) else { continue };
+        let Some(main) = look.threads.first() else { continue };
+        let likeness = Likeness {
+            is_no_rank: meta[id].rank.is_none(),
+            spots: spots(main),
+            inside: acting_thread(look).inside.as_deref(),
+            path: main.syscall.as_ref().and_then(|call| call.target.as_deref()).filter(|it| it.starts_with('/')),
+        };
+        alike.entry(likeness).or_insert((look, Vec::new())).1.push(id);
+    }
+    let group = |(look, members): (&Look, Vec<ProcessId>)| StackGroup {
+        who: named(meta, &members),
+        ranks: ranks(meta, &members),
+        pids: members.iter().map(|&id| meta[id].pid).collect(),
+        place: describe_process(look),
+        frames: frames(&look.threads[0]),
+    };
+    let mut groups: Vec<_> = alike.into_values().map(group).collect();
+    groups.sort_by_key(|group| (group.ranks.is_empty(), std::cmp::Reverse(group.pids.len())));
+    groups
+}
+
+pub fn processes(Analysis { meta, situation, .. }: &Analysis) -> Vec<ProcessRow> {
+    let mut rows = Vec::new();
+    for (id, process) in meta.process_ids().zip(&meta.processes) {
+        let Some(mut look) = situation.look(id).cloned() else { continue };
+        version1::add_old_keys(&mut look);
+        rows.push(ProcessRow {
+            rank: process.rank,
+            host: meta[process.host].name.clone(),
+            pid: process.pid,
+            name: process.name.clone(),
+            moved: situation.of(id).moved,
+            look,
+        });
+    }
+    rows.sort_by_key(|row| (row.rank.is_none(), row.rank, row.pid));
+    rows
+}
+
+fn frames(thread: &ThreadLook) -> Vec<String> {
+    let mut frames = Vec::new();
+    for frame in &thread.native {
+        // The interpreter's own frames say less than the Python ones that they run.
+        if !thread.python.is_empty() && ["python", "libpython"].iter().any(|name| frame.module.starts_with(name)) {
+            break;
+        }
+        match &frame.function {
+            Some(function) if function.starts_with("std::_") || function.starts_with("void std::_") => {}
+            Some(function) => frames.push(format!("{function} ({})", frame.module)),
+            None => frames.push(format!("{}+{:#x}", frame.module, frame.address)),
+        }
+    }
+    if thread.native_partial && thread.python.is_empty() {
+        frames.push("(the rest could not be unwound)".into());
+    }
+    frames.extend(thread.python.iter().map(|frame| format!("{} ({}:{})", frame.function, frame.file, frame.line)));
+    frames
+}
+
+/// As `in cublasSgemm_v2 on pt_autograd_0, train.py:91`. The look has threads.
+fn describe_process(look: &Look) -> String {
+    let main = &look.threads[0];
+    let acting = acting_thread(look);
+    match &acting.inside {
+        Some(call) if acting.tid != main.tid => {
+            describe(&ThreadLook { inside: Some(format!("{call} on {}", acting.name)), ..main.clone() })
+        }
+        _ => describe(main),
+    }
+}
+
+/// As `in openat(/data/a.tar), train.py:91`.
+fn describe(thread: &ThreadLook) -> String {
+    let call =
+        thread.syscall.as_ref().map(|call| format!("{}({})", call.name, call.target.as_deref().unwrap_or_default()));
+    let doing = match (thread.state, thread.inside.clone().or(call)) {
+        (RunState::Stopped, call) => format!("stopped{}", call.map(|call| format!(" in {call}")).unwrap_or_default()),
+        (_, call) if thread.is_held_by_kernel() => {
+            let channel = thread.wait_channel.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+            format!("held by the kernel{channel} in {}", call.as_deref().unwrap_or("a page fault"))
+        }
+        (_, Some(call)) => format!("in {call}"),
+        (_, None) => "running".into(),
+    };
+    match own_code(thread) {
+        Some(code) => format!("{doing}, {code}"),
+        None => doing,
+    }
+}
+
+/// The line of the user's script, or else the function that made the call.
+fn own_code(thread: &ThreadLook) -> Option<String> {
+    if let Some(frame) = thread.python.iter().find(|frame| !is_installed(frame)).or(thread.python.first()) {
+        return Some(format!("{}:{}", frame.file.rsplit('/').next().unwrap_or_default(), frame.line));
+    }
+    spots(thread).into_iter().find_map(|spot| match spot {
+        Spot::Native(name) if Some(name) != thread.inside.as_deref() && !name.contains("std::") => Some(name.into()),
+        _ => None,
+    })
+}

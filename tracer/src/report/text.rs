@@ -1,0 +1,203 @@
+//! A report for a terminal.
+
+use super::json::{Culprit, Finding, ProcessRow, Report, StackGroup};
+use super::names::kind_name;
+use crate::libraries;
+use crate::text::units::show_bytes;
+use crate::text::{one_line, table};
+use crate::timeline::Standing;
+
+const MAX_ROWS: usize = 16;
+const MAX_CULPRITS: usize = 8;
+const MAX_FRAMES: usize = 14;
+const MAX_FRAME_CHARACTERS: usize = 160;
+
+pub struct Table {
+    pub title: &'static str,
+    pub header: &'static [&'static str],
+    pub rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    fn show(&self) -> String {
+        format!("{}\n{}", self.title, table(self.header, &self.rows))
+    }
+}
+
+/// The verdicts alone.
+pub fn short(report: &Report) -> String {
+    match &report.findings[..] {
+        [] => format!("No finding. Next: {}", report.next.as_deref().unwrap_or_default()),
+        findings => findings.iter().map(finding).collect::<Vec<_>>().join("\n"),
+    }
+}
+
+pub fn full(report: &Report) -> String {
+    let mut sections: Vec<_> = tables(report, MAX_ROWS).iter().map(Table::show).collect();
+    if report.findings.iter().any(|finding| finding.stalled_seconds.is_some()) {
+        sections.extend(report.stacks.iter().take(MAX_ROWS).map(stack));
+    }
+    around(report, sections)
+}
+
+/// With where everything stands, in place of the tables.
+pub fn snapshot(report: &Report) -> String {
+    let mut sections = Vec::new();
+    let rows: Vec<_> = report.processes.iter().flat_map(objects).collect();
+    if !rows.is_empty() {
+        let header = &["rank", "pid", "what", "place", "state"];
+        sections.push(Table { title: "Communicators and queues", header, rows }.show());
+    }
+    sections.extend(report.stacks.iter().take(MAX_ROWS).map(stack));
+    around(report, sections)
+}
+
+/// Puts the verdicts before these sections, and the caveats after them.
+fn around(report: &Report, mut sections: Vec<String>) -> String {
+    sections.insert(0, short(report));
+    if report.findings.is_empty() {
+        sections.extend(list("Ruled out", &report.ruled_out));
+    }
+    sections.extend(list("Caveats", &report.caveats));
+    sections.join("\n\n")
+}
+
+pub fn culprit(Culprit { rank, host, pid, place }: &Culprit) -> String {
+    let rank = rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
+    let place = place.as_ref().map(|place| format!(": {place}")).unwrap_or_default();
+    format!("{rank}host {host}, pid {pid}{place}")
+}
+
+fn finding(Finding { kind, summary, culprits, .. }: &Finding) -> String {
+    let mut text = format!("{}: {}", kind_name(*kind).to_uppercase(), one_line(summary));
+    for one in culprits.iter().take(MAX_CULPRITS) {
+        text += &format!("\n  {}", one_line(&culprit(one)));
+    }
+    if culprits.len() > MAX_CULPRITS {
+        text += &format!("\n  and {} more", culprits.len() - MAX_CULPRITS);
+    }
+    text
+}
+
+fn list(title: &str, lines: &[String]) -> Option<String> {
+    let items: String = lines.iter().map(|line| format!("\n  - {}", one_line(line))).collect();
+    (!lines.is_empty()).then(|| format!("{title}{items}"))
+}
+
+fn figure(value: impl Into<Option<f64>>) -> String {
+    value.into().map_or("-".into(), |value| format!("{value:.1}"))
+}
+
+fn rank_cell(rank: Option<u32>) -> String {
+    rank.map_or("-".into(), |rank| rank.to_string())
+}
+
+/// Those that have any row.
+pub fn tables(report: &Report, max_rows: usize) -> Vec<Table> {
+    let all = [collectives_table(report), ranks_table(report, max_rows), steps_table(report, max_rows)];
+    all.into_iter().filter(|table| !table.rows.is_empty()).collect()
+}
+
+fn collectives_table(report: &Report) -> Table {
+    let rows = report.collectives.iter().map(|row| {
+        vec![
+            row.name.into(),
+            row.calls.to_string(),
+            show_bytes(row.bytes),
+            figure(row.host_time_us / 1e3),
+            figure(row.device_time_us.map(|micros| micros / 1e3)),
+            figure(row.busbw_gbps),
+            figure(row.against_baseline),
+        ]
+    });
+    let header = &["name", "calls", "bytes", "host ms", "device ms", "bus GB/s", "× baseline"];
+    Table { title: "Collectives, over all ranks", header, rows: rows.collect() }
+}
+
+fn ranks_table(report: &Report, max_rows: usize) -> Table {
+    let mut title = "Ranks";
+    let mut ranks: Vec<_> = report.ranks.iter().collect();
+    if ranks.len() > max_rows {
+        title = "The latest ranks";
+        ranks.sort_by(|a, b| b.lateness_ms.total_cmp(&a.lateness_ms));
+    }
+    let rows = ranks.into_iter().take(max_rows).map(|row| {
+        vec![
+            rank_cell(row.rank),
+            row.host.clone(),
+            row.pid.to_string(),
+            row.collectives.to_string(),
+            row.late.to_string(),
+            figure(row.lateness_ms),
+            figure(row.waiting_ms),
+            figure(row.blocked_ms),
+        ]
+    });
+    let header = &["rank", "host", "pid", "collectives", "late", "lateness ms", "waiting ms", "blocked ms"];
+    Table { title, header, rows: rows.collect() }
+}
+
+fn steps_table(report: &Report, max_rows: usize) -> Table {
+    let rows = report.steps[report.steps.len().saturating_sub(max_rows)..].iter().map(|row| {
+        vec![
+            row.step.to_string(),
+            figure(row.time_ms),
+            figure(row.data_wait_ms),
+            figure(row.forward_ms),
+            figure(row.backward_ms),
+            figure(row.optimizer_ms),
+            figure(row.synchronization_ms),
+            figure(row.run_queue_ms),
+            figure(row.throttled_ms),
+        ]
+    });
+    let header = &["step", "time", "data", "forward", "backward", "optimizer", "sync", "run queue", "throttled"];
+    Table { title: "The last steps, in ms", header, rows: rows.collect() }
+}
+
+fn stack(group: &StackGroup) -> String {
+    let mut text = format!("{}: {}", group.who, one_line(&group.place));
+    for frame in group.frames.iter().take(MAX_FRAMES) {
+        text += &format!("\n    {}", one_line(&frame.chars().take(MAX_FRAME_CHARACTERS).collect::<String>()));
+    }
+    if group.frames.len() > MAX_FRAMES {
+        text += "\n    … --json has every frame of every thread";
+    }
+    text
+}
+
+fn objects(ProcessRow { rank, pid, look, .. }: &ProcessRow) -> Vec<Vec<String>> {
+    let row = |what, place, state| vec![rank_cell(*rank), pid.to_string(), what, place, state];
+    let mut rows = Vec::new();
+    for member in &look.members {
+        rows.push(row(communicator_title(member), format!("{} of {}", member.rank, member.size), member_state(member)));
+    }
+    for queue in &look.queues {
+        let oldest = queue.oldest_task.as_ref().map(|task| format!(", oldest {task}")).unwrap_or_default();
+        rows.push(row("task queue".into(), String::new(), format!("depth {}{oldest}", queue.depth)));
+    }
+    rows
+}
+
+fn communicator_title(Standing { library, id, process_group, .. }: &Standing) -> String {
+    let group = process_group.as_ref().map(|group| format!(" {}", group.title())).unwrap_or_default();
+    match libraries::comm_library(library) {
+        Some(library) if library.has_random_ids => format!("{} {id:016x}{group}", library.title),
+        known => format!("{} {id}{group}", known.map_or(&**library, |library| library.title)),
+    }
+}
+
+fn member_state(member: &Standing) -> String {
+    let mut parts = Vec::new();
+    for series in &member.series {
+        match (series.enqueued, &series.collective) {
+            (Some(count @ 1..), Some(name)) => parts.push(format!("{count} {name}")),
+            (Some(count), None) => parts.push(format!("{count} collectives")),
+            _ => {}
+        }
+    }
+    for task in &member.in_flight {
+        parts.push(format!("in {}{}", task.collective, task.seq.map(|seq| format!(" #{seq}")).unwrap_or_default()));
+    }
+    parts.join(", ")
+}

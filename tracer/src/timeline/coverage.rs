@@ -1,0 +1,115 @@
+//! Whether a process was fully seen from one moment to another. Rules ask this, and never look at gaps themselves.
+
+use super::{GapCause, Interval, Metadata, UnixNanos};
+
+/// Probes that are turned on together, as `--probes` names them.
+#[derive(Clone, Copy, Debug)]
+pub struct ProbeSet {
+    /// Users and recordings know it by this, so it never changes.
+    pub name: &'static str,
+    pub default: SetDefault,
+    /// A process that makes none of its calls while it is on is getting nowhere.
+    pub shows_progress: bool,
+    pub marks_steps: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SetDefault {
+    On,
+    /// It is on in a capture. An agent runs it only in its windows.
+    Sampled,
+    /// It fires so often that it must be asked for.
+    Off,
+}
+
+/// What a rule needs to have seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Topic {
+    /// Every call of every probe set.
+    Everything,
+    /// The calls that show whether a process that is under way gets anywhere.
+    Progress,
+    Steps,
+}
+
+#[derive(Clone, Debug)]
+struct Unseen {
+    time: Interval,
+    cause: GapCause,
+    hides_progress: bool,
+    hides_steps: bool,
+}
+
+impl Unseen {
+    fn hides(&self, topic: Topic) -> bool {
+        match topic {
+            Topic::Everything => true,
+            Topic::Progress => self.hides_progress,
+            Topic::Steps => self.hides_steps,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Coverage {
+    /// From the first moment at which it had any probes to the last.
+    pub probed: Option<Interval>,
+    /// The last stretch in which it had probes that show progress.
+    last_watch: Option<Interval>,
+    unseen: Vec<Unseen>,
+}
+
+impl Coverage {
+    /// By process.
+    pub fn of_all(meta: &Metadata) -> Vec<Self> {
+        let set = |name: &str| meta.sets.iter().find(|set| set.name == name);
+        let mut all = vec![Self::default(); meta.processes.len()];
+        for (coverage, process) in all.iter_mut().zip(&meta.processes) {
+            for observed in &process.observed {
+                let time = Interval::new(observed.from, observed.to);
+                coverage.probed = Some(time.widened(coverage.probed));
+                let is_last = coverage.last_watch.is_none_or(|last| last.to <= time.to);
+                if is_last && set(&observed.set).is_some_and(|set| set.shows_progress) {
+                    coverage.last_watch = Some(time);
+                }
+            }
+        }
+        for gap in &meta.gaps {
+            let Some(process) = gap.process else { continue };
+            let hides = |test: fn(&ProbeSet) -> bool| gap.set.as_deref().is_none_or(|name| set(name).is_some_and(test));
+            // Before its library or it itself was there, a process made no call that matters now.
+            let is_at_start = matches!(gap.cause, GapCause::LibraryLoaded | GapCause::ProcessStarted);
+            all[process.0 as usize].unseen.push(Unseen {
+                time: Interval::new(gap.from, gap.to),
+                cause: gap.cause,
+                hides_progress: !is_at_start && hides(|set| set.shows_progress),
+                hides_steps: hides(|set| set.marks_steps),
+            });
+        }
+        all
+    }
+
+    /// Whether no gap in this time hides the topic.
+    pub fn is_whole(&self, topic: Topic, time: Interval) -> bool {
+        !self.unseen.iter().any(|unseen| unseen.hides(topic) && unseen.time.touches(time))
+    }
+
+    pub fn has_no_gap(&self) -> bool {
+        self.unseen.is_empty()
+    }
+
+    pub fn gaps_with(&self, cause: GapCause) -> usize {
+        self.unseen.iter().filter(|unseen| unseen.cause == cause).count()
+    }
+
+    /// The end of the last gap that hides the topic.
+    pub fn last_gap(&self, topic: Topic) -> Option<UnixNanos> {
+        self.unseen.iter().filter(|unseen| unseen.hides(topic)).map(|unseen| unseen.time.to).max()
+    }
+
+    /// The stretch at its end in which every sign of progress is on record. It may be empty.
+    pub fn watched_at_end(&self) -> Option<Interval> {
+        let watch = self.last_watch?;
+        Some(Interval::new(watch.from.max(self.last_gap(Topic::Progress).unwrap_or(watch.from)), watch.to))
+    }
+}
