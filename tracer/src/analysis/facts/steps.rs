@@ -62,9 +62,10 @@ pub fn coalesce(steps: &mut Vec<Step>, max_steps: usize) {
         return;
     }
     let total = steps.iter().fold(0u64, |total, step| total.saturating_add(step.count));
-    let least = total.div_ceil(max_steps as u64 / 2);
+    // Any two neighbours that are left hold more than this together, so about half of `max_steps` are left at most.
+    let most = total.saturating_mul(4) / max_steps as u64;
     steps.dedup_by(|later, earlier| {
-        let joins = earlier.count < least;
+        let joins = earlier.count.saturating_add(later.count) <= most;
         if joins {
             earlier.add(later);
         }
