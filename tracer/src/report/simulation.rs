@@ -1,253 +1,321 @@
 //! Simulated jobs with one known fault or none, against which the rules are scored.
 
+use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
+
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
+use super::Report;
 use crate::analysis::rules::Kind;
 use crate::libraries::{self, comm_library};
-use crate::timeline::CollectiveKind::{self, *};
+use crate::timeline::CollectiveKind::{self, AllReduce, Recv, ReduceScatter, Send};
 use crate::timeline::*;
 
 const MS: u64 = 1_000_000;
 const STEPS: usize = 8;
+const RANKS_ON_A_HOST: usize = 8;
+/// When the recording of a job that hangs ends.
+const END_OF_A_HANG: u64 = 30_000 * MS;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
     None,
-    /// Its computation takes this many percent.
-    Slow(u64),
-    /// It stops before this operation.
-    Stuck(usize),
-    /// It passes another count in this step.
-    Wrong(usize),
+    /// The culprit's computation takes this share of the usual time.
+    Slow {
+        percent: u64,
+    },
+    /// The culprit stops at an operation that this number chooses.
+    Stuck {
+        choice: usize,
+    },
+    /// The culprit passes another count.
+    WrongCount {
+        step: usize,
+    },
+}
+
+/// Each rank is in one communicator along each of these.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Axis {
+    Tensor,
+    Pipeline,
+    Data,
+    World,
 }
 
 #[derive(Clone, Copy)]
 enum Operation {
-    Compute(u64),
-    /// On this axis's communicator.
-    Meet(usize, CollectiveKind, u64),
-    Send(usize),
-    Recv(usize),
+    Compute { nanos: u64 },
+    Meet { axis: Axis, kind: CollectiveKind, elements: u64 },
+    Send { to: usize },
+    Recv { from: usize },
 }
 
-/// The axes are tensor, pipeline and data parallel, and then the whole job.
+struct Random(TestRng);
+
+impl Random {
+    fn new(seed: u64) -> Self {
+        Self(TestRng::from_seed(RngAlgorithm::ChaCha, &[seed.to_le_bytes(); 4].concat()))
+    }
+
+    fn below(&mut self, limit: usize) -> usize {
+        self.0.next_u32() as usize % limit
+    }
+}
+
+#[derive(Debug)]
 struct Job {
-    shape: [usize; 3],
+    size: usize,
+    /// The sizes of a tensor-parallel group and of a pipeline. Data parallelism takes the rest.
+    tensor: usize,
+    stages: usize,
     library: &'static CommLibrary,
-    culprit: usize,
     fault: Fault,
-    random: TestRng,
-    builder: Builder,
-    tracks: Vec<TrackId>,
-    members: Vec<[MemberId; 4]>,
+    culprit: usize,
 }
 
 impl Job {
-    fn new(seed: u64) -> Self {
-        let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed.to_le_bytes(); 4].concat());
-        let mut pick = |below: usize| random.next_u32() as usize % below;
-        let size = if seed % 25 == 24 { 256 << (seed / 25 % 3) } else { 8 << pick(3) };
-        let (tensor, stages) = (1 << pick(3), 1 << pick(3));
-        let stages = if tensor * stages * 2 > size { 1 } else { stages };
-        let shape = [tensor, stages, size / tensor / stages];
-        let library = comm_library(["nccl", "ucc"][pick(2)]).unwrap();
-        let fault =
-            [Fault::None, Fault::Slow(160 + pick(140) as u64), Fault::Stuck(pick(1 << 16)), Fault::Wrong(pick(STEPS))]
-                [seed as usize % 4];
-        let (culprit, (builder, tracks, members)) = (pick(size), Default::default());
-        let mut job = Self { shape, library, culprit, fault, random, builder, tracks, members };
-        (0..size).for_each(|rank| job.add_rank(rank));
-        job
+    fn new(seed: u64, random: &mut Random) -> Self {
+        let is_large = seed % 25 == 24;
+        let size = if is_large { 256 << (seed / 25 % 3) } else { 8 << random.below(3) };
+        let tensor = 1 << random.below(3);
+        let mut stages = 1 << random.below(3);
+        if tensor * stages * 2 > size {
+            stages = 1;
+        }
+        let library = comm_library(["nccl", "ucc"][random.below(2)]).unwrap();
+        let faults = [
+            Fault::None,
+            Fault::Slow { percent: 160 + random.below(140) as u64 },
+            Fault::Stuck { choice: random.below(1 << 16) },
+            Fault::WrongCount { step: random.below(STEPS) },
+        ];
+        Self { size, tensor, stages, library, fault: faults[seed as usize % 4], culprit: random.below(size) }
     }
 
-    fn group(&self, rank: usize, axis: usize) -> Vec<usize> {
-        let (stride, length) = if axis == 3 {
-            (1, self.shape.iter().product())
-        } else {
-            (self.shape[..axis].iter().product(), self.shape[axis])
+    fn group(&self, rank: usize, axis: Axis) -> Vec<usize> {
+        let replica = self.tensor * self.stages;
+        let (stride, length) = match axis {
+            Axis::Tensor => (1, self.tensor),
+            Axis::Pipeline => (self.tensor, self.stages),
+            Axis::Data => (replica, self.size / replica),
+            Axis::World => (1, self.size),
         };
         let first = rank - rank / stride % length * stride;
         (0..length).map(|place| first + place * stride).collect()
     }
 
-    fn add_rank(&mut self, rank: usize) {
-        let groups = [0, 1, 2, 3].map(|axis| (axis, self.group(rank, axis)));
-        let meta = &mut self.builder.meta;
-        let host = if rank.is_multiple_of(8) { meta.add_host(Host::default()) } else { HostId(rank as u32 / 8) };
-        let process = Process {
-            rank: Some(rank as u32),
-            world_size: Some(groups[3].1.len() as u32),
-            ..Process::new(host, rank as i64, "rank")
-        };
-        let process = meta.add_process(process);
-        self.tracks.push(meta.track(process, TrackKind::Thread(1)));
-        self.members.push(groups.map(|(axis, group)| {
-            let place = group.iter().position(|&it| it == rank).map(|place| place as u32);
-            let member = Member::new(process, self.library, place, Some(group.len() as u32));
-            meta.add_member(Member { communicator: Some(format!("{axis}-{}", group[0])), ..member })
-        }));
+    fn stage(&self, rank: usize) -> usize {
+        rank / self.tensor % self.stages
     }
 
-    fn program(&self, rank: usize) -> Vec<Operation> {
-        let stages = self.group(rank, 1);
-        let stage = stages.iter().position(|&it| it == rank).unwrap();
-        let (before, after) = (stage.checked_sub(1).map(|it| stages[it]), stages.get(stage + 1).copied());
-        let mut program = Vec::new();
+    /// Each step has two microbatches.
+    fn program(&self, rank: usize) -> VecDeque<Operation> {
+        let before = (self.stage(rank) > 0).then(|| rank - self.tensor);
+        let after = (self.stage(rank) + 1 < self.stages).then(|| rank + self.tensor);
+        let forward = (before, after, 10 * MS);
+        let backward = (after, before, 20 * MS);
+        let loss = if after.is_none() { 2 * MS } else { 0 };
+        let mut program = VecDeque::new();
         for step in 0..STEPS {
-            for (from, to, time) in [(before, after, 10), (before, after, 10), (after, before, 20), (after, before, 20)]
-            {
-                program.extend(from.map(Operation::Recv));
-                // The last stage also computes the loss.
-                program.push(Operation::Compute((time + 2 * u64::from(after.is_none())) * MS));
-                program.extend((self.shape[0] > 1).then_some(Operation::Meet(0, AllReduce, 4096)));
-                program.extend(to.map(Operation::Send));
+            for (from, to, nanos) in [forward, forward, backward, backward] {
+                program.extend(from.map(|from| Operation::Recv { from }));
+                program.push_back(Operation::Compute { nanos: nanos + loss });
+                if self.tensor > 1 {
+                    program.push_back(Operation::Meet { axis: Axis::Tensor, kind: AllReduce, elements: 4096 });
+                }
+                program.extend(to.map(|to| Operation::Send { to }));
             }
-            let is_wrong = rank == self.culprit && self.fault == Fault::Wrong(step);
+            let is_wrong = rank == self.culprit && self.fault == Fault::WrongCount { step };
             program.extend([
-                Operation::Meet(2, ReduceScatter, 1 << 20),
-                Operation::Meet(3, AllReduce, 1 + u64::from(is_wrong)),
-                Operation::Compute(3 * MS),
+                Operation::Meet { axis: Axis::Data, kind: ReduceScatter, elements: 1 << 20 },
+                Operation::Meet { axis: Axis::World, kind: AllReduce, elements: if is_wrong { 2 } else { 1 } },
+                Operation::Compute { nanos: 3 * MS },
             ]);
+        }
+        if let Fault::Stuck { choice } = self.fault
+            && rank == self.culprit
+        {
+            program.truncate(program.len() * (2 + choice % 5) / 8 + choice % 7);
         }
         program
     }
+}
 
-    /// `end` is `None` for a wait that never ends.
-    fn emit(
-        &mut self,
-        rank: usize,
-        (axis, kind, count): (usize, CollectiveKind, u64),
-        seq: Option<u64>,
-        peer: Option<usize>,
-        start: u64,
-        end: Option<u64>,
-    ) {
-        let timing = if self.library.shows_completion { Timing::HostCompletion } else { Timing::HostEnqueue };
-        let peer = peer.map(|peer| (peer / self.shape[0] % self.shape[1]) as u32);
-        let (member, elements_in, elements_out) = (Some(self.members[rank][axis]), Some(count), Some(count));
-        let collective =
-            Collective { member, seq, peer, elements_in, elements_out, ..Collective::new(Text(0), kind, timing) };
-        let (track, name) = (self.tracks[rank], self.builder.meta.texts.intern(kind.name()));
-        let ending = if end.is_some() { Ending::Seen } else { Ending::Unfinished };
-        let span =
-            |start: u64, end: u64, body| Item::new(track, UnixNanos(start as i64), UnixNanos(end as i64), name, body);
-        let mut wait = Body::Collective(collective);
-        if timing == Timing::HostEnqueue {
-            self.builder.push(&span(start, start + 1, wait)).unwrap();
-            wait = Body::Call(Call::new(Text(0), Text(0), CallRole::Synchronize));
+struct Rank {
+    track: TrackId,
+    /// By axis.
+    members: [MemberId; 4],
+    counts: [u64; 4],
+    /// What it has still to do.
+    program: VecDeque<Operation>,
+    clock: u64,
+}
+
+struct Run<'a> {
+    job: &'a Job,
+    random: Random,
+    builder: Builder,
+    ranks: Vec<Rank>,
+    /// When each message that is not yet received was sent, by sender and receiver.
+    mail: HashMap<(usize, usize), VecDeque<u64>>,
+    /// The ranks that may be able to go on.
+    ready: Vec<usize>,
+}
+
+impl Run<'_> {
+    fn timeline(job: &Job, random: Random) -> Timeline {
+        let ready = (0..job.size).collect();
+        let mut run = Run { job, random, builder: Builder::default(), ranks: Vec::new(), mail: HashMap::new(), ready };
+        for rank in 0..job.size {
+            run.add_rank(rank);
         }
-        self.builder.push(&Item { ending, ..span(start + 2, end.unwrap_or(30_000 * MS), wait) }).unwrap();
+        while let Some(rank) = run.ready.pop() {
+            run.go_on(rank);
+        }
+        for rank in 0..job.size {
+            run.record(rank, END_OF_A_HANG, Ending::Unfinished);
+        }
+        let meta = &mut run.builder.meta;
+        meta.sets = libraries::sets();
+        let to = meta.extent.unwrap().to;
+        for process in &mut meta.processes {
+            process.observed.push(Observed { set: job.library.name.into(), from: UnixNanos(0), to });
+        }
+        run.builder.finish().unwrap()
     }
 
-    fn run(mut self) -> Timeline {
-        let size = self.tracks.len();
-        let programs: Vec<_> = (0..size).map(|rank| self.program(rank)).collect();
-        let (mut next, mut clock, mut counts) = (vec![0; size], vec![MS; size], vec![[0; 4]; size]);
-        let mut mail = foldhash::HashMap::<_, std::collections::VecDeque<u64>>::default();
-        let stop = if let Fault::Stuck(at) = self.fault {
-            programs[self.culprit].len() * (2 + at % 5) / 8 + at % 7
+    fn add_rank(&mut self, rank: usize) {
+        let meta = &mut self.builder.meta;
+        if rank.is_multiple_of(RANKS_ON_A_HOST) {
+            meta.add_host(Host::default());
+        }
+        let process = meta.add_process(Process {
+            rank: Some(rank as u32),
+            world_size: Some(self.job.size as u32),
+            ..Process::new(HostId((rank / RANKS_ON_A_HOST) as u32), rank as i64, "rank")
+        });
+        let members = [Axis::Tensor, Axis::Pipeline, Axis::Data, Axis::World].map(|axis| {
+            let group = self.job.group(rank, axis);
+            let place = group.iter().position(|&it| it == rank).map(|place| place as u32);
+            let member = Member::new(process, self.job.library, place, Some(group.len() as u32));
+            meta.add_member(Member { communicator: Some(format!("{axis:?}-{}", group[0])), ..member })
+        });
+        let track = meta.track(process, TrackKind::Thread(1));
+        self.ranks.push(Rank { track, members, counts: [0; 4], program: self.job.program(rank), clock: MS });
+    }
+
+    /// Does the rank's next operation, unless it must wait for another rank.
+    fn go_on(&mut self, rank: usize) {
+        let Some(&operation) = self.ranks[rank].program.front() else { return };
+        let now = self.ranks[rank].clock;
+        match operation {
+            Operation::Compute { nanos } => {
+                let end = now + self.compute_time(rank, nanos);
+                self.complete(rank, end);
+            }
+            Operation::Send { to } => {
+                self.complete(rank, now + 10);
+                self.mail.entry((rank, to)).or_default().push_back(self.ranks[rank].clock);
+                self.ready.push(to);
+            }
+            Operation::Recv { from } => {
+                if let Some(sent) = self.mail.entry((from, rank)).or_default().pop_front() {
+                    self.complete(rank, now.max(sent) + MS / 10);
+                }
+            }
+            Operation::Meet { axis, .. } => self.meet(rank, axis),
+        }
+    }
+
+    fn compute_time(&mut self, rank: usize, usual: u64) -> u64 {
+        let percent = match self.job.fault {
+            Fault::Slow { percent } if rank == self.job.culprit => percent,
+            _ => 100,
+        };
+        let own_pace = rank * 7 % 3;
+        let jitter = self.random.below(10);
+        let pause = if self.random.below(100) == 0 { 30 } else { 0 };
+        usual * percent / 100 * (95 + own_pace + jitter + pause) as u64 / 100
+    }
+
+    fn meet(&mut self, rank: usize, axis: Axis) {
+        let group = self.job.group(rank, axis);
+        let mut last_arrival = 0;
+        for member in group.iter().map(|&member| &self.ranks[member]) {
+            if !matches!(member.program.front(), Some(Operation::Meet { axis: own, .. }) if *own == axis) {
+                return;
+            }
+            last_arrival = last_arrival.max(member.clock);
+        }
+        for member in group {
+            self.complete(member, last_arrival + MS / 2);
+            self.ranks[member].counts[axis as usize] += 1;
+        }
+    }
+
+    fn complete(&mut self, rank: usize, end: u64) {
+        self.record(rank, end, Ending::Seen);
+        self.ranks[rank].clock = end + 10;
+        self.ranks[rank].program.pop_front();
+        self.ready.push(rank);
+    }
+
+    /// Records the rank's next operation, if it is one that probes see.
+    fn record(&mut self, rank: usize, end: u64, ending: Ending) {
+        let Rank { track, members, counts, clock: start, .. } = self.ranks[rank];
+        let (axis, kind, elements, peer) = match self.ranks[rank].program.front() {
+            Some(&Operation::Meet { axis, kind, elements }) => (axis, kind, elements, None),
+            Some(&Operation::Send { to }) => (Axis::Pipeline, Send, 64, Some(to)),
+            Some(&Operation::Recv { from }) => (Axis::Pipeline, Recv, 64, Some(from)),
+            Some(Operation::Compute { .. }) | None => return,
+        };
+        let timing = if self.job.library.shows_completion { Timing::HostCompletion } else { Timing::HostEnqueue };
+        let call = Body::Collective(Collective {
+            member: Some(members[axis as usize]),
+            seq: peer.is_none().then_some(counts[axis as usize]),
+            peer: peer.map(|peer| self.job.stage(peer) as u32),
+            elements_in: Some(elements),
+            elements_out: Some(elements),
+            ..Collective::new(Text(0), kind, timing)
+        });
+        let name = self.builder.meta.texts.intern(kind.name());
+        let mut push = |time: Range<u64>, body, ending| {
+            let item = Item::new(track, UnixNanos(time.start as i64), UnixNanos(time.end as i64), name, body);
+            self.builder.push(&Item { ending, ..item }).unwrap();
+        };
+        if timing == Timing::HostCompletion {
+            push(start + 2..end, call, ending);
         } else {
-            usize::MAX
-        };
-        let culprit = self.culprit;
-        let upcoming = |rank: usize, next: &[usize]| {
-            programs[rank].get(next[rank]).copied().filter(|_| rank != culprit || next[rank] < stop)
-        };
-        let mut ready: Vec<_> = (0..size).collect();
-        while let Some(rank) = ready.pop() {
-            match upcoming(rank, &next) {
-                None => continue,
-                Some(Operation::Compute(time)) => {
-                    let percent =
-                        if let (Fault::Slow(percent), true) = (self.fault, rank == culprit) { percent } else { 100 };
-                    // Each rank has a pace of its own, jitter, and now and then a pause.
-                    let noise = 95
-                        + rank as u64 * 7 % 3
-                        + u64::from(self.random.next_u32() % 10)
-                        + 30 * u64::from(self.random.next_u32().is_multiple_of(100));
-                    clock[rank] += time * percent / 100 * noise / 100;
-                }
-                Some(Operation::Send(to)) => {
-                    self.emit(rank, (1, Send, 64), None, Some(to), clock[rank], Some(clock[rank] + 10));
-                    clock[rank] += 20;
-                    mail.entry((rank, to)).or_default().push_back(clock[rank]);
-                    ready.push(to);
-                }
-                Some(Operation::Recv(from)) => {
-                    let Some(sent) = mail.entry((from, rank)).or_default().pop_front() else { continue };
-                    let end = clock[rank].max(sent) + MS / 10;
-                    self.emit(rank, (1, Recv, 64), None, Some(from), clock[rank], Some(end));
-                    clock[rank] = end + 10;
-                }
-                Some(Operation::Meet(axis, ..)) => {
-                    let group = self.group(rank, axis);
-                    if !group
-                        .iter()
-                        .all(|&it| matches!(upcoming(it, &next), Some(Operation::Meet(own, ..)) if own == axis))
-                    {
-                        continue;
-                    }
-                    let end = group.iter().map(|&it| clock[it]).max().unwrap() + MS / 2;
-                    for member in group {
-                        let Some(Operation::Meet(_, kind, count)) = upcoming(member, &next) else { unreachable!() };
-                        self.emit(
-                            member,
-                            (axis, kind, count),
-                            Some(counts[member][axis]),
-                            None,
-                            clock[member],
-                            Some(end),
-                        );
-                        (clock[member], next[member], counts[member][axis]) =
-                            (end + 10, next[member] + 1, counts[member][axis] + 1);
-                        ready.push(member);
-                    }
-                    continue;
-                }
-            }
-            next[rank] += 1;
-            ready.push(rank);
+            push(start..start + 1, call, Ending::Seen);
+            push(start + 2..end, Body::Call(Call::new(Text(0), Text(0), CallRole::Synchronize)), ending);
         }
-        for rank in 0..size {
-            match upcoming(rank, &next) {
-                Some(Operation::Meet(axis, kind, count)) => {
-                    self.emit(rank, (axis, kind, count), Some(counts[rank][axis]), None, clock[rank], None)
-                }
-                Some(Operation::Recv(from)) => self.emit(rank, (1, Recv, 64), None, Some(from), clock[rank], None),
-                _ => {}
-            }
-        }
-        let to = self.builder.meta.extent.unwrap().to;
-        self.builder.meta.sets = libraries::sets();
-        let observed = Observed { set: self.library.name.into(), from: UnixNanos(0), to };
-        self.builder.meta.processes.iter_mut().for_each(|process| process.observed.push(observed.clone()));
-        self.builder.finish().unwrap()
     }
 }
 
 #[test]
 fn the_culprit_is_named_in_faulty_jobs_and_nothing_in_healthy_ones() {
-    let (mut faulty, mut misses) = (0, Vec::new());
+    let mut faulty = 0;
+    let mut misses = Vec::new();
     for seed in 0..240 {
-        let job = Job::new(seed);
-        let (story, culprit) = (
-            format!("seed {seed}: {:?} {:?} {:?} on {}", job.shape, job.library, job.fault, job.culprit),
-            job.culprit as u32,
-        );
-        let expected = match job.fault {
-            Fault::None => None,
-            Fault::Slow(_) => Some(Kind::Straggler),
-            Fault::Stuck(_) => Some(Kind::Hang),
-            Fault::Wrong(_) => Some(Kind::Mismatch),
+        let mut random = Random::new(seed);
+        let job = Job::new(seed, &mut random);
+        let findings = Report::of(&Run::timeline(&job, random), None).unwrap().findings;
+        let kind = match job.fault {
+            Fault::None => {
+                assert!(findings.is_empty(), "seed {seed}: {job:?}: {findings:?}");
+                continue;
+            }
+            Fault::Slow { .. } => Kind::Straggler,
+            Fault::Stuck { .. } => Kind::Hang,
+            Fault::WrongCount { .. } => Kind::Mismatch,
         };
-        let findings = crate::report::Report::of(&job.run(), None).unwrap().findings;
+        faulty += 1;
         let found: Vec<_> =
             findings.iter().map(|it| (it.kind, it.culprits.iter().map(|it| it.rank).collect::<Vec<_>>())).collect();
-        assert!(expected.is_some() || found.is_empty(), "{story}: {findings:?}");
-        faulty += usize::from(expected.is_some());
-        if found != Vec::from_iter(expected.map(|kind| (kind, vec![Some(culprit)]))) {
-            misses.push(format!("{story}: {found:?}"));
+        if found != [(kind, vec![Some(job.culprit as u32)])] {
+            misses.push(format!("seed {seed}: {job:?}: {found:?}"));
         }
     }
     println!("{} of {faulty} faulty jobs were judged rightly", faulty - misses.len());
