@@ -22,12 +22,12 @@ const JOB: &str = "it's \"7\"; \\' OR 1=1 --é";
 /// What each rank is to run.
 type Line<'a> = &'a dyn Fn(usize) -> String;
 
-fn ask(server: &ClickHouse, job: &str) -> Result<Value> {
+pub fn ask(server: &ClickHouse, job: &str) -> Result<Value> {
     json(&mut tracer(["analyze", "--clickhouse", &server.url(0), "--job", job]))
 }
 
 #[track_caller]
-fn assert_same(fleet: &Value, local: &Value) {
+pub fn assert_same(fleet: &Value, local: &Value) {
     let brief = |report: &Value| {
         let findings = report["findings"].as_array().unwrap().iter();
         findings

@@ -16,6 +16,9 @@ fn imports(folder: &Path) -> Result<BTreeSet<String>> {
             modules.extend(imports(&path)?);
             continue;
         }
+        if path.extension().is_none_or(|extension| extension != "rs") {
+            continue;
+        }
         let text = fs::read_to_string(&path)?;
         let code = text.split("#[cfg(test)]\nmod tests {").next().unwrap_or_default();
         for rest in code.split("crate::").skip(1) {

@@ -16,6 +16,7 @@ mod nccl;
 mod plugins;
 mod privilege;
 mod pytorch;
+mod releases;
 mod safety;
 mod toy;
 mod ucc;

@@ -68,6 +68,13 @@ impl ClickHouse {
         Ok(http(&format!("{}/?database=tracer", self.url(shard)), Some(sql))?.trim_end().into())
     }
 
+    /// Sends an `INSERT` with its rows, and waits until every shard has them.
+    pub fn insert(&self, request: &[u8]) -> Result<()> {
+        let agent = ureq::Agent::from(ureq::Agent::config_builder().proxy(None).build());
+        agent.post(format!("{}/?database=tracer&insert_distributed_sync=1", self.url(0))).send(request)?;
+        Ok(())
+    }
+
     pub fn stop(&mut self) -> Result<()> {
         self.servers.drain(..).try_for_each(|mut server| {
             server.signal(crate::process::Signal::KILL).and_then(|()| server.wait().map(drop))
