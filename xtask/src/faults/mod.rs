@@ -59,7 +59,7 @@ fn score_row(row: &Row, totals: &mut Totals) -> Result<()> {
     let trial = trial::play(row)?;
     for check in &row.checks {
         for (moment, report) in &trial.reports {
-            let score = (check.score)(report, &trial.truth);
+            let score = (check.score)(report, &trial.truth, *moment);
             let is_open = check.open.contains(moment);
             let line = format!("{}: {}, {}", row.name, check.name, moment.name());
             let (word, why, total) = match &score {

@@ -47,7 +47,7 @@ impl Row {
     }
 }
 
-type Scorer = dyn Fn(&Value, &Truth) -> Score;
+type Scorer = dyn Fn(&Value, &Truth, Moment) -> Score;
 
 pub struct Check {
     pub name: &'static str,
@@ -58,7 +58,7 @@ pub struct Check {
 
 impl Check {
     fn new(name: &'static str, score: impl Fn(&Value, &Truth) -> Score + 'static) -> Self {
-        Self { name, score: Box::new(score), open: &[] }
+        Self { name, score: Box::new(move |report, truth, _| score(report, truth)), open: &[] }
     }
 
     fn open(self, open: &'static [Moment]) -> Self {
@@ -67,7 +67,7 @@ impl Check {
 }
 
 fn healthy() -> Check {
-    Check::new("no finding", score::healthy)
+    Check { name: "no finding", score: Box::new(score::healthy), open: &[] }
 }
 
 fn verdict(fault: Fault) -> Check {

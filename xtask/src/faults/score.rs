@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::trial::Truth;
+use super::trial::{Moment, Truth};
 
 /// How far a measured time or share may be from the job's own figure.
 const TOLERANCE: f64 = 0.25;
@@ -50,10 +50,15 @@ pub fn no_finding(report: &Value) -> Score {
 }
 
 /// No finding, and not for want of a recording.
-pub fn healthy(report: &Value, truth: &Truth) -> Score {
-    let recorded = list(&report["ranks"]).len();
-    if recorded != truth.pids.len() {
-        return Score::Wrong(format!("{recorded} ranks made collectives, of {}", truth.pids.len()));
+pub fn healthy(report: &Value, truth: &Truth, moment: Moment) -> Score {
+    // A snapshot that sees every rank move places no probes, so it records no calls.
+    let has_moved = |process: &&Value| process["moved"] == true && !list(&process["nccl"]).is_empty();
+    let seen = match moment {
+        Moment::Snapshot => list(&report["processes"]).iter().filter(has_moved).count(),
+        Moment::Before | Moment::After => list(&report["ranks"]).len(),
+    };
+    if seen != truth.pids.len() {
+        return Score::Wrong(format!("{seen} ranks were seen at work, of {}", truth.pids.len()));
     }
     no_finding(report).and(|| only_true_ranks(report, truth))
 }
