@@ -33,8 +33,9 @@ fn assert_equals_dwarf(file: &Path, derived: &Value, fields: &[(&str, &str, &str
 
 #[test]
 fn nccl_offsets_equal_the_dwarf() -> Result<()> {
-    let mut fields =
-        ["commHash", "rank", "nRanks", "seqNumber", "endMagic"].map(|name| (name, "ncclComm", name)).to_vec();
+    let mut fields = ["commHash", "rank", "nRanks", "seqNumber", "endMagic", "asyncResult"]
+        .map(|name| (name, "ncclComm", name))
+        .to_vec();
     fields.push(("persistent", "ncclKernelPlan", "persistent"));
     let with_dwarf = nccl_versions().into_iter().filter(|version| version != NCCL_NEWEST);
     for (version, arch) in with_dwarf.map(|version| (version, Arch::X86_64)).chain([("2.27.5".into(), Arch::Aarch64)]) {

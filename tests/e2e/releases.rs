@@ -80,7 +80,16 @@ fn renumbered(trace: Trace) -> Vec<Event> {
 fn recordings_of_version_1_give_the_reports_that_their_release_gave() -> Result<()> {
     for job in JOBS {
         let report = json(tracer(["analyze"]).args(files(&version1(job), "", ".trec")?))?;
-        assert_keeps(&report, &released_report(job)?, job);
+        let mut released = released_report(job)?;
+        // These are sentences for people, and that release ruled out more than it had checked.
+        for key in ["caveats", "ruled_out", "next"] {
+            assert!(!report[key].is_null());
+            released.as_object_mut().unwrap().remove(key);
+        }
+        for finding in released["findings"].as_array_mut().unwrap() {
+            finding.as_object_mut().unwrap().remove("summary");
+        }
+        assert_keeps(&report, &released, job);
     }
     Ok(())
 }

@@ -317,3 +317,38 @@ fn ten_healthy_runs_under_contention_and_a_pipeline_raise_no_finding() -> Result
     }
     Ok(())
 }
+
+#[test]
+fn the_slow_stage_of_a_profiled_pipeline_is_named_and_not_the_stages_that_wait_for_it() -> Result<()> {
+    // Four stages by four replicas, of which rank 0 computes 2.5 times slower.
+    let report = analyze(&[&tracer_tests::repository().join("tests/recordings/pipeline-slow-stage")])?;
+    assert_only(&report, "straggler", &[0]);
+    assert_eq!(report["findings"][0]["waiting_ranks"], json!([4, 8, 12]));
+    assert_eq!(report["checks"]["hang"]["state"], "unchecked");
+    Ok(())
+}
+
+#[test]
+fn a_snapshot_rules_out_only_a_hang_and_an_exit_and_its_hint_has_the_targets_that_were_typed() -> Result<()> {
+    let mut job = Launch::nccl(NCCL_NEWEST, 2)?.start()?;
+    job.send_all("repeat; allreduce; sync; sleep ms=5")?;
+    let report = snapshot(&job, &[])?;
+    let checks = report["checks"].as_object().unwrap();
+    let clear: Vec<_> = checks.iter().filter(|(_, check)| check["state"] == "clear").map(|(kind, _)| kind).collect();
+    assert_eq!(clear, ["exit", "hang"], "{checks:#?}");
+    assert_eq!(report["ruled_out"].as_array().unwrap().len(), 2);
+    assert!(checks.values().all(|check| check["why"].is_string()));
+    let hint = format!("`tracer attach --pid {} -d 30s`", pid_list(&job.pids()));
+    assert!(report["next"].as_str().unwrap().ends_with(&hint), "{}", report["next"]);
+    Ok(())
+}
+
+#[test]
+fn a_whole_recording_of_a_healthy_job_rules_out_what_it_could_have_shown() -> Result<()> {
+    let mut job = Launch::ucc(UCC_NEWEST, 2)?.start()?;
+    let report = verdict(&mut job, |_| "repeat times=30; sleep ms=40; allreduce count=1".into())?;
+    for kind in ["straggler", "mismatch", "error", "exit"] {
+        assert_eq!(report["checks"][kind]["state"], "clear", "{:#}", report["checks"]);
+    }
+    Ok(())
+}

@@ -4,6 +4,7 @@ pub mod agent;
 pub mod assets;
 pub mod clickhouse;
 pub mod command;
+pub mod freezer;
 pub mod fuse;
 pub mod hardware;
 pub mod job;

@@ -52,6 +52,19 @@ def collectives():
     (dist.recv if script.RANK else dist.send)(torch.ones(7), 1 - script.RANK)
 
 
+def evaluate():
+    while True:
+        with torch.no_grad():
+            scores = model.module(batch)
+        scores.argmax(1).tolist()
+
+
+def rejoin():
+    """Meets the other ranks anew, as at the start of a job."""
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", init_method="tcp://127.0.0.1:29511", rank=script.RANK, world_size=int(os.environ["WORLD_SIZE"]))
+
+
 def profiled(path, body):
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         body()

@@ -62,4 +62,11 @@ def step():
     gpu.read_back(loss)
 
 
+def evaluate():
+    while True:
+        with torch.no_grad():
+            scores = model.module(gpu.batch(torch.ones(1, gpu.WIDTH)))
+        scores.mean().item()
+
+
 gpu.run(globals())

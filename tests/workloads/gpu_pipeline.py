@@ -1,6 +1,7 @@
 """A pipeline with a stage on each rank, on the 1F1B schedule, with both plain and batched sends and receives."""
 
 import collections
+import time
 
 import gpu
 import torch
@@ -9,6 +10,11 @@ import torch.distributed as dist
 MICROBATCHES = 4
 PREVIOUS = gpu.RANK - 1 if gpu.RANK > 0 else None
 NEXT = gpu.RANK + 1 if gpu.RANK < gpu.SIZE - 1 else None
+
+
+class Faults:
+    seconds_a_pass = 0
+
 
 gpu.init()
 stage = gpu.layers(4)
@@ -45,6 +51,7 @@ def exchange(tensor, peer):
 
 
 def forward(inputs):
+    time.sleep(Faults.seconds_a_pass)
     outputs = stage(inputs.requires_grad_())
     in_flight.append((inputs, outputs))
     return outputs.detach()

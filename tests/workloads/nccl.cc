@@ -2,6 +2,7 @@
 //
 //   load path=LIBRARY                       dlopen NCCL; later communicators use this copy
 //   init [comm=world] [form=config|scalable]
+//   init_all devices=N                      make the communicators d0, d1 and so on, each with a stream of its name
 //   split comm=NEW color=N [key=N] [from=world]
 //   shrink comm=NEW exclude=RANK [from=world]
 //   finalize, destroy, abort [comm=]
@@ -11,6 +12,8 @@
 //   sync, capture_begin, capture_end, replay, graph_destroy [stream=main]
 //   jam [frees]                             make the next kernel, or freeing memory, never end
 //   pump bytes=N                            finish the steps of network connections
+//   cut                                     shut this process's TCP connections down, as a dead link would
+//   await_error [comm=]                     poll for an asynchronous error, as a watchdog does
 //   profile [path=FILE]                     start or end a Kineto trace of the launches
 //
 // A call that fails ends the process, unless it has the word `fails`.
@@ -130,6 +133,28 @@ void init(const Words& words) {
     ask_identity(comm);
 }
 
+void init_all(const Words& words) {
+    std::vector<void*> handles(words.number("devices"));
+    call(newest_library, "ncclCommInitAll", handles.data(), int(handles.size()), nullptr);
+    for (size_t device = 0; device < handles.size(); device++) {
+        string name = "d" + to_string(device);
+        ask_identity(comms[name] = Comm{newest_library, handles[device], "all"});
+        cudaStreamCreateWithFlags(&lanes[name].stream, 0);
+    }
+}
+
+void cut_connections() {
+    for (int fd = 0; fd < 1024; fd++) {
+        sockaddr peer;
+        socklen_t size = sizeof peer;
+        if (getpeername(fd, &peer, &size) == 0 && peer.sa_family == AF_INET) shutdown(fd, SHUT_RDWR);
+    }
+}
+
+void await_error(const Comm& comm) {
+    for (int error = 0; !error; usleep(1000)) call(comm.library, "ncclCommGetAsyncError", comm.handle, &error);
+}
+
 void split_comm(const Words& words) {
     Comm& parent = comm_of(words, "from");
     int color = words.number("color"), key = words.number("key", parent.rank);
@@ -244,6 +269,9 @@ int main() {
         doubleRedirectRuntime(newest_library);
     });
     script.on("init", init);
+    script.on("init_all", init_all);
+    script.on("cut", [](const Words&) { cut_connections(); });
+    script.on("await_error", [](const Words& words) { await_error(comm_of(words)); });
     script.on("split", split_comm);
     script.on("shrink", shrink);
     script.on("finalize", [](auto& words) { logged_call(comm_of(words), "ncclCommFinalize", comm_of(words).handle); });

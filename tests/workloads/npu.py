@@ -1,7 +1,8 @@
 """Real PyTorch and real torch_npu on the CANN double."""
 
 import ctypes
-import time  # noqa: F401
+import os
+import time
 
 import script
 import torch
@@ -58,6 +59,26 @@ def communicate():
         dist.all_reduce(tensors[0], op=dist.ReduceOp.MAX)
     dist.broadcast(tensors[0], 0)
     drain()
+
+
+def join():
+    size = int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("hccl", rank=script.RANK, world_size=size, init_method=f"file://{script.DIR}/store")
+    train()
+
+
+def train():
+    step()
+    dist.all_reduce(tensors[0])
+    drain()  # waits for the task queue
+
+
+def update_graph():
+    cann.aclmdlRICaptureTaskUpdateBegin(None, None)
+
+
+def stay_away():
+    time.sleep(3600)
 
 
 def exchange():

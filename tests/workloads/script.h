@@ -8,6 +8,7 @@
 //   fault, remap            read that file's first page; or replace its mapping, which writes a `dirty` one back
 //   repeat [times=N]        run the rest of the line N times, or else until the next line arrives
 //   thread                  run the rest of the line on a new thread, and join it
+//   spawn                   the same, but leave it running
 //   log on=0                stop logging, for speed
 //   ack                     answer with the iterations and time of the last `repeat`
 //   exit [status=N]
@@ -207,6 +208,10 @@ struct Script {
             }
             if (parts[0] == "thread") {
                 actions.push_back([rest = parse(commands, at + 1)] { std::thread(rest).join(); });
+                break;
+            }
+            if (parts[0] == "spawn") {
+                actions.push_back([rest = parse(commands, at + 1)] { std::thread(rest).detach(); });
                 break;
             }
             if (!verbs.count(parts[0])) fail("unknown verb " + parts[0]);

@@ -1,7 +1,8 @@
 // A CANN double: enough of ACL, the runtime and HCCL for the real torch_npu to run with no device. Memory is host
 // memory and operators compute nothing. Every other function that torch_npu names is generated, and returns 0.
 //
-// Each launch and collective is a line of $WORKLOAD_DIR/cann.jsonl, which is the answer key.
+// An allreduce blocks its caller until every rank has come. Each launch and collective is a line of $WORKLOAD_DIR/cann.jsonl, which is the answer key.
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -21,6 +22,7 @@ constexpr int kNoContext = 107002;
 thread_local int current_device = -1;
 thread_local const char* current_operator = "";
 std::atomic<bool> is_stalled;
+std::atomic<int> launch_micros;
 
 template <class... Arguments>
 void log(const char* format, Arguments... arguments) {
@@ -30,6 +32,16 @@ void log(const char* format, Arguments... arguments) {
 }
 
 int make(void** handle) { return *handle = new char[64](), 0; }
+
+// Returns once every rank of the job has come here as often. Each adds a byte to the meeting's file.
+void meet() {
+    static std::atomic<int> meetings;
+    std::string path = std::string(getenv("WORKLOAD_DIR")) + "/meeting-" + std::to_string(meetings++);
+    int file = open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND, 0600);
+    if (write(file, "x", 1) != 1) abort();
+    while (lseek(file, 0, SEEK_END) < atoi(getenv("WORLD_SIZE"))) usleep(1000);
+    close(file);
+}
 
 int collective(const char* name, uint64_t count, int type, int op, int root, void* stream) {
     log("{\"call\":\"%s\",\"count\":%lu,\"type\":%d,\"op\":%d,\"root\":%d,\"stream\":%lu}\n", name, count, type, op, root,
@@ -41,6 +53,9 @@ int collective(const char* name, uint64_t count, int type, int op, int root, voi
 
 // While this is set, a launch blocks, as it does on a device whose queue is stuck.
 API void doubleStall(int stalled) { is_stalled = stalled; }
+
+// From now on, a launch takes this long.
+API void doubleSlowLaunches(int micros) { launch_micros = micros; }
 
 API const char* aclrtGetSocName() { return "Ascend910B1"; }
 API size_t aclGetCompileoptSize(int) { return sizeof "disable"; }
@@ -69,6 +84,7 @@ API int aclrtMemcpyAsyncWithCondition(void* to, size_t, const void* from, size_t
 
 API int rtKernelLaunch(const void*, uint32_t blocks, void*, uint32_t, void*, void* stream) {
     while (is_stalled) usleep(1000);
+    if (launch_micros) usleep(launch_micros);
     log("{\"call\":\"launch\",\"operator\":\"%s\",\"tid\":%d,\"blocks\":%u,\"stream\":%lu}\n", current_operator, gettid(), blocks,
         reinterpret_cast<uintptr_t>(stream));
     note_launch(current_operator, current_device);
@@ -107,9 +123,13 @@ CREATOR(aclCreateTensorList)
 CREATOR(aclCreateTensorDesc)
 CREATOR(aclCreateDataBuffer)
 
+// The graph that is being replayed has a collective in it.
+API int aclmdlRICaptureTaskUpdateBegin(void*, void*) { return meet(), 0; }
+
 API int HcclCommInitRootInfo(uint32_t, const void*, uint32_t, void** comm) { return make(comm); }
 API int HcclCommInitRootInfoConfig(uint32_t, const void*, uint32_t, const void*, void** comm) { return make(comm); }
 API int HcclAllReduce(void*, void*, uint64_t count, int type, int op, void*, void* stream) {
+    meet();
     return collective("HcclAllReduce", count, type, op, -1, stream);
 }
 API int HcclBroadcast(void*, uint64_t count, int type, uint32_t root, void*, void* stream) {

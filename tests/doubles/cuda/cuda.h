@@ -35,7 +35,7 @@ extern "C" {
 // libnccl links the CUDA runtime statically. This overwrites the start of each of those functions, in this process's
 // memory alone, with a jump to the double's. NCCL's own code and the file stay as they are.
 void doubleRedirectRuntime(void* library);
-// Says whom the next launch will wait for. PyTorch cannot say so, and there the double reads NCCL's plan instead.
+// Says whom this thread's next launch will wait for. PyTorch cannot say so, and there the double reads NCCL's plan instead.
 void doubleExpect(Meeting meeting);
 // Drops expectations that no launch took up.
 void doubleForget();

@@ -5,21 +5,14 @@
 
 namespace {
 
-std::mutex mutex;
-std::vector<Meeting> expected;
+thread_local std::vector<Meeting> expected;
 
 }  // namespace
 
 void note_first_use() {}
 
-std::vector<Meeting> meetings_of_launch(void**) {
-    std::lock_guard lock(mutex);
-    return std::exchange(expected, {});
-}
+std::vector<Meeting> meetings_of_launch(void**) { return std::exchange(expected, {}); }
 
-void doubleExpect(Meeting meeting) {
-    std::lock_guard lock(mutex);
-    expected.push_back(meeting);
-}
+void doubleExpect(Meeting meeting) { expected.push_back(meeting); }
 
-void doubleForget() { meetings_of_launch(nullptr); }
+void doubleForget() { expected.clear(); }

@@ -89,11 +89,23 @@ impl Launch {
         Ok(Self::python("ddp.py", ranks)?.first_line("repeat(step, 3)").envs("GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1"))
     }
 
+    /// The first of two hosts' torchrun, each for two ranks. The second never comes, so no rank starts.
+    pub fn lone_torchrun() -> Result<Self> {
+        let mut launch = Self::python("ddp.py", 0)?;
+        let options = "-m torch.distributed.run --master-addr=127.0.0.1 --nnodes=2 --node-rank=0 --nproc-per-node=2";
+        launch.argv.splice(1..1, options.split(' ').map(OsString::from));
+        Ok(Self { has_launcher: true, ..launch })
+    }
+
     /// `workloads/npu.py` on real PyTorch, the real torch_npu and the CANN double.
     pub fn npu() -> Result<Self> {
+        Self::npus(1)
+    }
+
+    pub fn npus(ranks: usize) -> Result<Self> {
         let wheel = assets::wheel("torch-npu", TORCH_NPU, Arch::HOST)?;
         let home = super::cann::home(&wheel.join("torch_npu/lib/libtorch_npu.so"))?;
-        let launch = Self::python("npu.py", 1)?
+        let launch = Self::python("npu.py", ranks)?
             .first_line("prepare(0)")
             .env("PYTHONPATH", wheel)
             .env("LD_LIBRARY_PATH", home.join("lib64"));

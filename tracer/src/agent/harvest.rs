@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
+use crate::analysis::facts::rank::{MAX_OPEN_CALLS, OpenCall};
 use crate::analysis::facts::{RankFacts, Signature, Tally, steps};
 use crate::fleet::{Batch, CallRow, Key, MemberState, Note, Owner, State};
 use crate::libraries::communicators::Identity;
-use crate::libraries::decode::OWN;
+use crate::libraries::decode::{OWN, Site};
 use crate::libraries::digest::Digest;
 use crate::libraries::version1;
 use crate::recording::HostRecord;
 use crate::replay::ProcessReplay;
 use crate::replay::identity::rank_alone;
-use crate::timeline::snapshot::Snapshot;
+use crate::timeline::snapshot::{FrameRole, Snapshot};
 use crate::timeline::sorter::SpillError;
 use crate::timeline::{
     Body, Coverage, Ending, Gap, GapCause, Interval, Item, MemberId, Metadata, UnixNanos, counters, items_of,
@@ -19,6 +20,8 @@ use crate::timeline::{
 
 /// A call waits this long for the evidence that numbers it.
 const SETTLE_NANOS: i64 = 2_000_000_000;
+/// After this long with no call, it matters where exactly a process stands.
+const QUIET_NANOS: u64 = 500_000_000;
 /// A process that keeps making names, threads or communicators starts afresh past this many.
 const MAX_NAMES: usize = 1 << 15;
 const MAX_MEMBERS: usize = 1024;
@@ -121,7 +124,7 @@ impl Subject {
         if spill_failure.is_some() {
             process.add_gap(None, Interval::new(since, time), GapCause::Lost);
         }
-        let facts = self.tally.take().rename_members(|member| Some(self.members[member.0 as usize].key));
+        let facts = self.tally.take(process.meta()).rename_members(|member| Some(self.members[member.0 as usize].key));
         let record = process.record.clone();
         Harvest {
             owner: Owner { job: record.labels.get("job").cloned().unwrap_or_default(), process: self.key },
@@ -224,6 +227,7 @@ impl Subject {
             members.push(MemberState { key, identity: identity.into(), evidence, standings });
         }
         let meta = &process.output.builder.meta;
+        let is_quiet = facts.activity.last.is_none_or(|last| moment.time.since(last) >= QUIET_NANOS);
         State {
             host: moment.host.clone(),
             clock_error_nanos: moment.clock_error_nanos,
@@ -231,15 +235,38 @@ impl Subject {
             first_seen: process.first_seen,
             last_call: facts.activity.last,
             exited: meta[OWN].exited,
+            exit_status: meta[OWN].exit_status,
+            is_sampled: meta[OWN].is_sampled,
             observed: meta[OWN].observed.clone(),
             members,
             last_transfer: facts.last_transfer.map(|transfer| (transfer.member, transfer.peer)),
+            recent: facts.recent.clone().filter(|_| is_quiet),
+            open: if is_quiet { open_calls(process, moment.time) } else { Vec::new() },
             uses_graphs: facts.activity.uses_graphs,
             has_enqueue_timing: facts.activity.has_enqueue_timing,
             warnings: moment.warnings.iter().chain(&meta.warnings).cloned().collect(),
             ships_facts: true,
+            breaks_order_at_gaps: true,
         }
     }
+}
+
+/// A call becomes an item only as it ends, so the facts know nothing of these yet.
+fn open_calls(process: &ProcessReplay, now: UnixNanos) -> Vec<OpenCall<Key>> {
+    let open = |site: &Site| {
+        let name = &process.output.builder.meta.texts[site.name];
+        let role = (site.library.frame_role)(name).filter(|&role| role != FrameRole::Other)?;
+        Some(OpenCall {
+            name: name.into(),
+            is_teardown: role == FrameRole::Teardown,
+            is_setup: role == FrameRole::Setup,
+            until: Some(now),
+            member: None,
+            kind: site.kind,
+            seq: None,
+        })
+    };
+    process.open_sites().filter_map(open).take(MAX_OPEN_CALLS).collect()
 }
 
 /// Leaves, for each probe set, the last unbroken stretch in which it was on.

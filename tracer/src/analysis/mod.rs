@@ -2,32 +2,68 @@
 //!
 //! The results are data, which `report` puts into words. `docs/verdicts.md` states every threshold.
 
+mod channels;
+pub mod checks;
 pub mod facts;
+pub mod job;
 pub mod limits;
+pub mod next_step;
 pub mod rules;
 pub mod situation;
 pub mod stacks;
+pub mod waiting;
 
 use facts::Facts;
+use job::{Job, Rank};
 use rules::Verdict;
-use situation::Situation;
+use situation::{Situation, Stance};
 
-use crate::timeline::Metadata;
+use crate::timeline::{Coverage, Metadata};
+
+/// All that the rules go by.
+pub struct Evidence<'a> {
+    pub meta: &'a Metadata,
+    pub facts: &'a Facts,
+    pub situation: Situation<'a>,
+    pub job: Job<'a>,
+}
 
 /// All that a report is made from.
 pub struct Analysis<'a> {
-    pub meta: &'a Metadata,
-    pub facts: &'a Facts,
+    pub evidence: Evidence<'a>,
     /// Of a good day.
     pub baseline: Option<&'a Facts>,
-    pub situation: Situation<'a>,
     pub verdict: Verdict,
 }
 
 impl<'a> Analysis<'a> {
     pub fn new(meta: &'a Metadata, facts: &'a Facts, baseline: Option<&'a Facts>) -> Self {
         let situation = Situation::new(meta, facts);
-        let verdict = rules::judge(meta, facts, &situation, baseline);
-        Self { meta, facts, baseline, situation, verdict }
+        let job = Job::new(meta, &situation);
+        let evidence = Evidence { meta, facts, situation, job };
+        let verdict = rules::judge(&evidence, baseline);
+        Self { evidence, baseline, verdict }
+    }
+}
+
+impl<'a> Evidence<'a> {
+    pub fn stance(&self, rank: Rank) -> &Stance<'a> {
+        self.situation.of(rank.process)
+    }
+
+    pub fn coverage(&self, rank: Rank) -> &Coverage {
+        &self.stance(rank).coverage
+    }
+
+    /// Whether its host hands work to a device, and so may be far ahead of what has happened.
+    pub fn runs_ahead(&self, rank: Rank) -> bool {
+        let is_on_device = self.job.members_of(rank).iter().any(|&member| self.meta[member].library.runs_on_device);
+        is_on_device && !self.facts.activity(rank.process).is_device_timed
+    }
+
+    /// Whether the job uses MPI, and nothing that can be traced was found in use.
+    pub fn is_plain_mpi(&self) -> bool {
+        let meta = self.meta;
+        meta.events == 0 && meta.members.is_empty() && meta.snapshots.iter().any(|snapshot| snapshot.look.has_mpi)
     }
 }

@@ -1,32 +1,55 @@
 //! Where each process stands at the end, by its looks and by its open calls.
 
 use super::facts::Facts;
-use super::stacks::has_moved;
+use super::facts::rank::OpenCall;
+use super::stacks::{has_moved, has_thread_moved};
 use crate::timeline::snapshot::{Duty, FrameRole, Look, RunState, Snapshot, ThreadLook};
 use crate::timeline::{Coverage, Metadata, ProcessId, Topic, UnixNanos};
 
 /// Two looks closer than this say nothing of progress.
 const MIN_APART_NANOS: u64 = 200_000_000;
+/// A rank is stalled after this long with no call, and this many times the longest pause that it has recovered from.
+pub const MIN_STALL_NANOS: u64 = 800_000_000;
+const TIMES_USUAL: u64 = 3;
+/// Of a CPU. A loop that sleeps and polls takes less.
+const MIN_WORKING_SHARE: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Posture {
-    /// Inside a collective, or waiting for the device.
+    /// Inside a collective, or waiting for its device or its task queue.
     Waiting,
+    /// Waiting for its peers to come, to make a communicator, or to connect.
+    Setup,
     Teardown,
-    /// In no library, or gone.
+    /// In no library.
     Elsewhere,
+    /// Stopped, frozen or held by the kernel. No peer can end that, whichever call it is in.
+    Held,
+    Gone,
     Unknown,
+}
+
+impl Posture {
+    pub fn waits(self) -> bool {
+        matches!(self, Self::Waiting | Self::Setup)
+    }
 }
 
 pub struct Stance<'a> {
     pub last: Option<&'a Snapshot>,
-    /// The first look since its last sign of progress, where that is a different one.
+    /// An earlier look since its last sign of progress.
     pub first: Option<&'a Snapshot>,
     pub moved: Option<bool>,
     /// How long it is known to have made no call.
-    pub stalled: Option<u64>,
+    pub quiet: Option<u64>,
+    /// That is too long for a pause.
+    pub is_stalled: bool,
     /// When all its calls were last on record without a gap until the end.
     pub whole_since: Option<UnixNanos>,
+    /// The last moment that anything is known of.
+    pub until: Option<UnixNanos>,
+    /// A look before its first recorded call found it waiting.
+    pub waited_at_first: bool,
     pub posture: Posture,
     pub coverage: Coverage,
 }
@@ -48,9 +71,10 @@ impl<'a> Situation<'a> {
         for snapshot in &meta.snapshots {
             looks[snapshot.process.0 as usize].push(snapshot);
         }
+        let job_ceased = facts.activities().filter_map(|activity| activity.last).max();
         let mut stances = Vec::new();
         for ((id, looks), coverage) in meta.process_ids().zip(looks).zip(Coverage::of_all(meta)) {
-            stances.push(stance(meta, facts, id, looks, coverage));
+            stances.push(stance(meta, facts, id, looks, coverage, job_ceased));
         }
         Self { meta, stances }
     }
@@ -88,6 +112,15 @@ impl<'a> Situation<'a> {
             .is_none_or(|(first, last)| last.has_run_since(first))
     }
 
+    /// Whether a thread that is in no library gets somewhere, or at least keeps a CPU busy.
+    pub fn is_at_work(&self, process: ProcessId, thread: &ThreadLook) -> bool {
+        let stance = self.of(process);
+        let Some((first, last)) = stance.first.zip(stance.last) else { return thread.state == RunState::Running };
+        let Some(earlier) = first.look.threads.iter().find(|earlier| earlier.tid == thread.tid) else { return true };
+        let share = thread.cpu_nanos.saturating_sub(earlier.cpu_nanos) as f64 / last.time.since(first.time) as f64;
+        share >= MIN_WORKING_SHARE || has_thread_moved(earlier, thread)
+    }
+
     /// Whether the kernel holds it, and held the tracer too when that came near: as a dead file system does.
     pub fn is_stuck_in_kernel(&self, process: ProcessId) -> bool {
         is_held_by_kernel(self.of(process).first, self.of(process).last)
@@ -111,6 +144,7 @@ fn stance<'a>(
     id: ProcessId,
     mut looks: Vec<&'a Snapshot>,
     coverage: Coverage,
+    job_ceased: Option<UnixNanos>,
 ) -> Stance<'a> {
     let last_call = facts.activity(id).last;
     let watched = coverage.watched_at_end();
@@ -118,24 +152,64 @@ fn stance<'a>(
     // A look from before its last call is of another moment, but the calls made as the probes left do not spoil one.
     let last = looks.last().copied().filter(|last| Some(last.time) >= last_call && meta[id].exited.is_none());
     let quiet_since = last_call.max(coverage.last_gap(Topic::Progress));
-    let first = looks.iter().copied().find(|look| Some(look.time) >= quiet_since || watched.is_none());
-    let first = first.filter(|first| last.is_some_and(|last| last.time.since(first.time) >= MIN_APART_NANOS));
+    let first = match watched {
+        Some(_) => earlier_look(&looks, quiet_since.max(job_ceased)).or_else(|| earlier_look(&looks, quiet_since)),
+        None => looks
+            .first()
+            .copied()
+            .filter(|first| last.is_some_and(|last| last.time.since(first.time) >= MIN_APART_NANOS)),
+    };
+    let first = first.filter(|_| last.is_some());
 
     let mut moved = None;
-    let mut stalled = watched.map(|watched| watched.to.since(watched.from.max(last_call.unwrap_or_default())));
+    let mut quiet = watched.map(|watched| watched.to.since(watched.from.max(last_call.unwrap_or_default())));
     if let Some((first, last)) = first.zip(last) {
         let has_called = first.look.stuck == last.look.stuck && first.look.counts() != last.look.counts();
         moved = Some(has_called || has_moved(&first.look, &last.look));
         if has_called {
-            stalled = Some(0);
-        } else if stalled.is_none() {
-            stalled = Some(if moved == Some(true) { 0 } else { last.time.since(first.time) });
+            quiet = Some(0);
+        } else if quiet.is_none() {
+            quiet = Some(if moved == Some(true) { 0 } else { last.time.since(first.time) });
         }
     }
-    // No peer can end a wait for the kernel, whichever call it is made in.
-    let is_held = is_held_by_kernel(first, last);
-    let posture = if is_held { Posture::Elsewhere } else { posture(meta, facts, id, last.map(|last| &last.look)) };
-    Stance { last, first, moved, stalled, whole_since: watched.map(|watched| watched.from), posture, coverage }
+    let is_stalled = quiet >= Some(MIN_STALL_NANOS.max(facts.activity(id).longest_pause.saturating_mul(TIMES_USUAL)));
+    let whole_since = watched.map(|watched| watched.from);
+    let is_open_at_end = |open: &&OpenCall| open.until.is_none() || open.until >= whole_since;
+    let open: Vec<_> = facts.of(id).open.iter().filter(is_open_at_end).collect();
+    let look = last.map(|last| &last.look);
+    let posture = if meta[id].exited.is_some() || look.is_some_and(|look| look.state == RunState::Zombie) {
+        // One that a timeout has ended was waiting until then.
+        Some(posture(&open, None)).filter(|posture| posture.waits() && is_stalled).unwrap_or(Posture::Gone)
+    } else if is_held_by_kernel(first, last) || look.is_some_and(|look| look.state == RunState::Stopped) {
+        Posture::Held
+    } else {
+        posture(&open, look)
+    };
+    let is_before_calls = |look: &&&Snapshot| facts.activity(id).first.is_some_and(|call| look.time < call);
+    Stance {
+        last,
+        first,
+        moved,
+        quiet,
+        is_stalled,
+        whole_since,
+        until: watched.map(|watched| watched.to).max(last.map(|last| last.time)),
+        waited_at_first: looks
+            .first()
+            .filter(is_before_calls)
+            .is_some_and(|first| self::posture(&[], Some(&first.look)).waits()),
+        posture,
+        coverage,
+    }
+}
+
+/// The look to compare the last with. A late one is best, since the process may have taken a while to get stuck.
+fn earlier_look<'a>(looks: &[&'a Snapshot], since: Option<UnixNanos>) -> Option<&'a Snapshot> {
+    let last = looks.last()?;
+    let apart_by = |nanos| {
+        looks.iter().copied().filter(move |look| Some(look.time) >= since && last.time.since(look.time) >= nanos)
+    };
+    apart_by(MIN_STALL_NANOS).next_back().or_else(|| apart_by(MIN_APART_NANOS).next())
 }
 
 /// Whether a thread that works for the job has been in one wait for the kernel from one look to the other.
@@ -145,25 +219,32 @@ fn is_held_by_kernel(first: Option<&Snapshot>, last: Option<&Snapshot>) -> bool 
     held.any(|thread| first.look.threads.iter().any(|was| was.tid == thread.tid && !thread.has_run_since(was)))
 }
 
-fn posture(meta: &Metadata, facts: &Facts, id: ProcessId, look: Option<&Look>) -> Posture {
-    let open = &facts.of(id).open;
+fn posture(open: &[&OpenCall], look: Option<&Look>) -> Posture {
+    let threads = look.map_or(&[][..], |look| &look.threads);
+    let main = threads.first();
     let roles: Vec<_> = look.iter().flat_map(|look| look.callers()).filter_map(|thread| thread.role).collect();
-    if meta[id].exited.is_some() || look.is_some_and(|look| matches!(look.state, RunState::Stopped | RunState::Zombie))
-    {
-        Posture::Elsewhere
-    } else if open.iter().any(|open| open.is_teardown) || roles.contains(&FrameRole::Teardown) {
+    let is_connecting = !roles.is_empty() && threads.iter().any(|thread| thread.duty == Some(Duty::Connects));
+    let is_meeting = main.is_some_and(|main| main.duty == Some(Duty::Rendezvous));
+    if open.iter().any(|open| open.is_teardown) || roles.contains(&FrameRole::Teardown) {
         Posture::Teardown
-    } else if !open.is_empty() || !roles.is_empty() || look.is_some_and(Look::has_work_in_flight) {
+    } else if open.iter().any(|open| open.is_setup) || roles.contains(&FrameRole::Setup) || is_connecting || is_meeting
+    {
+        Posture::Setup
+    } else if !open.is_empty() || !roles.is_empty() || look.is_some_and(is_in_collective) {
         Posture::Waiting
-    } else if look.and_then(|look| look.threads.first()).is_some_and(is_placed_outside) {
+    } else if main.is_some_and(is_placed_outside) {
         Posture::Elsewhere
     } else {
         Posture::Unknown
     }
 }
 
+fn is_in_collective(look: &Look) -> bool {
+    look.has_work_in_flight() || look.queues.iter().any(|queue| queue.is_collective)
+}
+
 /// A native stack that stops short may hide the library that the thread is in. No library opens a file or sleeps in Python.
-fn is_placed_outside(thread: &ThreadLook) -> bool {
+pub fn is_placed_outside(thread: &ThreadLook) -> bool {
     !thread.native_partial
         || thread.syscall.as_ref().is_some_and(|call| call.name != "futex" && call.name != "sched_yield")
 }

@@ -14,6 +14,14 @@ pub enum Spot<'a> {
     },
 }
 
+impl<'a> Spot<'a> {
+    pub fn function(&self) -> &'a str {
+        match *self {
+            Self::Native(function) | Self::Python { function, .. } => function,
+        }
+    }
+}
+
 /// Whether it is Python's own code or a package's, and not the user's.
 pub fn is_installed(frame: &PythonFrame) -> bool {
     ["/site-packages/", "/dist-packages/", "/lib/python", "<frozen"].iter().any(|part| frame.file.contains(part))
@@ -39,14 +47,24 @@ pub fn spots(thread: &ThreadLook) -> Vec<Spot<'_>> {
 
 pub fn has_moved(first: &Look, last: &Look) -> bool {
     let Some((before, after)) = first.threads.first().zip(last.threads.first()) else { return false };
-    // A thread that wakes from a timed poll has got nowhere. One that woke from a wait with no end was given something.
-    let is_untimed = |thread: &ThreadLook| thread.syscall.as_ref().is_some_and(|call| !call.timed);
-    if is_untimed(before) && is_untimed(after) && before.voluntary_switches != after.voluntary_switches {
-        return true;
-    }
-    // A thread that polls for its requests is somewhere else at each look.
-    if first.has_work_in_flight() && last.has_work_in_flight() {
+    // A thread that polls for its requests, or for its peers, is somewhere else at each look.
+    if before.duty == Some(Duty::Rendezvous) && after.duty == before.duty {
         return false;
+    } else if first.has_work_in_flight() && last.has_work_in_flight() {
+        return was_woken(before, after);
+    }
+    has_thread_moved(before, after)
+}
+
+/// A thread that wakes from a timed poll has got nowhere. One that woke from a wait with no end was given something.
+fn was_woken(before: &ThreadLook, after: &ThreadLook) -> bool {
+    let is_untimed = |thread: &ThreadLook| thread.syscall.as_ref().is_some_and(|call| !call.timed);
+    is_untimed(before) && is_untimed(after) && before.voluntary_switches != after.voluntary_switches
+}
+
+pub fn has_thread_moved(before: &ThreadLook, after: &ThreadLook) -> bool {
+    if was_woken(before, after) {
+        return true;
     }
     let was = spots(before);
     let is = spots(after);

@@ -12,8 +12,8 @@ use crate::fleet::{self, Client, Server};
 use crate::import;
 use crate::os::output::{self, OutputError, OutputFile};
 use crate::replay::identity::cohort::Choice;
-use crate::report::{self, Report};
-use crate::text::units;
+use crate::report::{self, Invocation, Report};
+use crate::text::{shell_word, units};
 use crate::timeline::Metadata;
 
 #[derive(clap::Args)]
@@ -44,17 +44,32 @@ pub struct Args {
     fail_on_finding: bool,
 }
 
+impl Args {
+    fn invocation(&self) -> Invocation {
+        const MAX_REPEATED: usize = 4;
+        let mut words: Vec<_> = self.inputs.iter().map(|path| shell_word(&path.to_string_lossy())).collect();
+        if words.len() > MAX_REPEATED {
+            words = vec!["INPUT…".into()];
+        }
+        // The address may have a password in it.
+        words.extend(self.clickhouse.as_ref().map(|_| "--clickhouse URL".into()));
+        words.extend(self.job.as_ref().map(|job| format!("--job {}", shell_word(job))));
+        Invocation { targets: None, inputs: Some(words.join(" ")), is_fleet: self.clickhouse.is_some() }
+    }
+}
+
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if let Some(page) = &args.html {
         output::refuse_inputs(page, &[&args.inputs[..], &args.baseline].concat())?;
         OutputFile::check(page)?;
     }
+    let invocation = args.invocation();
     let baseline = if args.baseline.is_empty() { None } else { Some(from_files(&args.baseline, Choice::Latest)?.1) };
     let (meta, facts) = match (&args.clickhouse, args.job) {
         (Some(url), Some(job)) => fleet::fetch(&Client::new(&Server::at(url))?, &job, args.last)?,
         (_, job) => from_files(&args.inputs, job.map_or(Choice::Latest, Choice::Job))?,
     };
-    let report = Report::new(&Analysis::new(&meta, &facts, baseline.as_ref()));
+    let report = Report::new(&Analysis::new(&meta, &facts, baseline.as_ref()), &invocation);
     if args.json {
         print_json(&report)?
     } else {

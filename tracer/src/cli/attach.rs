@@ -24,7 +24,8 @@ pub struct Args {
 
 pub fn run(Args { targets, capture }: Args) -> anyhow::Result<ExitCode> {
     let records_to_stdout = capture.output.as_os_str() == "-";
-    let Outcome { summary, mut recorded } = trace(Subject::Running(targets.selector()), capture)?;
+    let typed = targets.as_typed();
+    let Outcome { summary, mut recorded } = trace(Subject::Running(targets.selector()), Some(typed), capture)?;
     let shown = summary.and_then(|text| {
         if records_to_stdout {
             note_lines(&text);
@@ -42,7 +43,8 @@ pub struct Outcome {
     pub recorded: Recorded,
 }
 
-pub fn trace(subject: Subject, capture: Capture) -> anyhow::Result<Outcome> {
+/// `targets` are as the user typed them.
+pub fn trace(subject: Subject, targets: Option<String>, capture: Capture) -> anyhow::Result<Outcome> {
     let destination = Destination::new(&capture.output)?;
     let diagnostics = capture.diagnostics.clone();
     let mut writer = ResultWriter::new(&destination, capture.follow_profiler);
@@ -54,7 +56,7 @@ pub fn trace(subject: Subject, capture: Capture) -> anyhow::Result<Outcome> {
         news => console.show(news),
     })?;
     console.clear();
-    let results = writer.finish(recorded.totals.events, diagnostics, &mut |news| console.show(news));
+    let results = writer.finish(recorded.totals.events, diagnostics, targets, &mut |news| console.show(news));
     let summary = match recorded.failure.take() {
         Some(failure) => Err(failure.into()),
         None => results.map(|results| summary(&recorded, &results)),

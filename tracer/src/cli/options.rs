@@ -9,7 +9,7 @@ use crate::plugins;
 use crate::session::Window;
 use crate::session::recorder::CaptureOptions;
 use crate::target::selection::Selector;
-use crate::text::units;
+use crate::text::{shell_word, units};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Targets")]
@@ -37,6 +37,16 @@ pub fn target() -> clap::ArgGroup {
 }
 
 impl Targets {
+    pub fn as_typed(&self) -> String {
+        let cgroup = self.cgroup.as_ref().map(|path| path.to_string_lossy().into_owned());
+        let named = [("--job", &self.job), ("--pod", &self.pod), ("--cgroup", &cgroup)];
+        if let Some((option, Some(value))) = named.into_iter().find(|(_, value)| value.is_some()) {
+            return format!("{option} {}", shell_word(value));
+        }
+        let pids: Vec<_> = self.pid.iter().map(u32::to_string).collect();
+        format!("--pid {}{}", pids.join(","), if self.tree { " --tree" } else { "" })
+    }
+
     pub fn selector(self) -> Selector {
         if let Some(job) = self.job {
             Selector::SlurmJob(job)

@@ -23,7 +23,7 @@ pub struct Args {
 
 pub fn run(Args { command, capture }: Args) -> anyhow::Result<ExitCode> {
     anyhow::ensure!(capture.output.as_os_str() != "-", "stdout is the command's own\n  Name a file with -o.");
-    let attach::Outcome { summary, mut recorded } = attach::trace(Subject::Command(command), capture)?;
+    let attach::Outcome { summary, mut recorded } = attach::trace(Subject::Command(command), None, capture)?;
     match &summary {
         Ok(summary) => note_lines(summary),
         Err(error) => note(format_args!("error: {error:#}")),

@@ -7,10 +7,10 @@ use std::time::{Duration, SystemTime};
 use super::options::{Targets, start_time, target};
 use super::{note, print, print_json, warn_all};
 use crate::import;
-use crate::report::{self, Report};
+use crate::report::{self, Invocation, Report};
 use crate::session::destination::Destination;
 use crate::session::snapshot;
-use crate::text::units;
+use crate::text::{shell_word, units};
 
 #[derive(clap::Args)]
 #[command(group = target())]
@@ -44,22 +44,29 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         destination.trace.is_none(),
         "a snapshot is kept as a recording\n  End its name in .trec, or pass --json."
     );
+    let inputs = args.output.as_ref().and(destination.readable()).map(|path| shell_word(&path.to_string_lossy()));
+    let invocation = Invocation { targets: Some(args.targets.as_typed()), inputs, is_fleet: false };
     let mut closing =
         snapshot::take(args.targets.selector(), args.start_at, args.interval, !args.no_probes, &destination)?;
-    let status = show(&destination, args.json, args.output.is_some(), args.fail_on_finding);
+    let status = show(&destination, &invocation, args.json, args.fail_on_finding);
     warn_all(&closing.wait());
     status
 }
 
-fn show(destination: &Destination, json: bool, is_kept: bool, fail_on_finding: bool) -> anyhow::Result<ExitCode> {
+fn show(
+    destination: &Destination,
+    invocation: &Invocation,
+    json: bool,
+    fail_on_finding: bool,
+) -> anyhow::Result<ExitCode> {
     let Some(path) = destination.readable() else { return Ok(ExitCode::SUCCESS) };
-    let report = Report::of(&import::load(&[path.into()], &import::Options::default())?, None)?;
+    let report = Report::of(&import::load(&[path.into()], &import::Options::default())?, invocation)?;
     if json {
         print_json(&report)?
     } else {
         print(report::text::snapshot(&report))?
     };
-    if is_kept {
+    if invocation.inputs.is_some() {
         note(format_args!("Wrote {}", path.display()));
     }
     Ok(super::status(&report, fail_on_finding))

@@ -6,14 +6,14 @@ use std::fmt::Display;
 use super::client::{Answer, Client, ClientError, literal};
 use super::roster::Roster;
 use crate::analysis::facts::beats::Beats;
-use crate::analysis::facts::meetings::{
-    Disagreement, HEAT_COLUMNS, LATE_NANOS, Lag, Lateness, MAX_DISAGREEMENTS, Meetings,
-};
+use crate::analysis::facts::meetings::{Disagreement, HEAT_COLUMNS, LATE_NANOS, Lateness, MAX_DISAGREEMENTS, Meetings};
+use crate::analysis::facts::steps::Step;
 use crate::analysis::facts::{Facts, Signature};
-use crate::timeline::{CollectiveKind, MemberId, Metadata, ProcessId, UnixNanos};
+use crate::timeline::{CollectiveKind, Coverage, MemberId, Metadata, ProcessId, Topic};
 
 /// Of all communicators together.
 const MAX_FETCHED_DISAGREEMENTS: usize = 64;
+/// Of one answer.
 const MAX_CALLS_FOR_BEATS: usize = 1 << 19;
 /// Of one communicator, the latest stretches of `Seq` that a query names.
 const MAX_RANGES: usize = 32;
@@ -23,14 +23,28 @@ const SIGNATURE: &str = "kind, elements, dtype, op, root, after";
 pub fn add(client: &Client, roster: &mut Roster, facts: &mut Facts) -> Result<(), ClientError> {
     facts.unaligned = unaligned(roster, facts);
     facts.meetings = Meetings::new(&roster.meta);
+    let coverage = Coverage::of_all(&roster.meta);
     if let Some(join) = Join::new(client, roster) {
         join.lateness(roster, &mut facts.meetings)?;
         facts.meetings.disagreements = join.disagreements(roster)?;
+        forget_unsure_order(roster, &coverage, &mut facts.meetings.disagreements);
     }
     if let Some(process) = facts.needs_beats_of() {
-        facts.beats = beats(client, roster, process)?;
+        facts.beats = beats(client, roster, process, &coverage[process.0 as usize])?;
     }
     Ok(())
+}
+
+/// What an earlier agent says that a call came after may be from before a gap.
+fn forget_unsure_order(roster: &Roster, coverage: &[Coverage], disagreements: &mut [Disagreement]) {
+    let earlier = roster.states.iter().filter(|row| !row.state.breaks_order_at_gaps);
+    let mut unsure: BTreeSet<_> = earlier.map(|row| roster.processes[&row.key]).collect();
+    unsure.retain(|process| coverage[process.0 as usize].last_gap(Topic::Progress).is_some());
+    for (member, signature) in disagreements.iter_mut().flat_map(|it| &mut it.members) {
+        if unsure.contains(&roster.meta[*member].process) {
+            signature.after = None;
+        }
+    }
 }
 
 /// The communicators in which no member has a number that can be compared.
@@ -126,7 +140,7 @@ impl<'a> Join<'a> {
         // Twins share a key on the left, so each row finds its own collective among theirs afterwards.
         let sql = format!(
             "SELECT member, count(), countIf({late} >= {LATE_NANOS}), sumIf({late}, {late} >= {LATE_NANOS}), \
-                    min(time), argMin({late}, time), max(time), argMax({late}, time), sum(latest - time), \
+                    sum(latest - time), \
                     sumMapIf([toInt64(intDiv(time - {start}, {width}))], [toInt64({late})], {late} >= {LATE_NANOS}) \
              FROM calls FINAL ALL INNER JOIN ( \
                  SELECT communicator, series, seq, {communicator} AS whole, \
@@ -146,8 +160,6 @@ impl<'a> Join<'a> {
                 meetings: row.number()?,
                 late: row.number()?,
                 late_nanos: row.number()?,
-                first: Some(Lag { time: row.time()?, nanos: row.number()? }),
-                last: Some(Lag { time: row.time()?, nanos: row.number()? }),
                 waited_nanos: row.number()?,
             };
             let columns = row.array(Answer::number)?;
@@ -212,21 +224,34 @@ fn numbered(roster: &Roster) -> String {
     condition
 }
 
-fn beats(client: &Client, roster: &mut Roster, process: ProcessId) -> Result<Vec<UnixNanos>, ClientError> {
+fn beats(
+    client: &Client,
+    roster: &mut Roster,
+    process: ProcessId,
+    coverage: &Coverage,
+) -> Result<Vec<Step>, ClientError> {
     let keys = list(roster.processes.iter().filter(|(_, id)| **id == process).map(|(key, _)| key));
-    let sql = format!(
-        "SELECT time, member, {SIGNATURE} FROM calls FINAL WHERE {} AND process IN ({keys}) \
-         ORDER BY time LIMIT {MAX_CALLS_FOR_BEATS}",
-        roster.window
-    );
-    let mut beats = Beats::default();
-    client.select(&sql)?.each(|row| {
-        let time = row.time()?;
-        let member = roster.member(row.number()?);
-        if let Some(signature) = signature(row, &mut roster.meta)? {
-            beats.see(member, Signature { after: None, ..signature }, time);
+    let mut beats = Beats::new(coverage);
+    let mut read_until = 0;
+    loop {
+        let sql = format!(
+            "SELECT time, member, {SIGNATURE} FROM calls FINAL WHERE {} AND process IN ({keys}) AND time > {read_until} \
+             ORDER BY time LIMIT {MAX_CALLS_FOR_BEATS}",
+            roster.window
+        );
+        let mut rows = 0;
+        client.select(&sql)?.each(|row| {
+            let time = row.time()?;
+            let member = roster.member(row.number()?);
+            if let Some(signature) = signature(row, &mut roster.meta)? {
+                beats.see(member, Signature { after: None, ..signature }, time);
+            }
+            rows += 1;
+            read_until = time.0;
+            Some(())
+        })?;
+        if rows < MAX_CALLS_FOR_BEATS {
+            return Ok(beats.rarest());
         }
-        Some(())
-    })?;
-    Ok(beats.rarest())
+    }
 }

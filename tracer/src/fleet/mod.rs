@@ -30,7 +30,9 @@ pub enum FleetError {
 /// The evidence on the `last` stretch of time in which the job made calls, and on what has happened since.
 pub fn fetch(client: &Client, job: &str, last: Duration) -> Result<(Metadata, Facts), FleetError> {
     let mut roster = Roster::fetch(client, job, last)?;
-    let mut facts = Facts { ranks: shipped::facts(client, &roster)?, ..Facts::default() };
+    let shipped = shipped::facts(client, &roster)?;
+    let mut facts = Facts { ranks: shipped.ranks, ..Facts::default() };
+    roster.meta.gaps.extend(shipped.restarts);
     for (member, own) in facts.members() {
         roster.meta[member].has_calls |= own.calls > 0;
     }

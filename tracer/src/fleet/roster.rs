@@ -106,6 +106,8 @@ impl Roster {
         let meta = &mut merge.builder.meta;
         meta[process].observed.clone_from(&state.observed);
         meta[process].exited = state.exited;
+        meta[process].exit_status = state.exit_status;
+        meta[process].is_sampled = state.is_sampled;
         for warning in &state.warnings {
             meta.warn(warning);
         }

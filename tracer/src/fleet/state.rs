@@ -3,11 +3,13 @@
 use serde::{Deserialize, Serialize};
 
 use crate::analysis::facts::queue::Queue;
+use crate::analysis::facts::rank::OpenCall;
+use crate::analysis::facts::recent::Recent;
 use crate::libraries;
 use crate::libraries::communicators::{Evidence, Identity};
 use crate::recording::{HostRecord, ProcessRecord};
 use crate::timeline::snapshot::Look;
-use crate::timeline::{CollectiveKind, GapCause, Observed, UnixNanos};
+use crate::timeline::{CollectiveKind, ExitStatus, GapCause, Observed, UnixNanos};
 
 /// Names a process or a member in the tables.
 pub type Key = u64;
@@ -23,17 +25,29 @@ pub struct State {
     pub first_seen: UnixNanos,
     pub last_call: Option<UnixNanos>,
     pub exited: Option<UnixNanos>,
+    #[serde(default)]
+    pub exit_status: Option<ExitStatus>,
+    #[serde(default)]
+    pub is_sampled: bool,
     /// For each probe set, its last unbroken stretch.
     pub observed: Vec<Observed>,
     pub members: Vec<MemberState>,
     /// The member and the peer of a send or a receive that may not be over.
     pub last_transfer: Option<(Key, u32)>,
+    /// Its last calls, and those that it is inside. They are given only once it has gone quiet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recent: Option<Recent<Key>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub open: Vec<OpenCall<Key>>,
     pub uses_graphs: bool,
     pub has_enqueue_timing: bool,
     pub warnings: Vec<String>,
     /// Its agent ships its facts as notes. Those of version 1 did not, and made their digests with another hash.
     #[serde(default)]
     pub ships_facts: bool,
+    /// Its agent leaves `after` empty in the first call past a gap. Earlier ones gave the last call that they had seen.
+    #[serde(default)]
+    pub breaks_order_at_gaps: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -145,6 +145,7 @@ impl OldRows<'_> {
                 synchronization: row.number()?,
                 run_queue: row.number_if_known()?,
                 throttled: row.number_if_known()?,
+                ..Step::default()
             });
             steps::coalesce(&mut facts.steps, steps::max_steps(processes));
             Some(())
@@ -159,7 +160,7 @@ impl OldRows<'_> {
                     let known = libraries::version1::failure(&function, code);
                     let fault = known.map_or(Fault::Own, |known| known.fault);
                     let meaning = known.and_then(|known| known.meaning).map(String::from);
-                    facts.add_failure(Failure { function, code, fault, meaning, count });
+                    facts.add_failure(Failure { function, code, fault, meaning, is_asynchronous: false, count });
                 }
                 Note::Queue(queue) => facts.queue.get_or_insert_default().merge(queue),
                 _ => {}

@@ -82,6 +82,7 @@ fn load_as_is(paths: &[PathBuf], options: &Options) -> Result<Timeline, ImportEr
     }
 
     let mut timeline = builder.finish()?;
+    timeline.drop_repeats()?;
     if !drift.is_empty() {
         timeline.change_items(|_, item| drift.apply(item))?;
     }

@@ -55,6 +55,8 @@ pub struct Evidence {
     pub has_more_transfers: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub process_group: Option<ProcessGroup>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<u32>,
 }
 
 impl Evidence {
@@ -62,6 +64,7 @@ impl Evidence {
     pub fn merge(&mut self, other: Self) {
         self.is_unique |= other.is_unique;
         self.fingerprint = self.fingerprint.or(other.fingerprint);
+        self.device = self.device.or(other.device);
         self.samples.extend(other.samples);
         self.shapes.extend(other.shapes);
         self.transfers.extend(other.transfers);

@@ -40,6 +40,8 @@ pub struct Library {
     pub reader: fn(&Module) -> Option<Box<dyn Reader>>,
     /// What a thread does inside a function of this name, if that is one of its API.
     pub frame_role: fn(&str) -> Option<FrameRole>,
+    /// How the names of its files start. A stack that cannot be unwound far may show no more of it than that.
+    pub file_names: &'static [&'static str],
     /// Each function of its API has a second name with this before it.
     pub alias_prefix: Option<&'static str>,
     pub duty: fn(&ThreadLook) -> Option<Duty>,
@@ -62,6 +64,7 @@ impl Library {
         marks_a_job: |_| false,
         reader: |_| None,
         frame_role: |_| None,
+        file_names: &[],
         alias_prefix: None,
         duty: |_| None,
     };
@@ -87,7 +90,7 @@ pub struct Failure {
 pub struct Driver {
     /// The probe set under which such waits are sampled.
     pub set: &'static str,
-    /// How its file's name starts. It is stripped, so a stack may show no more of it than that.
+    /// How its file's name starts.
     pub file_name: &'static str,
     pub is_in: fn(&Binary) -> bool,
     /// Whether a function of this name belongs to its API.

@@ -1,6 +1,6 @@
 //! What the libraries make of a thread's stack.
 
-use super::{LIBRARIES, drivers};
+use super::LIBRARIES;
 use crate::timeline::snapshot::{Duty, FrameRole, Look, NativeFrame, ThreadLook};
 
 /// A function of some library's API, by its usual name.
@@ -16,8 +16,8 @@ pub fn call_among(frames: &[NativeFrame]) -> Option<String> {
     if let Some((name, _)) = frames.iter().rev().find_map(|frame| api_function(frame.function.as_deref()?)) {
         return Some(name.into());
     }
-    let is_driver = |module: &&String| drivers().any(|(_, driver)| module.starts_with(driver.file_name));
-    frames.iter().map(|frame| &frame.module).find(is_driver).cloned()
+    let file_names = || LIBRARIES.iter().flat_map(|library| library.file_names);
+    frames.iter().map(|frame| &frame.module).find(|module| file_names().any(|name| module.starts_with(name))).cloned()
 }
 
 /// Gives each thread its role and its duty.

@@ -15,6 +15,7 @@ pub mod nccl;
 mod npu_queue;
 mod owner;
 pub mod torch;
+mod torchrun;
 #[cfg(feature = "lab")]
 mod toy;
 mod ucc;
@@ -40,6 +41,7 @@ pub static LIBRARIES: &[Library] = &[
     hccl::LIBRARY,
     npu_queue::LIBRARY,
     torch::LIBRARY,
+    torchrun::LIBRARY,
     gloo::LIBRARY,
     cuda::LIBRARY,
     mpi::LIBRARY,

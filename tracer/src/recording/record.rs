@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::probe::Description;
 use crate::timeline::snapshot::Look;
-use crate::timeline::{ClockReading, GapCause, MonotonicNanos};
+use crate::timeline::{ClockReading, ExitStatus, GapCause, MonotonicNanos};
 
 /// Processes, groups of probes and attachments have numbers that hold within one capture.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -79,6 +79,10 @@ pub enum Record {
         process: u32,
         look: Box<Look>,
     },
+    /// Its threads are sampled, so its blocked launches are on record as waits.
+    Sampled {
+        process: u32,
+    },
     Wait(WaitRecord),
     Plugin(Box<PluginTrace>),
     Warning {
@@ -87,6 +91,8 @@ pub enum Record {
     Exit {
         process: u32,
         time: MonotonicNanos,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        status: Option<ExitStatus>,
     },
     /// It was only looked at, and no more will be said of it.
     Forget {
@@ -118,6 +124,7 @@ impl Record {
             | Self::Gap { process, .. }
             | Self::Scheduling { process, .. }
             | Self::Look { process, .. }
+            | Self::Sampled { process }
             | Self::Wait(WaitRecord { process, .. })
             | Self::Exit { process, .. }
             | Self::Forget { process } => Some(process),

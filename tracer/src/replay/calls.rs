@@ -87,6 +87,10 @@ impl Calls {
         }
     }
 
+    pub fn open_sites(&self) -> impl Iterator<Item = &Site> {
+        self.threads.values().flat_map(|thread| &thread.open).map(|open| &*open.entry.site)
+    }
+
     pub fn settle(&mut self, before: UnixNanos, output: &mut Output) {
         for (_, decoder) in self.attachments.values_mut().flat_map(|attached| &mut attached.decoders) {
             decoder.settle(before, output);

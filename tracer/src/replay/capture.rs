@@ -178,8 +178,14 @@ impl CaptureReplay {
             }
             Record::Plugin(trace) => self.notes.plugin_traces.push(*trace),
             Record::Warning { text } => self.notes.warnings.push(text),
-            Record::Exit { process, time } => self.end(process, Some(self.unix(time))),
-            Record::Forget { process } => self.end(process, None),
+            Record::Exit { process, time, status } => {
+                let time = self.unix(time);
+                if let Some(replay) = self.processes.get_mut(&process) {
+                    replay.exit(time, status);
+                }
+                self.end(process);
+            }
+            Record::Forget { process } => self.end(process),
             Record::End { overhead, .. } => {
                 self.notes.overhead = overhead;
                 self.notes.has_ended = true;
@@ -232,13 +238,10 @@ impl CaptureReplay {
         }
     }
 
-    fn end(&mut self, id: u32, exited: Option<UnixNanos>) {
+    fn end(&mut self, id: u32) {
         let Some(mut process) = self.processes.remove(&id) else { return };
         self.owners.retain(|_, owner| *owner != id);
         process.end(self.latest);
-        if let Some(time) = exited {
-            process.exit(time);
-        }
         self.ended.push(process);
     }
 }

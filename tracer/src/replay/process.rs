@@ -6,15 +6,15 @@ use foldhash::HashMap;
 
 use super::calls::Calls;
 use crate::libraries::communicators::Communicators;
-use crate::libraries::decode::{OWN, Output};
+use crate::libraries::decode::{OWN, Output, Site};
 use crate::libraries::{self, version1};
 use crate::probe::{Description, Hit};
 use crate::recording::{ProcessRecord, Record, WaitRecord};
 use crate::timeline::snapshot::{Look, Snapshot};
 use crate::timeline::sorter::SpillError;
 use crate::timeline::{
-    Body, Builder, Call, CallRole, Ending, Gap, GapCause, Host, HostClock, Interval, Item, Metadata, Observed,
-    PROCESS_RUN_BYTES, Part, Process, Store, TrackKind, UnixNanos, Value, counters,
+    Body, Builder, Call, CallRole, Ending, ExitStatus, Gap, GapCause, Host, HostClock, Interval, Item, Metadata,
+    Observed, PROCESS_RUN_BYTES, Part, Process, Store, TrackKind, UnixNanos, Value, counters,
 };
 
 /// Losses closer together than this are one gap, and so are all past the limit.
@@ -115,6 +115,7 @@ impl ProcessReplay {
                 self.count(counters::CPU_THROTTLED, clock.unix(time), throttled_nanos);
             }
             Record::Look { look, .. } => self.add_look(clock.unix(look.at), *look),
+            Record::Sampled { .. } => self.meta()[OWN].is_sampled = true,
             Record::Wait(wait) => self.add_sampled_wait(&wait, interval(wait.from, wait.to)),
             _ => {}
         }
@@ -142,8 +143,9 @@ impl ProcessReplay {
         }
     }
 
-    pub(super) fn exit(&mut self, time: UnixNanos) {
+    pub(super) fn exit(&mut self, time: UnixNanos, status: Option<ExitStatus>) {
         self.meta()[OWN].exited = Some(time);
+        self.meta()[OWN].exit_status = status;
     }
 
     pub(super) fn finish(mut self) -> Result<Replayed, SpillError> {
@@ -158,6 +160,11 @@ impl ProcessReplay {
     /// Stops waiting for more evidence on what is older than this.
     pub fn settle(&mut self, before: UnixNanos) {
         self.calls.settle(before, &mut self.output);
+    }
+
+    /// Of the calls that have entered and not left.
+    pub fn open_sites(&self) -> impl Iterator<Item = &Site> {
+        self.calls.open_sites()
     }
 
     /// The gaps so far have been handed on, so no later loss widens one.

@@ -1,4 +1,5 @@
-//! The recording of a made-up NCCL job, for tests and benchmarks. Its last rank is 2 ms late to every allreduce.
+//! The recording of a made-up NCCL job, for tests and benchmarks. Its last rank takes a quarter longer to get from one
+//! allreduce to the next, and the others wait for it at the end of each round.
 
 use std::sync::Arc;
 
@@ -7,6 +8,8 @@ use crate::recording::{HostRecord, ProcessRecord, Record, Sink};
 use crate::timeline::{ClockReading, MonotonicNanos, RawNanos, UnixNanos};
 
 const STEP_NANOS: u64 = 10_000_000;
+/// Collectives from one wait for the device to the next.
+const ROUND: u64 = 50;
 
 pub struct Job {
     pub ranks: u32,
@@ -37,6 +40,10 @@ impl Job {
         let description =
             Description { library: "nccl".into(), set: "nccl".into(), sites, facts, ..Description::default() };
         sink.record(&Record::Probes { id: 0, description: Arc::new(description) });
+        let wait = |edge| SiteDescription { edge, ..site("cudaStreamSynchronize", "synchronize", &[]) };
+        let sites = vec![wait(Edge::Entry), wait(Edge::Exit)];
+        let description = Description { library: "cuda".into(), set: "sync".into(), sites, ..Description::default() };
+        sink.record(&Record::Probes { id: 1, description: Arc::new(description) });
         let ranks = host * 8..self.ranks.min(host * 8 + 8);
         for id in ranks.clone() {
             let environment =
@@ -50,13 +57,16 @@ impl Job {
                 labels,
                 ..ProcessRecord::default()
             }));
-            sink.record(&Record::Attach { id, process: id, probes: 0 });
-            sink.record(&Record::On { attachment: id, time: MonotonicNanos(0) });
+            for (probes, attachment) in [(0, id), (1, self.ranks + id)] {
+                sink.record(&Record::Attach { id: attachment, process: id, probes });
+                sink.record(&Record::On { attachment, time: MonotonicNanos(0) });
+            }
         }
         for seq in 0..self.collectives {
             for rank in ranks.clone() {
                 let jitter = (seq * 1024 + u64::from(rank)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48;
-                let time = seq * STEP_NANOS + jitter + if rank + 1 == self.ranks { 2_000_000 } else { 0 };
+                let spacing = if rank + 1 == self.ranks { STEP_NANOS } else { STEP_NANOS * 4 / 5 };
+                let time = seq / ROUND * ROUND * STEP_NANOS + (seq % ROUND + 1) * spacing + jitter - STEP_NANOS / 2;
                 let values =
                     [1024 + seq % 7, 7, 0x5000, 0, 0xfeed, rank.into(), self.ranks.into(), 0x9000, seq].map(Value::Int);
                 let hit = Hit {
@@ -75,6 +85,12 @@ impl Job {
                     values: &values[7..8],
                     ..hit
                 });
+                if seq % ROUND == ROUND - 1 {
+                    let wait =
+                        Hit { attachment: self.ranks + rank, time: MonotonicNanos(time + 9000), values: &[], ..hit };
+                    sink.hit(&wait);
+                    sink.hit(&Hit { site: 1, time: MonotonicNanos((seq + 1) * STEP_NANOS - STEP_NANOS / 4), ..wait });
+                }
             }
             sink.tick(MonotonicNanos(seq * STEP_NANOS));
         }

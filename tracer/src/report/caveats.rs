@@ -1,10 +1,13 @@
-//! Words for what could not be seen, what is in doubt, what was ruled out, and what to try next.
+//! Words for what could not be seen, and what is in doubt.
 
-use super::findings::{self, show_change};
-use super::names::named;
-use crate::analysis::Analysis;
-use crate::analysis::limits::{Limit, NextStep};
-use crate::analysis::rules::{Doubt, Kind, hang, slowdown, straggler};
+use super::findings::{self, show_change, show_status};
+use super::names::{kind_name, named};
+use super::places::place;
+use crate::analysis::Evidence;
+use crate::analysis::job::Ranks;
+use crate::analysis::limits::Limit;
+use crate::analysis::rules::straggler::Unproven;
+use crate::analysis::rules::{Doubt, hang, slowdown, straggler};
 use crate::text::units::show_nanos;
 use crate::timeline::{GapCause, Metadata};
 
@@ -14,7 +17,7 @@ pub fn limit(meta: &Metadata, limit: &Limit) -> String {
         Limit::PlainMpi => {
             "no call was recorded: plain MPI is not traced, only collectives that go through UCC or NCCL".into()
         }
-        Limit::Gaps { cause, processes, count } => {
+        Limit::Gaps { cause, ranks, count } => {
             let what = match cause {
                 GapCause::Lost => "events were lost",
                 GapCause::Paused => "the probes were paused",
@@ -22,7 +25,7 @@ pub fn limit(meta: &Metadata, limit: &Limit) -> String {
                 GapCause::Blocked => "a stuck process or file system kept the probes out",
                 _ => "the recording is damaged",
             };
-            format!("{what} on {} (gaps: {count}); no verdict rests on a gap", named(meta, processes))
+            format!("{what} on {} (gaps: {count}); no verdict rests on a gap", named(meta, ranks))
         }
         Limit::HostTimesOnly => {
             "arrival on the host shows host-side causes only: a slow device or link needs a merged profiler trace"
@@ -43,70 +46,96 @@ pub fn limit(meta: &Metadata, limit: &Limit) -> String {
                 show_nanos(uncertainty_nanos as f64)
             )
         }
-        Limit::Note { text, processes } => format!("{}: {text}", named(meta, processes)),
+        Limit::Note { text, ranks } => format!("{}: {text}", named(meta, ranks)),
     }
 }
 
-pub fn doubt(analysis: &Analysis, doubt: &Doubt) -> String {
-    let meta = analysis.meta;
+pub fn doubt(evidence: &Evidence, doubt: &Doubt) -> String {
     match doubt {
-        Doubt::Hang(hang::Doubt::StillMoving { stall, busy }) => format!(
-            "{} waited for {} while {} still moved: slow, and not known to be stuck",
+        Doubt::Hang(doubt) => of_hang(evidence, doubt),
+        Doubt::Straggler(doubt) => of_straggler(evidence.meta, doubt),
+        Doubt::Slowdown(doubt) => of_slowdown(doubt),
+        Doubt::Exit(doubt) => format!(
+            "{} {}, and nothing shows that it began there",
+            named(evidence.meta, &doubt.ranks),
+            show_status(doubt.status)
+        ),
+        Doubt::Beside(kind, finding) => {
+            format!("before the {}: {}", kind_name(*kind), findings::word(evidence, finding).summary)
+        }
+    }
+}
+
+fn of_hang(evidence: &Evidence, doubt: &hang::Doubt) -> String {
+    let meta = evidence.meta;
+    let placed = |ranks: &Ranks| match ranks.first().and_then(|&rank| place(evidence, rank)) {
+        Some(place) => format!("{} ({place})", named(meta, ranks)),
+        None => named(meta, ranks),
+    };
+    match doubt {
+        hang::Doubt::AtWork { stall, working } => format!(
+            "{} waited for {} while {} still worked: slow, and not known to be stuck",
             named(meta, &stall.waiting),
             show_nanos(stall.nanos as f64),
-            named(meta, busy)
+            placed(working)
         ),
-        Doubt::Hang(hang::Doubt::IdleServer { waiting, servers }) => {
+        hang::Doubt::IdleServer { waiting, servers } => {
             format!("{} wait for {}, which waits for a request, as in an idle server", named(meta, waiting), named(meta, servers))
         }
-        &Doubt::Hang(hang::Doubt::BrieflyWatched(nanos)) => {
+        hang::Doubt::Waiting(stall) => format!(
+            "{} still waited at the end, for {} or more, which may be a hang or one long wait",
+            placed(&stall.waiting),
+            show_nanos(stall.nanos as f64)
+        ),
+        hang::Doubt::Still { ranks, nanos } => {
+            format!("{} made no call in the last {} or more, and no rank was seen to wait", placed(ranks), show_nanos(*nanos as f64))
+        }
+        &hang::Doubt::BrieflyWatched(nanos) => {
             format!("the stall was watched for {}; a step that takes longer than that looks the same", show_nanos(nanos as f64))
         }
-        Doubt::Hang(hang::Doubt::NoProbes) => {
+        hang::Doubt::NoProbes => {
             "with no probes, graph replays, sends and receives are not seen, and a job that makes only those looks stalled".into()
         }
-        &Doubt::Straggler(straggler::Doubt::WithinClocks(process, nanos)) => {
-            format!("{} seems late by {}, which is within what its clock may be off by", named(meta, &[process]), show_nanos(nanos as f64))
+    }
+}
+
+fn of_straggler(meta: &Metadata, doubt: &straggler::Doubt) -> String {
+    let rank = named(meta, &[doubt.rank]);
+    match doubt.why {
+        Unproven::WithinClocks(nanos) => {
+            format!("{rank} seems late by {}, which is within what its clock may be off by", show_nanos(nanos))
         }
-        &Doubt::Straggler(straggler::Doubt::ExplainedByCpu(process, nanos)) => {
-            format!("{} is often late by {}, which its waits for a CPU can explain", named(meta, &[process]), show_nanos(nanos as f64))
+        Unproven::ExplainedByCpu(nanos) => {
+            format!("{rank} is often late by {}, which its waits for a CPU can explain", show_nanos(nanos))
         }
-        &Doubt::Slowdown(slowdown::Doubt::Brief { change, lasted, is_explained_by_cpu }) => format!(
+        Unproven::AheadOfDevice(nanos) => format!(
+            "the host of {rank} enqueues {} later than its peers, which costs nothing if its device still has work then",
+            show_nanos(nanos)
+        ),
+        Unproven::MayHaveWaited(nanos) => {
+            format!(
+                "{rank} is often late by {}, but may have been held up itself in waits that were not measured",
+                show_nanos(nanos)
+            )
+        }
+        Unproven::BusierStage(share) => format!(
+            "{rank} seems busier than it should be by up to {:.0}% of its time, which is not shown to hold the others up",
+            share.min(1.0) * 100.0
+        ),
+    }
+}
+
+fn of_slowdown(doubt: &slowdown::Doubt) -> String {
+    match *doubt {
+        slowdown::Doubt::Brief { change, lasted, is_explained_by_cpu } => format!(
             "steps slowed {} for the last {}{}; a longer recording would show whether that lasts",
             show_change(change),
             show_nanos(lasted),
             if is_explained_by_cpu { ", which waits for a CPU can explain" } else { "" }
         ),
-        Doubt::Slowdown(slowdown::Doubt::TooFewForBaseline) => "there are too few steps to compare with the baseline".into(),
-        Doubt::BeforeHang(finding) => format!("before the hang: {}", findings::word(analysis, finding).summary),
-    }
-}
-
-pub fn ruled_out(analysis: &Analysis, kind: Kind) -> String {
-    match kind {
-        Kind::Hang => "a hang: no rank is stuck waiting for another".into(),
-        Kind::Straggler => format!("a straggler: no rank keeps coming late, in {} collectives", analysis.meetings()),
-        Kind::Mismatch => "a mismatch: the members of each collective passed the same arguments".into(),
-        Kind::Slowdown => "a slowdown: the time of a step did not change for good".into(),
-        Kind::HostBound => "a host-bound queue: it was mostly busy".into(),
-        Kind::QueueStall => "a stalled queue: no task held it up".into(),
-        Kind::Error => "errors: no call reported one".into(),
-    }
-}
-
-pub fn next_step(step: NextStep) -> &'static str {
-    match step {
-        NextStep::TraceMpiOtherwise => {
-            "plain MPI is not traced, so start the job with its collectives in UCC (`OMPI_MCA_coll_ucc_enable=1`), or time \
-             its calls with `--function 'MPI_*'`"
+        slowdown::Doubt::RanAhead(change) => {
+            format!("the host's steps went {}, as they do once it has filled its device's queue", show_change(change))
         }
-        NextStep::RecordEveryRank => {
-            "record every rank (`tracer attach --job ID -d 30s -o DIR/` on each host), then `tracer analyze DIR`"
-        }
-        NextStep::RecordLonger => "record for longer: `tracer attach --pid PID --tree -d 60s`",
-        NextStep::AddDeviceTimes => {
-            "add device times (`tracer analyze trace.trec profile.json`), or compare with a good day (`--baseline good.trec`)"
-        }
-        NextStep::CompareWithBaseline => "compare with a good day: `tracer analyze trace.trec --baseline good.trec`",
+        slowdown::Doubt::TooFewForBaseline => "there are too few steps to compare with the baseline".into(),
     }
 }

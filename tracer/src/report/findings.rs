@@ -2,50 +2,54 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
+use super::hangs;
 use super::json::{self, Culprit};
-use super::names::{capital, named, named_communicator, ranks};
+use super::names::{capital, named, named_communicator, numbers, subject};
 use super::places::place;
-use crate::analysis::Analysis;
+use crate::analysis::Evidence;
 use crate::analysis::facts::rank::{Failure, Message};
+use crate::analysis::job::Rank;
+use crate::analysis::rules::Finding;
 use crate::analysis::rules::error::Error;
-use crate::analysis::rules::hang::{Hang, Shape, Stall};
+use crate::analysis::rules::exit::Exit;
+use crate::analysis::rules::hang::Stall;
 use crate::analysis::rules::host_bound::HostBound;
 use crate::analysis::rules::mismatch::{Detail, Field, Mismatch, Value};
 use crate::analysis::rules::queue_stall::{self, QueueStall};
 use crate::analysis::rules::slowdown::{Change, Slowdown};
 use crate::analysis::rules::straggler::{Excess, StepPart, Straggler};
-use crate::analysis::rules::{Finding, Kind, Processes};
 use crate::text::units::show_nanos;
-use crate::timeline::{Fault, Metadata, ProcessId};
+use crate::timeline::{ExitStatus, Fault, Metadata, UnixNanos};
 
-pub fn word(analysis: &Analysis, finding: &Finding) -> json::Finding {
-    let meta = analysis.meta;
+pub fn word(evidence: &Evidence, finding: &Finding) -> json::Finding {
+    let meta = evidence.meta;
+    let plain = json::Finding::new(finding.kind(), finding.cause());
     let mut worded = match finding {
-        Finding::Hang(it) => hang(analysis, it, finding.kind()),
-        Finding::Mismatch(it) => mismatch(meta, it),
-        Finding::Straggler(it) => straggler(meta, it),
-        Finding::Slowdown(it) => json::Finding::new(Kind::Slowdown, slowdown(it)),
-        Finding::HostBound(it) => host_bound(meta, it),
-        Finding::QueueStall(it) => queue_stall(meta, it),
-        Finding::Error(it) => error(meta, it),
+        Finding::Hang(it) => hangs::word(evidence, it, plain),
+        Finding::Mismatch(it) => mismatch(evidence, it, plain),
+        Finding::Straggler(it) => straggler(meta, it, plain),
+        Finding::Slowdown(it) => json::Finding { summary: slowdown(it), ..plain },
+        Finding::HostBound(it) => host_bound(meta, it, plain),
+        Finding::QueueStall(it) => queue_stall(meta, it, plain),
+        Finding::Error(it) => error(meta, it, plain),
+        Finding::Exit(it) => exit(meta, it, plain),
     };
     let group = worded.communicator.as_ref().and_then(|name| meta.process_group(name));
     worded.process_group = group.map(|group| group.description.clone());
+    worded.absent_ranks.clone_from(&evidence.job.absent.numbers);
     worded
 }
 
-fn culprits<'a>(
+pub fn culprits<'a>(
     meta: &Metadata,
-    processes: impl IntoIterator<Item = &'a ProcessId>,
-    place: impl Fn(ProcessId) -> Option<String>,
+    ranks: impl IntoIterator<Item = &'a Rank>,
+    place: impl Fn(Rank) -> Option<String>,
 ) -> Vec<Culprit> {
-    let culprit = |&id: &ProcessId| Culprit {
-        rank: meta[id].rank,
-        host: meta[meta[id].host].name.clone(),
-        pid: meta[id].pid,
-        place: place(id),
+    let culprit = |&rank: &Rank| {
+        let process = &meta[rank.process];
+        Culprit { rank: rank.number, host: meta[process.host].name.clone(), pid: process.pid, place: place(rank) }
     };
-    let mut culprits: Vec<_> = processes.into_iter().map(culprit).collect();
+    let mut culprits: Vec<_> = ranks.into_iter().map(culprit).collect();
     culprits.sort_by_key(|culprit| (culprit.rank, culprit.pid));
     culprits
 }
@@ -55,64 +59,15 @@ fn seconds(nanos: u64) -> f64 {
     (nanos / 100_000_000) as f64 / 10.0
 }
 
-fn with_stall(meta: &Metadata, stall: &Stall, finding: json::Finding) -> json::Finding {
-    json::Finding { waiting_ranks: ranks(meta, &stall.waiting), stalled_seconds: Some(seconds(stall.nanos)), ..finding }
+fn show_time(time: UnixNanos) -> impl std::fmt::Display {
+    humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_nanos(time.0.max(0) as u64))
 }
 
-/// As `rank 3 has` or `ranks 0-2 have`.
-fn subject(meta: &Metadata, processes: &Processes, one: &str, many: &str) -> String {
-    format!("{} {}", named(meta, processes), if processes.len() == 1 { one } else { many })
+pub fn with_stall(stall: &Stall, finding: json::Finding) -> json::Finding {
+    json::Finding { waiting_ranks: numbers(&stall.waiting), stalled_seconds: Some(seconds(stall.nanos)), ..finding }
 }
 
-fn hang(analysis: &Analysis, hang: &Hang, kind: Kind) -> json::Finding {
-    let meta = analysis.meta;
-    let Hang { shape, culprits: roots, stall, collective, seq, communicator } = hang;
-    let time = show_nanos(stall.nanos as f64);
-    let waited = format!("{} waited for at least {time}", subject(meta, &stall.waiting, "has", "have"));
-    let waits_in = stall.waiting.first().and_then(|&id| place(analysis, id)).unwrap_or_default();
-    let roots_have = subject(meta, roots, "has", "have");
-    let on = communicator.as_ref().map(|name| format!("on {}", named_communicator(meta, name)));
-    let what: Vec<_> = [collective.clone(), seq.map(|seq| format!("#{seq}")), on].into_iter().flatten().collect();
-    let what = what.join(" ");
-    let mut summary = match shape {
-        Shape::Crossed => format!(
-            "{waited}, each for a collective that another has not entered, such as {what}: they call different \
-             collectives, or in different orders."
-        ),
-        Shape::UnmatchedTransfers => format!("{waited}, each in a send or receive that its peer has not matched."),
-        Shape::AmongUnrecorded(missing) => format!(
-            "{waited} ({waits_in}). No recorded rank is behind; the cause may be among the {missing} that were not recorded."
-        ),
-        Shape::NoneBehind => {
-            format!("{waited} ({waits_in}), and no rank is behind. Look at the devices and the network.")
-        }
-        Shape::NotEntered => format!("{roots_have} not entered {what}; {waited}."),
-        Shape::InKernel => format!("{roots_have} been stuck in the kernel for at least {time}."),
-        Shape::InTeardown => format!("{roots_have} been in teardown for at least {time}."),
-        Shape::Elsewhere => format!("{waited} ({waits_in}), while {} elsewhere.", subject(meta, roots, "is", "are")),
-    };
-    if let Some(&first) = roots.first().filter(|_| *shape != Shape::Crossed)
-        && let Some(place) = place(analysis, first)
-    {
-        summary += &format!(" {}: {place}.", capital(named(meta, &[first])));
-    }
-    let field = match shape {
-        Shape::Crossed => Some(Field::Order),
-        Shape::UnmatchedTransfers => Some(Field::Unmatched),
-        _ => None,
-    };
-    let finding = json::Finding {
-        culprits: culprits(meta, roots, |id| place(analysis, id)),
-        collective: collective.clone(),
-        seq: *seq,
-        communicator: communicator.clone(),
-        field: field.map(field_name),
-        ..json::Finding::new(kind, capital(summary))
-    };
-    with_stall(meta, stall, finding)
-}
-
-fn field_name(field: Field) -> &'static str {
+pub fn field_name(field: Field) -> &'static str {
     match field {
         Field::Kind => "kind",
         Field::Order => "order",
@@ -136,16 +91,17 @@ fn show_message(message: &Message) -> String {
     format!("{} {}", message.elements.unwrap_or(0), message.dtype.as_deref().unwrap_or("elements"))
 }
 
-fn mismatch(meta: &Metadata, mismatch: &Mismatch) -> json::Finding {
+fn mismatch(evidence: &Evidence, mismatch: &Mismatch, finding: json::Finding) -> json::Finding {
     const MAX_SIDES: usize = 4;
+    let meta = evidence.meta;
     let field = field_name(mismatch.field);
     let on = named_communicator(meta, &mismatch.communicator);
-    let name = |process: &ProcessId| named(meta, &[*process]);
+    let name = |rank: &Rank| named(meta, &[*rank]);
     let summary = match &mismatch.detail {
         Detail::Collective { kind, seq, sides } => {
             let sides = sides.iter().take(MAX_SIDES);
             let sides: Vec<_> =
-                sides.map(|it| format!("{} on {}", show_value(&it.value), named(meta, &it.processes))).collect();
+                sides.map(|it| format!("{} on {}", show_value(&it.value), named(meta, &it.ranks))).collect();
             format!("The {field} of {} #{seq} on {on} differs: {}.", kind.name(), sides.join(", "))
         }
         Detail::Message { sender, receiver, sent, received } => format!(
@@ -168,15 +124,19 @@ fn mismatch(meta: &Metadata, mismatch: &Mismatch) -> json::Finding {
         _ => ("send", None),
     };
     let finding = json::Finding {
-        culprits: culprits(meta, &mismatch.culprits, |_| None),
+        summary,
+        // Where it is now says something only if the job has stopped on the difference.
+        culprits: culprits(meta, &mismatch.culprits, |rank| {
+            mismatch.stall.as_ref().and_then(|_| place(evidence, rank))
+        }),
         communicator: Some(mismatch.communicator.clone()),
         collective: Some(collective.into()),
         seq,
         field: Some(field),
-        ..json::Finding::new(Kind::Mismatch, summary)
+        ..finding
     };
     match &mismatch.stall {
-        Some(stall) => with_stall(meta, stall, finding),
+        Some(stall) => with_stall(stall, finding),
         None => finding,
     }
 }
@@ -191,29 +151,43 @@ fn show_excess(Excess { part, nanos }: Excess) -> String {
     format!("{} more a step {part}", show_nanos(nanos))
 }
 
-fn straggler(meta: &Metadata, straggler: &Straggler) -> json::Finding {
-    let Straggler { lateness, clock_uncertainty, .. } = straggler;
-    let communicator = meta[straggler.member].communicator.clone();
+fn straggler(meta: &Metadata, straggler: &Straggler, finding: json::Finding) -> json::Finding {
+    let Straggler { late_at, cost, delay_a_step, clock_uncertainty, .. } = straggler;
+    let communicator = late_at.as_ref().and_then(|(member, _)| meta[*member].communicator.clone());
     let group = communicator.as_ref().and_then(|name| meta.process_group(name));
-    let mut summary = format!(
-        "{} came late to {} of {} collectives{}, by {} on average{}, which cost the others {:.0}% of their time.",
-        capital(named(meta, straggler.culprits.keys())),
-        lateness.late,
-        lateness.meetings,
-        group.map(|group| format!(" of group {}", group.title())).unwrap_or_default(),
-        show_nanos((lateness.late_nanos / lateness.late) as f64),
-        clock_uncertainty.map(|it| format!(" (clocks agree within {})", show_nanos(it as f64))).unwrap_or_default(),
-        straggler.share * 100.0,
-    );
+    let mut summary = capital(named(meta, straggler.culprits.keys()));
+    summary += &match late_at {
+        Some((_, lateness)) => format!(" came late to {} of {} collectives", lateness.late, lateness.meetings),
+        None => " held up the ranks that it sends to and receives from".into(),
+    };
+    if let Some(group) = group {
+        summary += &format!(" of group {}", group.title());
+    }
+    if let Some(nanos) = delay_a_step {
+        summary += &format!(", by {} a step{}", show_nanos(*nanos), if cost.is_upper_bound { " at most" } else { "" });
+    } else if let Some((_, lateness)) = late_at {
+        summary += &format!(", by {} on average", show_nanos((lateness.late_nanos / lateness.late) as f64));
+    }
+    if let Some(nanos) = clock_uncertainty {
+        summary += &format!(" (clocks agree within {})", show_nanos(*nanos as f64));
+    }
+    let bound = if cost.is_upper_bound { "up to " } else { "" };
+    summary += &format!(", which cost the others {bound}{:.0}% of their time.", cost.share * 100.0);
     if let Some(it) = &straggler.slowdown {
         summary += &format!(" {}", slowdown(it));
     }
     json::Finding {
-        waiting_ranks: ranks(meta, &straggler.waiting),
-        culprits: culprits(meta, straggler.culprits.keys(), |id| straggler.culprits[&id].map(show_excess)),
+        summary,
+        waiting_ranks: numbers(&straggler.waiting),
+        culprits: culprits(meta, straggler.culprits.keys(), |rank| straggler.culprits[&rank].map(show_excess)),
         communicator,
         clock_uncertainty_ms: clock_uncertainty.map(|nanos| nanos as f64 / 1e6),
-        ..json::Finding::new(Kind::Straggler, summary)
+        cost: Some(json::Cost {
+            share: cost.share,
+            ms_a_step: delay_a_step.map(|nanos| nanos / 1e6),
+            is_upper_bound: cost.is_upper_bound,
+        }),
+        ..finding
     }
 }
 
@@ -224,8 +198,12 @@ pub fn show_change(Change { old, new }: Change) -> String {
 fn slowdown(slowdown: &Slowdown) -> String {
     match *slowdown {
         Slowdown::Since { change, time, into } => {
-            let when = humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_nanos(time.0.max(0) as u64));
-            format!("Steps slowed {} at {when}, {} in, and stayed so.", show_change(change), show_nanos(into as f64))
+            format!(
+                "Steps slowed {} at {}, {} in, and stayed so.",
+                show_change(change),
+                show_time(time),
+                show_nanos(into as f64)
+            )
         }
         Slowdown::AgainstBaseline(change) => {
             format!("Against the baseline, steps have slowed {}.", show_change(change))
@@ -233,20 +211,20 @@ fn slowdown(slowdown: &Slowdown) -> String {
     }
 }
 
-fn host_bound(meta: &Metadata, HostBound { processes, queue, share }: &HostBound) -> json::Finding {
+fn host_bound(meta: &Metadata, HostBound { ranks, queue, share }: &HostBound, finding: json::Finding) -> json::Finding {
     let mut causes: Vec<_> = queue.causes.iter().collect();
     causes.sort_by_key(|(_, nanos)| std::cmp::Reverse(**nanos));
     let causes = causes.iter().take(3).map(|(name, nanos)| format!("{name} ({})", show_nanos(**nanos as f64)));
     let summary = format!(
         "{}: the task queue was empty {:.0}% of the time, so the host sets the pace. Most of that came before {}; the \
          longest gap was {}, before {}.",
-        capital(named(meta, processes)),
+        capital(named(meta, ranks)),
         share * 100.0,
         causes.collect::<Vec<_>>().join(", "),
         show_nanos(queue.longest_gap.nanos as f64),
         queue.longest_gap.ended_by,
     );
-    json::Finding { culprits: culprits(meta, processes, |_| None), ..json::Finding::new(Kind::HostBound, summary) }
+    json::Finding { summary, culprits: culprits(meta, ranks, |_| None), ..finding }
 }
 
 fn show_queue(stall: &queue_stall::Stall) -> String {
@@ -257,7 +235,7 @@ fn show_queue(stall: &queue_stall::Stall) -> String {
     format!("with a depth of {}{full}, behind the oldest task, {oldest}{number}", queue.depth)
 }
 
-fn queue_stall(meta: &Metadata, QueueStall(stalls): &QueueStall) -> json::Finding {
+fn queue_stall(meta: &Metadata, QueueStall(stalls): &QueueStall, finding: json::Finding) -> json::Finding {
     let longest = stalls.values().max_by_key(|stall| stall.nanos).expect("there is at least one");
     let summary = format!(
         "{}: the task queue stood still for at least {}, {}.",
@@ -265,21 +243,48 @@ fn queue_stall(meta: &Metadata, QueueStall(stalls): &QueueStall) -> json::Findin
         show_nanos(longest.nanos as f64),
         show_queue(longest)
     );
-    json::Finding {
-        culprits: culprits(meta, stalls.keys(), |id| Some(show_queue(&stalls[&id]))),
-        stalled_seconds: Some(seconds(longest.nanos)),
-        ..json::Finding::new(Kind::QueueStall, summary)
+    let culprits = culprits(meta, stalls.keys(), |rank| Some(show_queue(&stalls[&rank])));
+    json::Finding { summary, culprits, stalled_seconds: Some(seconds(longest.nanos)), ..finding }
+}
+
+fn error(meta: &Metadata, Error { failure, ranks }: &Error, finding: json::Finding) -> json::Finding {
+    let Failure { function, code, fault, meaning, is_asynchronous, count } = failure;
+    let verb = if *is_asynchronous { "has" } else { "returned" };
+    let meaning = meaning.as_ref().map(|meaning| format!(" ({meaning})")).unwrap_or_default();
+    let times = if *count == 1 || *is_asynchronous { String::new() } else { format!(", {count} times") };
+    let error = if *is_asynchronous { "the error " } else { "" };
+    let summary = format!("{function} {verb} {error}{code}{meaning} on {}{times}.", named(meta, ranks));
+    let reporters = culprits(meta, ranks, |_| Some(format!("in {function}")));
+    match fault {
+        Fault::Own => json::Finding { summary, culprits: reporters, ..finding },
+        Fault::Peer => {
+            let role = subject(meta, ranks, "is a witness", "are witnesses");
+            let summary = format!("{summary} {}: the fault may lie in a peer or the network.", capital(role));
+            json::Finding { summary, witnesses: reporters, ..finding }
+        }
     }
 }
 
-fn error(meta: &Metadata, Error { failure, processes }: &Error) -> json::Finding {
-    let Failure { function, code, fault, meaning, count } = failure;
-    let meaning = meaning.as_ref().map(|meaning| format!(" ({meaning})")).unwrap_or_default();
-    let times = if *count == 1 { String::new() } else { format!(", {count} times") };
-    let summary = format!("{function} returned {code}{meaning} on {}{times}.", named(meta, processes));
-    let blamed = processes.iter().filter(|_| *fault == Fault::Own);
-    json::Finding {
-        culprits: culprits(meta, blamed, |_| Some(format!("in {function}"))),
-        ..json::Finding::new(Kind::Error, summary)
+pub fn show_status(status: Option<ExitStatus>) -> String {
+    match status {
+        Some(ExitStatus::Code(code)) => format!("exited with status {code}"),
+        Some(ExitStatus::Signal(signal)) => match signal_hook::low_level::signal_name(signal) {
+            Some(name) => format!("died of {name} (signal {signal})"),
+            None => format!("died of signal {signal}"),
+        },
+        None => "ended".into(),
     }
+}
+
+fn exit(meta: &Metadata, Exit { first, status, time, followed, left }: &Exit, finding: json::Finding) -> json::Finding {
+    let mut summary =
+        format!("{} went first, and {} at {}.", capital(named(meta, first)), show_status(*status), show_time(*time));
+    if !followed.is_empty() {
+        summary += &format!(" {} ended after that.", capital(named(meta, followed)));
+    }
+    if !left.is_empty() {
+        summary += &format!(" {} still there.", capital(subject(meta, left, "is", "are")));
+    }
+    let culprits = culprits(meta, first, |_| Some(show_status(*status)));
+    json::Finding { summary, culprits, waiting_ranks: numbers(followed.iter().chain(left)), ..finding }
 }

@@ -1,6 +1,7 @@
 //! A report as one page that needs nothing else, and runs no script.
 
-use super::json::{HeatRow, Report, StepRow};
+use super::checks;
+use super::json::{HeatRow, Report, State, StepRow};
 use super::names::kind_name;
 use super::text::{self, Table};
 use crate::analysis::facts::meetings::HEAT_COLUMNS;
@@ -37,9 +38,14 @@ pub fn page(report: &Report) -> String {
         format!("<div class=verdict><b>{}</b>: {}{culprits}</div>\n", kind_name(finding.kind), escape(&finding.summary))
     });
     if report.findings.is_empty() {
-        body = format!("<div class='verdict clear'>{}</div>", escape(&text::short(report)))
-            + &section("Ruled out", list(&report.ruled_out));
+        let with = |wanted| list(&checks::listed(&report.checks, |state| state == wanted));
+        let class = if with(State::Doubt).is_empty() { "verdict clear" } else { "verdict" };
+        body = format!("<div class='{class}'>No finding.</div>");
+        body += &section("In doubt", with(State::Doubt));
+        body += &section("Ruled out", with(State::Clear));
+        body += &section("Not checked", with(State::Unchecked));
     }
+    body += &format!("<p>Next: {}</p>\n", escape(&report.next));
     body += &section("Lateness by rank and time", heat_map(&report.heat));
     body += &section("Step times", step_chart(&report.steps));
     body += &each(text::tables(report, MAX_ROWS / 4), |Table { title, header, rows }| {

@@ -1,8 +1,10 @@
 //! What `analyze --json` prints. Programs read these keys: add to them, and never rename one.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
-use crate::analysis::rules::Kind;
+use crate::analysis::rules::{Cause, Kind};
 use crate::timeline::snapshot::Look;
 
 #[derive(Debug, Serialize)]
@@ -12,15 +14,32 @@ pub struct Report {
     pub ranks: Vec<RankRow>,
     pub steps: Vec<StepRow>,
     pub caveats: Vec<String>,
+    pub checks: BTreeMap<Kind, Check>,
+    /// The checks that are clear.
     pub ruled_out: Vec<String>,
-    /// What to try, where nothing was found.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub next: Option<String>,
+    /// What to do now.
+    pub next: String,
     pub stacks: Vec<StackGroup>,
     /// The last look at each process.
     pub processes: Vec<ProcessRow>,
     #[serde(skip)]
     pub heat: Vec<HeatRow>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Check {
+    pub state: State,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub why: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Found,
+    Clear,
+    Doubt,
+    Unchecked,
 }
 
 #[derive(Debug)]
@@ -33,9 +52,14 @@ pub struct HeatRow {
 #[derive(Debug, Serialize)]
 pub struct Finding {
     pub kind: Kind,
+    pub cause: Cause,
     pub summary: String,
     pub culprits: Vec<Culprit>,
+    /// They reported a failure that is not their own.
+    pub witnesses: Vec<Culprit>,
     pub waiting_ranks: Vec<u32>,
+    /// The job has them, and the evidence does not.
+    pub absent_ranks: Vec<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stalled_seconds: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -53,15 +77,30 @@ pub struct Finding {
     /// How far the culprit's clock may be from the others'.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub clock_uncertainty_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost: Option<Cost>,
+}
+
+/// Of a straggler.
+#[derive(Debug, Serialize)]
+pub struct Cost {
+    /// Of the job's time.
+    pub share: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ms_a_step: Option<f64>,
+    pub is_upper_bound: bool,
 }
 
 impl Finding {
-    pub fn new(kind: Kind, summary: String) -> Self {
+    pub fn new(kind: Kind, cause: Cause) -> Self {
         Self {
             kind,
-            summary,
+            cause,
+            summary: String::new(),
             culprits: Vec::new(),
+            witnesses: Vec::new(),
             waiting_ranks: Vec::new(),
+            absent_ranks: Vec::new(),
             stalled_seconds: None,
             communicator: None,
             process_group: None,
@@ -69,6 +108,7 @@ impl Finding {
             seq: None,
             field: None,
             clock_uncertainty_ms: None,
+            cost: None,
         }
     }
 }

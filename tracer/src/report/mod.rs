@@ -1,7 +1,10 @@
 //! Puts the results of an analysis into words, tables, JSON and HTML.
 
 mod caveats;
+mod checks;
 mod findings;
+mod hangs;
+mod hints;
 pub mod html;
 mod json;
 mod names;
@@ -11,34 +14,37 @@ mod simulation;
 mod tables;
 pub mod text;
 
+pub use hints::Invocation;
 pub use json::Report;
 
+use crate::analysis::rules::Kind;
 use crate::analysis::{Analysis, facts};
 use crate::timeline::Timeline;
 use crate::timeline::sorter::SpillError;
 
 impl Report {
-    /// `baseline` is of a good day.
-    pub fn of(timeline: &Timeline, baseline: Option<&facts::Facts>) -> Result<Self, SpillError> {
-        Ok(Self::new(&Analysis::new(&timeline.meta, &facts::fold(timeline)?, baseline)))
+    pub fn of(timeline: &Timeline, invocation: &Invocation) -> Result<Self, SpillError> {
+        Ok(Self::new(&Analysis::new(&timeline.meta, &facts::fold(timeline)?, None), invocation))
     }
 
-    pub fn new(analysis: &Analysis) -> Self {
-        let Analysis { meta, facts, baseline, verdict, .. } = analysis;
-        let mut caveats: Vec<_> = analysis.limits().iter().map(|limit| caveats::limit(meta, limit)).collect();
-        caveats.extend(verdict.doubts.iter().map(|doubt| caveats::doubt(analysis, doubt)));
-        caveats.extend(meta.warnings.iter().cloned());
+    pub fn new(analysis: &Analysis, invocation: &Invocation) -> Self {
+        let Analysis { evidence, baseline, verdict } = analysis;
+        let mut caveats: Vec<_> = evidence.limits().iter().map(|limit| caveats::limit(evidence.meta, limit)).collect();
+        caveats.extend(verdict.doubts.iter().map(|doubt| caveats::doubt(evidence, doubt)));
+        caveats.extend(evidence.meta.warnings.iter().cloned());
+        let checks = Kind::ALL.into_iter().map(|kind| (kind, checks::word(analysis, kind))).collect();
         Self {
-            findings: verdict.findings.iter().map(|finding| findings::word(analysis, finding)).collect(),
-            collectives: tables::collectives(facts, *baseline),
-            ranks: tables::ranks(meta, facts),
-            steps: tables::steps(facts),
+            findings: verdict.findings.iter().map(|finding| findings::word(evidence, finding)).collect(),
+            collectives: tables::collectives(evidence.facts, *baseline),
+            ranks: tables::ranks(evidence),
+            steps: tables::steps(evidence.facts),
             caveats,
-            ruled_out: analysis.ruled_out().into_iter().map(|kind| caveats::ruled_out(analysis, kind)).collect(),
-            next: verdict.findings.is_empty().then(|| caveats::next_step(analysis.next_step()).into()),
-            stacks: places::groups(analysis),
-            processes: places::processes(analysis),
-            heat: tables::heat(meta, facts),
+            ruled_out: checks::listed(&checks, |state| state == json::State::Clear),
+            checks,
+            next: hints::word(evidence.meta, analysis.next_step(), invocation),
+            stacks: places::groups(evidence),
+            processes: places::processes(evidence),
+            heat: tables::heat(evidence.meta, evidence.facts),
         }
     }
 }

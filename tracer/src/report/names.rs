@@ -1,8 +1,9 @@
 //! Names for ranks, communicators and kinds of finding.
 
+use crate::analysis::job::{Absent, Rank, Ranks};
 use crate::analysis::rules::Kind;
 use crate::text::units::show_runs;
-use crate::timeline::{Metadata, ProcessId};
+use crate::timeline::Metadata;
 
 pub fn kind_name(kind: Kind) -> &'static str {
     match kind {
@@ -13,6 +14,7 @@ pub fn kind_name(kind: Kind) -> &'static str {
         Kind::HostBound => "host_bound",
         Kind::QueueStall => "queue_stall",
         Kind::Error => "error",
+        Kind::Exit => "exit",
     }
 }
 
@@ -23,21 +25,34 @@ fn sorted(numbers: impl Iterator<Item = u32>) -> Vec<u32> {
     numbers
 }
 
-pub fn ranks<'a>(meta: &Metadata, processes: impl IntoIterator<Item = &'a ProcessId>) -> Vec<u32> {
-    sorted(processes.into_iter().filter_map(|&process| meta[process].rank))
+pub fn numbers<'a>(ranks: impl IntoIterator<Item = &'a Rank>) -> Vec<u32> {
+    sorted(ranks.into_iter().filter_map(|rank| rank.number))
 }
 
-/// `rank 3`, `ranks 0-2`, or for those that have no rank, `process 4242`.
-pub fn named<'a>(meta: &Metadata, processes: impl IntoIterator<Item = &'a ProcessId> + Clone) -> String {
-    let others = processes.clone().into_iter().filter(|&&id| meta[id].rank.is_none());
-    let pids = sorted(others.map(|&id| meta[id].pid as u32));
+/// `rank 3`, `ranks 0-2`, or for those that have no number, `process 4242`.
+pub fn named<'a>(meta: &Metadata, ranks: impl IntoIterator<Item = &'a Rank> + Clone) -> String {
+    let others = ranks.clone().into_iter().filter(|rank| rank.number.is_none());
+    let pids = sorted(others.map(|rank| meta[rank.process].pid as u32));
     let mut lists = Vec::new();
-    for (one, many, numbers) in [("rank", "ranks", ranks(meta, processes)), ("process", "processes", pids)] {
+    for (one, many, numbers) in [("rank", "ranks", numbers(ranks)), ("process", "processes", pids)] {
         if !numbers.is_empty() {
             lists.push(format!("{} {}", if numbers.len() == 1 { one } else { many }, show_runs(&numbers)));
         }
     }
     lists.join(" and ")
+}
+
+/// As `rank 3 has` or `ranks 0-2 have`.
+pub fn subject(meta: &Metadata, ranks: &Ranks, one: &str, many: &str) -> String {
+    format!("{} {}", named(meta, ranks), if ranks.len() == 1 { one } else { many })
+}
+
+pub fn absent(absent: &Absent) -> String {
+    match absent.numbers[..] {
+        [] => format!("{} of the ranks", absent.count),
+        [only] => format!("rank {only}"),
+        _ => format!("ranks {}", show_runs(&absent.numbers)),
+    }
 }
 
 /// `communicator 4ce0…`, or where PyTorch's name is known, `group default_pg (communicator 4ce0…)`.

@@ -3,21 +3,27 @@
 use std::collections::BTreeMap;
 
 use super::json::{ProcessRow, StackGroup};
-use super::names::{named, ranks};
-use crate::analysis::Analysis;
+use super::names::{named, numbers};
+use crate::analysis::Evidence;
+use crate::analysis::job::{Rank, Ranks};
 use crate::analysis::situation::Helper;
 use crate::analysis::stacks::{Spot, acting_thread, is_installed, spots};
+use crate::analysis::waiting::threads;
 use crate::libraries::version1;
-use crate::timeline::ProcessId;
 use crate::timeline::snapshot::{Duty, Look, RunState, ThreadLook};
 
-/// Where a process is, or the helper that it waits for.
-pub fn place(Analysis { meta, facts, situation, .. }: &Analysis, process: ProcessId) -> Option<String> {
+/// Where a rank is, or the helper that it waits for.
+pub fn place(evidence: &Evidence, rank: Rank) -> Option<String> {
+    let Evidence { meta, facts, situation, job } = evidence;
+    let process = rank.process;
     let open = facts.of(process).open.first().map(|open| format!("in {}", open.name));
     if meta[process].exited.is_some() {
         return Some(open.map_or("exited".into(), |open| format!("exited {open}")));
     }
     let Some(look) = situation.look(process).filter(|look| !look.threads.is_empty()) else { return open };
+    if job.shares_process(rank) {
+        return threads::of(evidence, rank).map(|thread| format!("thread {} {}", thread.tid, describe(thread)));
+    }
     if let Some(Helper { process, thread }) = situation.awaited_helper(process) {
         let title = if thread.duty == Some(Duty::FetchesData) { "DataLoader worker" } else { &meta[process].name };
         return Some(format!("{title} {} {}", meta[process].pid, describe(thread)));
@@ -38,32 +44,45 @@ struct Likeness<'a> {
 }
 
 /// The largest group first.
-pub fn groups(Analysis { meta, situation, .. }: &Analysis) -> Vec<StackGroup> {
-    let mut alike: BTreeMap<Likeness, (&Look, Vec<ProcessId>)> = BTreeMap::new();
-    for id in meta.process_ids() {
-        let Some(look) = situation.look(id) else { continue };
-        let Some(main) = look.threads.first() else { continue };
+pub fn groups(evidence: &Evidence) -> Vec<StackGroup> {
+    let Evidence { meta, situation, job, .. } = evidence;
+    let mut all: Ranks =
+        meta.process_ids().map(|id| Rank::of(meta, id)).filter(|&rank| !job.shares_process(rank)).collect();
+    all.extend(job.ranks());
+    let mut all = Vec::from_iter(all);
+    all.sort_by_key(|rank| rank.process);
+    let mut alike: BTreeMap<Likeness, (StackGroup, Vec<Rank>)> = BTreeMap::new();
+    for rank in all {
+        let Some(look) = situation.look(rank.process) else { continue };
+        let Some(thread) = threads::of(evidence, rank) else { continue };
+        let is_shared = job.shares_process(rank);
         let likeness = Likeness {
-            is_no_rank: meta[id].rank.is_none(),
-            spots: spots(main),
-            inside: acting_thread(look).inside.as_deref(),
-            path: main.syscall.as_ref().and_then(|call| call.target.as_deref()).filter(|it| it.starts_with('/')),
+            is_no_rank: rank.number.is_none(),
+            spots: spots(thread),
+            inside: if is_shared { thread } else { acting_thread(look) }.inside.as_deref(),
+            path: thread.syscall.as_ref().and_then(|call| call.target.as_deref()).filter(|it| it.starts_with('/')),
         };
-        alike.entry(likeness).or_insert((look, Vec::new())).1.push(id);
+        let new = || {
+            let place = if is_shared { describe(thread) } else { describe_process(look) };
+            (
+                StackGroup { who: String::new(), ranks: Vec::new(), pids: Vec::new(), place, frames: frames(thread) },
+                Vec::new(),
+            )
+        };
+        alike.entry(likeness).or_insert_with(new).1.push(rank);
     }
-    let group = |(look, members): (&Look, Vec<ProcessId>)| StackGroup {
-        who: named(meta, &members),
-        ranks: ranks(meta, &members),
-        pids: members.iter().map(|&id| meta[id].pid).collect(),
-        place: describe_process(look),
-        frames: frames(&look.threads[0]),
+    let complete = |(group, ranks): (StackGroup, Vec<Rank>)| StackGroup {
+        who: named(meta, &ranks),
+        ranks: numbers(&ranks),
+        pids: ranks.iter().map(|rank| meta[rank.process].pid).collect(),
+        ..group
     };
-    let mut groups: Vec<_> = alike.into_values().map(group).collect();
+    let mut groups: Vec<_> = alike.into_values().map(complete).collect();
     groups.sort_by_key(|group| (group.ranks.is_empty(), std::cmp::Reverse(group.pids.len())));
     groups
 }
 
-pub fn processes(Analysis { meta, situation, .. }: &Analysis) -> Vec<ProcessRow> {
+pub fn processes(Evidence { meta, situation, .. }: &Evidence) -> Vec<ProcessRow> {
     let mut rows = Vec::new();
     for (id, process) in meta.process_ids().zip(&meta.processes) {
         let Some(mut look) = situation.look(id).cloned() else { continue };
@@ -105,6 +124,9 @@ fn frames(thread: &ThreadLook) -> Vec<String> {
 fn describe_process(look: &Look) -> String {
     let main = &look.threads[0];
     let acting = acting_thread(look);
+    if look.state == RunState::Stopped && main.state != RunState::Stopped {
+        return format!("frozen {}", describe(&ThreadLook { state: RunState::Sleeping, ..main.clone() }));
+    }
     match &acting.inside {
         Some(call) if acting.tid != main.tid => {
             describe(&ThreadLook { inside: Some(format!("{call} on {}", acting.name)), ..main.clone() })

@@ -2,10 +2,12 @@
 
 use super::json::{CollectiveRow, HeatRow, RankRow, StepRow};
 use super::names::named;
+use crate::analysis::Evidence;
 use crate::analysis::facts::Facts;
 use crate::analysis::facts::meetings::{HEAT_COLUMNS, Lateness};
-use crate::analysis::facts::rank::Totals;
+use crate::analysis::facts::rank::{Activity, Totals};
 use crate::analysis::facts::steps::Step;
+use crate::analysis::job::Rank;
 use crate::timeline::{Metadata, ProcessId};
 
 fn milliseconds(nanos: u64) -> f64 {
@@ -50,22 +52,35 @@ fn callers(meta: &Metadata, facts: &Facts) -> Vec<ProcessId> {
     callers
 }
 
-pub fn ranks(meta: &Metadata, facts: &Facts) -> Vec<RankRow> {
+pub fn ranks(Evidence { meta, facts, job, .. }: &Evidence) -> Vec<RankRow> {
+    let mut all: Vec<_> = callers(meta, facts)
+        .into_iter()
+        .map(|id| Rank::of(meta, id))
+        .filter(|&rank| !job.shares_process(rank))
+        .collect();
+    all.extend(job.ranks().filter(|&rank| job.shares_process(rank) && facts.activity(rank.process).collectives > 0));
+    all.sort_by_key(|rank| (rank.number.is_none(), rank.number, meta[rank.process].pid));
     let mut rows = Vec::new();
-    for id in callers(meta, facts) {
+    for rank in all {
         let mut lateness = Lateness::default();
-        for &member in facts.of(id).members.keys() {
+        for &member in job.members_of(rank) {
             lateness.add(facts.meetings.of(member));
         }
+        let Activity { mut collectives, mut blocked, .. } = *facts.activity(rank.process);
+        if job.shares_process(rank) {
+            let own = || job.members_of(rank).iter().filter_map(|&member| facts.member(meta, member));
+            collectives = own().fold(0, |sum, own| own.calls.saturating_add(sum));
+            blocked = own().map(|own| own.thread_blocked).max().unwrap_or(0);
+        }
         rows.push(RankRow {
-            rank: meta[id].rank,
-            host: meta[meta[id].host].name.clone(),
-            pid: meta[id].pid,
-            collectives: facts.activity(id).collectives,
+            rank: rank.number,
+            host: meta[meta[rank.process].host].name.clone(),
+            pid: meta[rank.process].pid,
+            collectives,
             late: lateness.late,
             lateness_ms: milliseconds(lateness.late_nanos),
             waiting_ms: milliseconds(lateness.waited_nanos),
-            blocked_ms: milliseconds(facts.activity(id).blocked),
+            blocked_ms: milliseconds(blocked),
         });
     }
     rows
@@ -107,7 +122,10 @@ pub fn steps(facts: &Facts) -> Vec<StepRow> {
 pub fn heat(meta: &Metadata, facts: &Facts) -> Vec<HeatRow> {
     let row = |id| {
         let nanos = facts.meetings.heat.get(&id).map_or(&[0; HEAT_COLUMNS][..], |row| row);
-        HeatRow { who: named(meta, &[id]), lateness_ms: nanos.iter().copied().map(milliseconds).collect() }
+        HeatRow {
+            who: named(meta, &[Rank::of(meta, id)]),
+            lateness_ms: nanos.iter().copied().map(milliseconds).collect(),
+        }
     };
     callers(meta, facts).into_iter().map(row).collect()
 }

@@ -1,7 +1,9 @@
 //! A report for a terminal.
 
-use super::json::{Culprit, Finding, ProcessRow, Report, StackGroup};
+use super::checks;
+use super::json::{Culprit, Finding, ProcessRow, Report, StackGroup, State};
 use super::names::kind_name;
+use crate::analysis::rules::Kind;
 use crate::libraries;
 use crate::text::units::show_bytes;
 use crate::text::{one_line, table};
@@ -26,15 +28,21 @@ impl Table {
 
 /// The verdicts alone.
 pub fn short(report: &Report) -> String {
-    match &report.findings[..] {
-        [] => format!("No finding. Next: {}", report.next.as_deref().unwrap_or_default()),
-        findings => findings.iter().map(finding).collect::<Vec<_>>().join("\n"),
+    let next = one_line(&report.next);
+    if report.findings.is_empty() {
+        let doubts = checks::listed(&report.checks, |state| state == State::Doubt);
+        let lines: String = doubts.iter().map(|doubt| format!("\nIn doubt, {}", one_line(doubt))).collect();
+        return format!("No finding. Next: {next}{lines}");
     }
+    let findings: Vec<_> = report.findings.iter().map(finding).collect();
+    format!("{}\nNext: {next}", findings.join("\n"))
 }
 
 pub fn full(report: &Report) -> String {
     let mut sections: Vec<_> = tables(report, MAX_ROWS).iter().map(Table::show).collect();
-    if report.findings.iter().any(|finding| finding.stalled_seconds.is_some()) {
+    if report.findings.iter().any(|finding| finding.stalled_seconds.is_some())
+        || report.checks[&Kind::Hang].state == State::Doubt
+    {
         sections.extend(report.stacks.iter().take(MAX_ROWS).map(stack));
     }
     around(report, sections)
@@ -55,10 +63,16 @@ pub fn snapshot(report: &Report) -> String {
 /// Puts the verdicts before these sections, and the caveats after them.
 fn around(report: &Report, mut sections: Vec<String>) -> String {
     sections.insert(0, short(report));
+    let mut caveats = report.caveats.clone();
     if report.findings.is_empty() {
         sections.extend(list("Ruled out", &report.ruled_out));
+        sections.extend(list("Not checked", &checks::listed(&report.checks, |state| state == State::Unchecked)));
+        // The doubts are at the top already.
+        caveats.retain(|caveat| {
+            report.checks.values().all(|check| check.state != State::Doubt || check.why.as_ref() != Some(caveat))
+        });
     }
-    sections.extend(list("Caveats", &report.caveats));
+    sections.extend(list("Caveats", &caveats));
     sections.join("\n\n")
 }
 

@@ -1,15 +1,17 @@
 //! The records that say where and what was traced.
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::process::ExitStatusExt;
 use std::sync::Arc;
 
 use super::gate::Unnamed;
 use crate::capture::clock;
 use crate::recording::{HostRecord, ProcessRecord, Record};
+use crate::target::exit::Exit;
 use crate::target::process::{Namespace, Process};
 use crate::target::symbolize::Symbolizer;
-use crate::target::{deadline, labels};
+use crate::target::{cgroups, deadline, labels};
+use crate::timeline::{ExitStatus, MonotonicNanos};
 
 /// In a pod, the kernel's name is the pod's and not the node's, so `TRACER_HOST` can give another.
 pub fn host_name() -> String {
@@ -90,25 +92,14 @@ pub fn symbols(symbolizer: &Symbolizer, processes: &[(u32, Arc<Process>)], addre
 /// How long the main thread has waited for a CPU, and its cgroup for its quota.
 pub fn scheduling(id: u32, process: &Process) -> Record {
     let run_queue_nanos = process.text("schedstat").and_then(|text| text.split(' ').nth(1)?.parse().ok());
-    let cgroups = process.text("cgroup").unwrap_or_default();
-    let throttled_nanos = cgroups.lines().find_map(throttled_nanos);
+    let throttled_nanos = cgroups::throttled_nanos(process);
     Record::Scheduling { process: id, time: clock::now(), run_queue_nanos, throttled_nanos }
 }
 
-/// For one line of `/proc/PID/cgroup`, in either version of cgroups.
-fn throttled_nanos(line: &str) -> Option<u64> {
-    let (_, rest) = line.split_once(':')?;
-    let (controllers, path) = rest.split_once(":/")?;
-    let is_version_2 = controllers.is_empty();
-    if !is_version_2 && !controllers.split(',').any(|controller| controller == "cpu") {
-        return None;
-    }
-    let (key, unit) = if is_version_2 { ("throttled_usec ", 1000) } else { ("throttled_time ", 1) };
-    // A limit may be set on any cgroup above.
-    let totals = Path::new(path).ancestors().filter_map(|path| {
-        let text =
-            fs::read_to_string(Path::new("/sys/fs/cgroup").join(controllers).join(path).join("cpu.stat")).ok()?;
-        text.lines().find_map(|line| line.strip_prefix(key)?.parse::<u64>().ok())
-    });
-    totals.max().filter(|&total| total > 0).map(|total| total.saturating_mul(unit))
+/// `watched` is missing where the kernel cannot tell the very moment.
+pub fn exit(id: u32, watched: Option<Exit>) -> Record {
+    let ago = watched.as_ref().map_or(0, |exit| exit.time.elapsed().as_nanos() as u64);
+    let status = watched.and_then(|exit| exit.status);
+    let status = status.and_then(|it| it.code().map(ExitStatus::Code).or(it.signal().map(ExitStatus::Signal)));
+    Record::Exit { process: id, time: MonotonicNanos(clock::now().0.saturating_sub(ago)), status }
 }

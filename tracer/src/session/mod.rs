@@ -10,6 +10,7 @@ mod gate;
 pub mod launch;
 pub mod listing;
 pub mod looks;
+mod lulls;
 mod placer;
 pub mod preflight;
 pub mod recorder;
@@ -40,6 +41,7 @@ pub use traced::Traced;
 use crate::capture::{Attachment, Capture, CaptureError, Closing, Loaded, Totals, clock};
 use crate::os::task::Task;
 use crate::recording::{ProcessRecord, Record, Sink};
+use crate::target::exit::ExitWatch;
 use crate::target::family::Family;
 use crate::target::maps::MappedFile;
 use crate::target::process::{Process, Status};
@@ -268,8 +270,11 @@ impl<S: Sink + 'static> Session<S> {
         let is_gone = |it: &mut Traced| statuses.get(&it.id).is_none_or(Status::has_exited) && it.process.has_exited();
         let mut gone: Vec<_> = self.processes.extract_if(.., is_gone).collect();
         self.retire(&mut gone);
-        for traced in gone.iter().filter(|it| it.is_announced) {
-            self.record(Record::Exit { process: traced.id, time: now });
+        for traced in gone.into_iter().filter(|it| it.is_announced) {
+            self.record(describe::exit(traced.id, traced.exit.and_then(ExitWatch::finish)));
+        }
+        for traced in &mut self.processes {
+            traced.watch_for_exit();
         }
         self.follow_processes(before);
         for warning in self.placer.capture.reap() {

@@ -13,6 +13,7 @@ use super::catalog::Catalog;
 use super::destination::Destination;
 use super::launch::{Held, LaunchError};
 use super::looks::Looks;
+use super::lulls::Lulls;
 use super::preflight::{self, PreflightError};
 use super::stops::Stops;
 use super::survey::{Survey, Surveyor};
@@ -124,7 +125,11 @@ pub fn record(
     if options.looks {
         recorder.session.look(&mut recorder.looks, |_| true);
     }
+    let mut lulls = Lulls::new();
     while recorder.tick(began, &mut tell) {
+        if options.looks && recorder.looks.is_idle() && lulls.is_look_due(&recorder.session.processes) {
+            recorder.session.look(&mut recorder.looks, |_| true);
+        }
         let left = options.duration.map_or(TICK, |duration| duration.saturating_sub(began.elapsed()));
         if left.is_zero() || command.as_mut().is_some_and(|child| !matches!(child.try_wait(), Ok(None))) {
             break;

@@ -7,7 +7,8 @@ use super::recorder::News;
 use crate::export::{self, Moment};
 use crate::import;
 use crate::os::output;
-use crate::report::Report;
+use crate::report::{Invocation, Report};
+use crate::text::shell_word;
 use crate::timeline::{Metadata, Timeline};
 
 /// Past this many events, a capture that is only recorded is not read back for a verdict.
@@ -51,6 +52,7 @@ impl<'a> ResultWriter<'a> {
         mut self,
         events: u64,
         diagnostics: Option<PathBuf>,
+        targets: Option<String>,
         tell: &mut impl FnMut(News),
     ) -> anyhow::Result<Results> {
         let mut results = Results { files: Vec::new(), meta: None, report: None };
@@ -58,7 +60,8 @@ impl<'a> ResultWriter<'a> {
         if self.destination.trace.is_some() || diagnostics.is_some() || events <= MAX_EVENTS_FOR_VERDICT {
             let timeline = import::load(&[recording.into()], &import::Options { diagnostics, ..Default::default() })?;
             self.write_traces(&timeline, tell)?;
-            results.report = Some(Report::of(&timeline, None)?);
+            let inputs = Some(shell_word(&recording.to_string_lossy()));
+            results.report = Some(Report::of(&timeline, &Invocation { targets, inputs, is_fleet: false })?);
             results.meta = Some(timeline.meta);
         }
         if let Some(found) = output::metadata(recording) {

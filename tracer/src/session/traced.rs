@@ -12,6 +12,7 @@ use crate::capture::{Attachment, Budget, Capture, ProbedFile, clock};
 use crate::probe::Group;
 use crate::recording::{ProcessRecord, Record, Sink};
 use crate::snapshot::WaitSampler;
+use crate::target::exit::ExitWatch;
 use crate::target::maps::Load;
 use crate::target::process::Process;
 use crate::timeline::{GapCause, MonotonicNanos};
@@ -41,6 +42,7 @@ pub struct Traced {
     pub cost_nanos: u64,
     pub is_announced: bool,
     pub(super) waits: Option<WaitSampler>,
+    pub(super) exit: Option<ExitWatch>,
     /// Threads that have made their first call, as the tracer sees them, and that the sampler has yet to be told of.
     pub(super) new_callers: Vec<u32>,
     budget: Option<Budget>,
@@ -98,6 +100,7 @@ impl Traced {
             cost_nanos: 0,
             is_announced: false,
             waits: None,
+            exit: None,
             new_callers: Vec::new(),
             budget: budget(settings.sampling.as_ref().map_or(PERIOD, |sampling| sampling.period)),
             reserve: settings.sampling.as_ref().and_then(|sampling| budget(sampling.period)),
@@ -133,6 +136,14 @@ impl Traced {
             if std::mem::take(&mut self.is_announced) {
                 self.announce(capture);
             }
+        }
+    }
+
+    /// A helper that makes no call is no rank, so how it ends does not matter.
+    pub(super) fn watch_for_exit(&mut self) {
+        let may_be_rank = self.events > 0 || !self.record.is_copy && !self.attachments.is_empty();
+        if self.exit.is_none() && may_be_rank {
+            self.exit = Some(ExitWatch::start(self.process.clone()));
         }
     }
 

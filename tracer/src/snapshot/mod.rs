@@ -15,9 +15,9 @@ pub use waits::WaitSampler;
 
 use crate::capture::clock;
 use crate::libraries::{self, LIBRARIES, Reader};
-use crate::target::deadline;
 use crate::target::process::Process;
 use crate::target::symbolize::Symbolizer;
+use crate::target::{cgroups, deadline};
 use crate::timeline::snapshot::{Look, RunState, ThreadLook};
 
 const MAX_THREADS: usize = 2048;
@@ -174,6 +174,10 @@ fn thread_state(process: &Process, tid: u32) -> Option<ThreadLook> {
 }
 
 fn state(process: &Process) -> RunState {
+    // Its threads then seem to sleep, wherever they were.
+    if cgroups::is_frozen(process) {
+        return RunState::Stopped;
+    }
     process.status().map_or(RunState::Zombie, |status| run_state(status.state()))
 }
 

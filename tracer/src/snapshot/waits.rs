@@ -208,6 +208,9 @@ impl Sampler {
                 format!("running threads cannot be sampled, so a launch that spins is not seen to wait: {cause}");
             let _ = self.outbox.send(Record::Warning { text });
         }
+        if samples.is_ok() && tid == self.process.pid {
+            let _ = self.outbox.send(Record::Sampled { process: self.id });
+        }
         self.threads.insert(tid, Thread { inner_tid, samples: samples.ok(), idle_at: None, runs: Runs::default() });
     }
 

@@ -1,8 +1,10 @@
 //! A live process and its files.
 
 pub mod binary;
+pub mod cgroups;
 pub mod code;
 pub mod deadline;
+pub mod exit;
 pub mod family;
 pub mod files;
 pub mod labels;

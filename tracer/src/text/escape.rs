@@ -22,3 +22,8 @@ pub fn printable(text: &str) -> String {
 pub fn message(text: &str) -> String {
     text.split("\n  ").map(one_line).collect::<Vec<_>>().join("\n  ")
 }
+
+/// Quoted where a shell needs that.
+pub fn shell_word(text: &str) -> String {
+    shell_words::quote(text).into_owned()
+}

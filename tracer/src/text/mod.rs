@@ -5,5 +5,5 @@ pub mod json;
 mod table;
 pub mod units;
 
-pub use escape::{is_unsafe_to_show, message, one_line, printable};
+pub use escape::{is_unsafe_to_show, message, one_line, printable, shell_word};
 pub use table::table;

@@ -29,7 +29,7 @@ pub struct Collective {
     pub peer: Option<u32>,
     pub stream: Option<u64>,
     pub status: Option<Status>,
-    /// Called between a group's start and end, so launched only at the end.
+    /// Called between a group's start and end, so launched only at the end, together with the others.
     pub grouped: bool,
     /// Recorded into a graph, so nothing ran at this time.
     pub captured: bool,
@@ -116,6 +116,8 @@ pub struct CommLibrary {
     pub has_random_ids: bool,
     /// The host sees each collective complete.
     pub shows_completion: bool,
+    /// Its calls join a device's queue, so the host may be far ahead of them.
+    pub runs_on_device: bool,
 }
 
 impl CommLibrary {
@@ -195,6 +197,12 @@ kinds! {
 impl CollectiveKind {
     pub fn is_point_to_point(self) -> bool {
         matches!(self, Self::Send | Self::Recv | Self::BatchSendRecv)
+    }
+
+    /// Whether its members may each move a different amount.
+    pub fn is_uneven(self) -> bool {
+        use CollectiveKind::*;
+        self.is_point_to_point() || matches!(self, AllGatherV | AllToAllV | GatherV | ReduceScatterV | ScatterV)
     }
 
     /// Whether no member can complete it before every member has entered it.

@@ -35,7 +35,8 @@ pub enum Topic {
 #[derive(Clone, Debug)]
 struct Unseen {
     time: Interval,
-    cause: GapCause,
+    /// `None` for the time between two recordings.
+    cause: Option<GapCause>,
     hides_progress: bool,
     hides_steps: bool,
 }
@@ -57,6 +58,8 @@ pub struct Coverage {
     /// The last stretch in which it had probes that show progress.
     last_watch: Option<Interval>,
     unseen: Vec<Unseen>,
+    /// By topic, the gaps that hide it: in order, and with those that touch joined.
+    gaps: [Vec<Interval>; 3],
 }
 
 impl Coverage {
@@ -65,13 +68,17 @@ impl Coverage {
         let set = |name: &str| meta.sets.iter().find(|set| set.name == name);
         let mut all = vec![Self::default(); meta.processes.len()];
         for (coverage, process) in all.iter_mut().zip(&meta.processes) {
+            let mut watches = Vec::new();
             for observed in &process.observed {
                 let time = Interval::new(observed.from, observed.to);
                 coverage.probed = Some(time.widened(coverage.probed));
-                let is_last = coverage.last_watch.is_none_or(|last| last.to <= time.to);
-                if is_last && set(&observed.set).is_some_and(|set| set.shows_progress) {
-                    coverage.last_watch = Some(time);
+                if set(&observed.set).is_some_and(|set| set.shows_progress) {
+                    watches.push(time);
                 }
+            }
+            watches.sort_unstable();
+            for watch in watches {
+                coverage.add_watch(watch);
             }
         }
         for gap in &meta.gaps {
@@ -81,17 +88,52 @@ impl Coverage {
             let is_at_start = matches!(gap.cause, GapCause::LibraryLoaded | GapCause::ProcessStarted);
             all[process.0 as usize].unseen.push(Unseen {
                 time: Interval::new(gap.from, gap.to),
-                cause: gap.cause,
+                cause: Some(gap.cause),
                 hides_progress: !is_at_start && hides(|set| set.shows_progress),
                 hides_steps: hides(|set| set.marks_steps),
             });
         }
+        for coverage in &mut all {
+            coverage.gaps = [Topic::Everything, Topic::Progress, Topic::Steps].map(|topic| coverage.joined_gaps(topic));
+        }
         all
+    }
+
+    fn joined_gaps(&self, topic: Topic) -> Vec<Interval> {
+        let mut gaps: Vec<_> =
+            self.unseen.iter().filter(|unseen| unseen.hides(topic)).map(|unseen| unseen.time).collect();
+        gaps.sort_unstable();
+        gaps.dedup_by(|later, earlier| {
+            let joins = earlier.touches(*later);
+            if joins {
+                earlier.to = earlier.to.max(later.to);
+            }
+            joins
+        });
+        gaps
+    }
+
+    /// Watches come in order of start.
+    fn add_watch(&mut self, watch: Interval) {
+        match self.last_watch.replace(watch) {
+            Some(last) if last.touches(watch) => self.last_watch = Some(last.widened(Some(watch))),
+            Some(last) => {
+                let time = Interval::new(last.to, watch.from);
+                self.unseen.push(Unseen { time, cause: None, hides_progress: true, hides_steps: true });
+            }
+            None => {}
+        }
+    }
+
+    /// The gaps that hide the topic, in order.
+    pub fn gaps(&self, topic: Topic) -> impl Iterator<Item = Interval> {
+        self.gaps[topic as usize].iter().copied()
     }
 
     /// Whether no gap in this time hides the topic.
     pub fn is_whole(&self, topic: Topic, time: Interval) -> bool {
-        !self.unseen.iter().any(|unseen| unseen.hides(topic) && unseen.time.touches(time))
+        let gaps = &self.gaps[topic as usize];
+        gaps.get(gaps.partition_point(|gap| gap.to < time.from)).is_none_or(|next| !next.touches(time))
     }
 
     pub fn has_no_gap(&self) -> bool {
@@ -99,12 +141,12 @@ impl Coverage {
     }
 
     pub fn gaps_with(&self, cause: GapCause) -> usize {
-        self.unseen.iter().filter(|unseen| unseen.cause == cause).count()
+        self.unseen.iter().filter(|unseen| unseen.cause == Some(cause)).count()
     }
 
     /// The end of the last gap that hides the topic.
     pub fn last_gap(&self, topic: Topic) -> Option<UnixNanos> {
-        self.unseen.iter().filter(|unseen| unseen.hides(topic)).map(|unseen| unseen.time.to).max()
+        self.gaps[topic as usize].last().map(|gap| gap.to)
     }
 
     /// The stretch at its end in which every sign of progress is on record. It may be empty.

@@ -98,6 +98,8 @@ pub struct Call {
     /// What a trace shows it under.
     pub category: Text,
     pub role: CallRole,
+    /// It is a wait that ends only when the device has done all that its thread gave it. One for an event may end sooner.
+    pub drains: bool,
     pub status: Option<Status>,
     pub stream: Option<u64>,
     pub member: Option<MemberId>,
@@ -109,7 +111,17 @@ pub struct Call {
 
 impl Call {
     pub fn new(library: Text, category: Text, role: CallRole) -> Self {
-        Self { library, category, role, status: None, stream: None, member: None, queue_task: None, external_id: None }
+        Self {
+            library,
+            category,
+            role,
+            drains: false,
+            status: None,
+            stream: None,
+            member: None,
+            queue_task: None,
+            external_id: None,
+        }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -163,6 +175,8 @@ pub enum CallRole {
     Create,
     /// A communicator is given up: finalize, revoke, abort, destroy.
     Teardown,
+    /// No call of the job's: its status is a failure that the library was found to be keeping.
+    AsyncError,
     Other,
 }
 

@@ -195,7 +195,20 @@ pub struct Process {
     pub labels: BTreeMap<String, String>,
     /// When each probe set was live. Outside these, the absence of a call means nothing.
     pub observed: Vec<Observed>,
+    /// The time that each recording has of it.
+    pub recorded: Vec<Interval>,
+    /// Its threads were sampled, so the launches that blocked are known too.
+    pub is_sampled: bool,
     pub exited: Option<UnixNanos>,
+    pub exit_status: Option<ExitStatus>,
+}
+
+/// Recordings and agents store this as JSON.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ExitStatus {
+    Code(i32),
+    Signal(i32),
 }
 
 impl Process {
@@ -211,8 +224,19 @@ impl Process {
             world_size: None,
             labels: BTreeMap::new(),
             observed: Vec::new(),
+            recorded: Vec::new(),
+            is_sampled: false,
             exited: None,
+            exit_status: None,
         }
+    }
+
+    /// Whether some of its time is in two recordings.
+    pub(super) fn is_recorded_twice(&self) -> bool {
+        self.recorded
+            .iter()
+            .enumerate()
+            .any(|(index, one)| self.recorded[..index].iter().any(|other| one.touches(*other)))
     }
 }
 
@@ -258,6 +282,8 @@ pub struct Member {
     pub communicator: Option<String>,
     pub rank: Option<u32>,
     pub size: Option<u32>,
+    /// The device that it runs on, which tells the ranks of one process apart.
+    pub device: Option<u32>,
     /// It has made a collective on the timeline, and was not only looked at.
     pub has_calls: bool,
     pub process_group: Option<ProcessGroup>,
@@ -265,7 +291,7 @@ pub struct Member {
 
 impl Member {
     pub fn new(process: ProcessId, library: &'static CommLibrary, rank: Option<u32>, size: Option<u32>) -> Self {
-        Self { process, library, communicator: None, rank, size, has_calls: false, process_group: None }
+        Self { process, library, communicator: None, rank, size, device: None, has_calls: false, process_group: None }
     }
 }
 

@@ -12,6 +12,7 @@ mod coverage;
 mod id_map;
 mod item;
 mod metadata;
+mod repeats;
 pub mod snapshot;
 pub mod sorter;
 mod source;
@@ -56,6 +57,11 @@ impl Part {
 
 /// The items of these parts, in order of start; a parent comes before its children.
 pub fn items_of(parts: &[Part]) -> impl Iterator<Item = Result<Item, SpillError>> + Send + '_ {
+    items_with_parts(parts).map(|next| Ok(next?.1))
+}
+
+/// Each comes with the index of its part.
+fn items_with_parts(parts: &[Part]) -> impl Iterator<Item = Result<(usize, Item), SpillError>> + Send + '_ {
     let mut merge = Merge::new(parts.iter().map(|part| &part.items));
     std::iter::from_fn(move || {
         Some(merge.next()?.and_then(|row| {
@@ -63,7 +69,7 @@ pub fn items_of(parts: &[Part]) -> impl Iterator<Item = Result<Item, SpillError>
             if let Some(ids) = &parts[row.input].ids {
                 ids.apply(&mut item);
             }
-            Ok(item)
+            Ok((row.input, item))
         }))
     })
 }

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{MonotonicNanos, ProcessId, Series, Standing, UnixNanos};
+use super::{CollectiveKind, MonotonicNanos, ProcessId, Series, Standing, UnixNanos};
 
 /// One look at one process. `tracer snapshot` looks twice, to tell stuck from slow.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,6 +30,9 @@ pub struct Look {
     /// Its part in each communicator.
     pub members: Vec<Standing>,
     pub queues: Vec<TaskQueue>,
+    /// Of a launcher that is still meeting the other hosts' launchers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub will_start: Option<PlannedRanks>,
     /// What kept the tracer waiting past its deadline: the process's memory, or one of its files.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stuck: Option<String>,
@@ -38,6 +41,15 @@ pub struct Look {
     /// Keys of other releases. Those of earlier ones are upgraded as the look is read.
     #[serde(flatten)]
     pub other_keys: serde_json::Map<String, serde_json::Value>,
+}
+
+/// The ranks that one host is to have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PlannedRanks {
+    pub first: u32,
+    pub count: u32,
+    pub world_size: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,6 +120,12 @@ pub enum Duty {
     Deputy,
     WaitsForData,
     FetchesData,
+    /// It waits for its peers to come and form a group.
+    Rendezvous,
+    /// It connects to a peer for the first time, for a call that waits meanwhile.
+    Connects,
+    /// It carries out this collective on the host.
+    Runs(CollectiveKind),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -149,6 +167,9 @@ pub struct TaskQueue {
     pub oldest_task: Option<String>,
     /// The queue's own number for the oldest task.
     pub oldest_number: Option<u64>,
+    /// That task is a collective, and so may wait for other ranks.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_collective: bool,
 }
 
 impl Look {
@@ -186,7 +207,6 @@ impl ThreadLook {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::timeline::CollectiveKind;
 
     #[test]
     fn a_look_from_another_release_is_read_as_far_as_it_is_known() {

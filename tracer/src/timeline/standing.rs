@@ -24,9 +24,23 @@ pub struct Standing {
     pub in_flight: Vec<InFlight>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub process_group: Option<ProcessGroup>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<AsyncError>,
     /// Filled in when the recording is loaded.
     #[serde(skip)]
     pub member: Option<MemberId>,
+}
+
+/// A failure that no call has returned: the library keeps it until the job asks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AsyncError {
+    /// The function that the job asks with.
+    pub function: String,
+    pub code: i32,
+    pub meaning: Option<String>,
 }
 
 /// How far the collectives that are numbered together have got. Each count is the `Seq` of the next to get that far,

@@ -24,13 +24,18 @@ impl Score {
 }
 
 /// The one finding that a report must have.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct Fault {
     pub kind: &'static str,
     pub culprits: &'static [u64],
     pub cause: Option<&'static str>,
     /// Each is part of the summary, or of where the first culprit is.
     pub mentions: &'static [&'static str],
+    pub absent: &'static [u64],
+}
+
+impl Fault {
+    pub const NONE: Self = Self { kind: "", culprits: &[], cause: None, mentions: &[], absent: &[] };
 }
 
 fn list(value: &Value) -> &[Value] {
@@ -55,7 +60,7 @@ pub fn healthy(report: &Value, truth: &Truth, moment: Moment) -> Score {
     let has_moved = |process: &&Value| process["moved"] == true && !list(&process["nccl"]).is_empty();
     let seen = match moment {
         Moment::Snapshot => list(&report["processes"]).iter().filter(has_moved).count(),
-        Moment::Before | Moment::After => list(&report["ranks"]).len(),
+        _ => list(&report["ranks"]).len(),
     };
     if seen != truth.pids.len() {
         return Score::Wrong(format!("{seen} ranks were seen at work, of {}", truth.pids.len()));
@@ -77,18 +82,18 @@ pub fn only_true_ranks(report: &Value, truth: &Truth) -> Score {
 pub fn names(report: &Value, truth: &Truth, fault: Fault) -> Score {
     let findings = list(&report["findings"]);
     let Some(finding) = findings.first() else {
-        let is_ruled_out =
-            |kind| list(&report["ruled_out"]).iter().any(|it| text(it).starts_with(&format!("a {kind}")));
-        if is_ruled_out(fault.kind) {
+        let check = &report["checks"][fault.kind];
+        if check["state"] == "clear" {
             return Score::Wrong(format!("it rules out a {}", fault.kind));
         }
-        return Score::Silent("no finding".into());
+        return Score::Silent(format!("no finding: {}", check["why"]));
     };
     if let [_, second, ..] = findings {
         return Score::Wrong(format!("a second finding, {}", said(second)));
     }
     let is_guilty = |culprit: &Value| {
-        fault.culprits.iter().any(|&rank| culprit["rank"] == rank && culprit["pid"] == truth.pids[rank as usize])
+        let pid = |rank: u64| truth.pids.get(rank as usize).or(truth.pids.first()).copied();
+        fault.culprits.iter().any(|&rank| culprit["rank"] == rank && culprit["pid"] == Value::from(pid(rank)))
     };
     let culprits = list(&finding["culprits"]);
     let has_other_cause = fault.cause.is_some_and(|cause| !["", "unknown", cause].contains(&text(&finding["cause"])));
@@ -101,11 +106,72 @@ pub fn names(report: &Value, truth: &Truth, fault: Fault) -> Score {
     if let Some(cause) = fault.cause.filter(|&cause| finding["cause"] != cause) {
         return Score::Silent(format!("the cause `{cause}` is not given"));
     }
+    if finding["absent_ranks"] != Value::from(fault.absent) {
+        return Score::Wrong(format!("the absent ranks are given as {}", finding["absent_ranks"]));
+    }
     let words = format!("{} {}", said(finding), text(&finding["culprits"][0]["where"]));
     match fault.mentions.iter().find(|&mention| !words.contains(mention)) {
         Some(mention) => Score::Silent(format!("`{mention}` is not in {words}")),
         None => Score::Right,
     }
+}
+
+fn blamed(report: &Value) -> Vec<&Value> {
+    list(&report["findings"])
+        .iter()
+        .flat_map(|finding| list(&finding["culprits"]))
+        .map(|culprit| &culprit["rank"])
+        .collect()
+}
+
+/// No victim is blamed, the fault is not ruled out, and the hang is found or in doubt.
+pub fn is_not_wrong(report: &Value, fault: Fault) -> Score {
+    let checks = &report["checks"];
+    if !blamed(report).iter().all(|&rank| fault.culprits.iter().any(|&guilty| *rank == guilty)) {
+        Score::Wrong(said(&report["findings"][0]))
+    } else if checks[fault.kind]["state"] == "clear" {
+        Score::Wrong(format!("it rules out a {}", fault.kind))
+    } else if !["found", "doubt"].contains(&text(&checks["hang"]["state"])) {
+        Score::Silent(format!("of a hang it says {}", checks["hang"]))
+    } else {
+        Score::Right
+    }
+}
+
+pub fn works_while_others_wait(report: &Value, rank: u64, place: &str) -> Score {
+    let hang = &report["checks"]["hang"];
+    let why = text(&hang["why"]);
+    no_finding(report).and(|| {
+        let is_said = hang["state"] == "doubt" && why.contains(&format!("while rank {rank} ")) && why.contains(place);
+        if is_said { Score::Right } else { Score::Silent(format!("of a hang it says {hang}")) }
+    })
+}
+
+pub fn has_only_witnesses(report: &Value) -> Score {
+    let is_witnessed = |finding: &Value| finding["kind"] == "error" && !list(&finding["witnesses"]).is_empty();
+    if !blamed(report).is_empty() || report["checks"]["error"]["state"] == "clear" {
+        Score::Wrong(format!("{} {}", report["findings"], report["checks"]["error"]))
+    } else if list(&report["findings"]).iter().any(is_witnessed) {
+        Score::Right
+    } else {
+        Score::Silent(format!("the findings are {}", report["findings"]))
+    }
+}
+
+pub fn has_no_absent_ranks(report: &Value) -> Score {
+    let caveats = report["caveats"].to_string();
+    if caveats.contains("ranks were recorded") { Score::Wrong(caveats) } else { Score::Right }
+}
+
+pub fn is_unchecked_for_gaps(report: &Value) -> Score {
+    let mismatch = &report["checks"]["mismatch"];
+    let is_right = mismatch["state"] == "unchecked" && text(&mismatch["why"]).contains("rank 3 has gaps");
+    if is_right { Score::Right } else { Score::Wrong(format!("of a mismatch it says {mismatch}")) }
+}
+
+pub fn has_calls(report: &Value, each: u64) -> Score {
+    let is_right = list(&report["ranks"]).iter().all(|rank| rank["collectives"] == each);
+    if is_right { Score::Right } else { Score::Wrong(format!("each made {each} calls: {}", report["ranks"])) }
 }
 
 /// The ranks that are not at fault are listed as waiting, and each is shown inside a call whose name has one of `calls`.
@@ -160,13 +226,9 @@ pub fn delay_and_cost(report: &Value, truth: &Truth) -> Score {
     let steps = &truth.steps[0][truth.steps[0].len() / 3..];
     let [first, .., last] = steps else { return Score::Silent("the job logged no slow steps".into()) };
     let slow_ms = (last.end_ns - first.end_ns) as f64 / (steps.len() - 1) as f64 / 1e6;
-    let words: Vec<_> = text(&report["findings"][0]["summary"]).split(' ').collect();
-    let delay_ms = words.windows(3).find_map(|words| match words {
-        ["by", number, "ms"] => number.parse().ok(),
-        ["by", number, "s"] => number.parse().ok().map(|seconds: f64| seconds * 1e3),
-        _ => None,
-    });
-    let cost = words.iter().find_map(|word| word.strip_suffix('%')?.parse().ok());
+    let told = &report["findings"][0]["cost"];
+    let delay_ms = told["ms_a_step"].as_f64();
+    let cost = told["share"].as_f64().map(|share| share * 100.0);
     let (Some(delay_ms), Some(cost)) = (delay_ms, cost) else { return Score::Silent("no delay or cost".into()) };
     near("the delay, in ms,", delay_ms, slow_ms - healthy_ms)
         .and(|| near("the cost, in percent,", cost, (1.0 - healthy_ms / slow_ms) * 100.0))
@@ -193,7 +255,7 @@ mod tests {
 
     fn score(report: Value) -> &'static str {
         let truth = Truth { pids: vec![10, 11], steps: Vec::new(), healthy_step: None };
-        match names(&report, &truth, Fault { kind: "hang", culprits: &[1], ..Fault::default() }) {
+        match names(&report, &truth, Fault { kind: "hang", culprits: &[1], ..Fault::NONE }) {
             Score::Right => "right",
             Score::Silent(_) => "silent",
             Score::Wrong(_) => "wrong",
@@ -201,7 +263,7 @@ mod tests {
     }
 
     fn hang(culprits: Value) -> Value {
-        json!({"kind": "hang", "culprits": culprits})
+        json!({"kind": "hang", "culprits": culprits, "absent_ranks": []})
     }
 
     #[test]
@@ -210,7 +272,7 @@ mod tests {
         assert_eq!(score(json!({"findings": [true_hang]})), "right");
         assert_eq!(score(json!({"findings": []})), "silent");
         assert_eq!(score(json!({"findings": [hang(json!([]))]})), "silent");
-        assert_eq!(score(json!({"findings": [], "ruled_out": ["a hang: no rank is stuck"]})), "wrong");
+        assert_eq!(score(json!({"findings": [], "checks": {"hang": {"state": "clear"}}})), "wrong");
         assert_eq!(score(json!({"findings": [hang(json!([{"rank": 0, "pid": 10}]))]})), "wrong");
         assert_eq!(score(json!({"findings": [hang(json!([{"rank": 1, "pid": 99}]))]})), "wrong");
         assert_eq!(score(json!({"findings": [true_hang, {"kind": "slowdown"}]})), "wrong");

@@ -1,14 +1,19 @@
-//! Runs one row's job, and gathers what `tracer` says of it at each moment.
+//! Runs one row's job, and gathers what `tracer` says of it at each moment, from files and through ClickHouse.
 
+use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::Value;
-use tracer_tests::job::{Call, Job};
-use tracer_tests::tracer::{Capture, json, tracer};
+use tracer_tests::agent::Agent;
+use tracer_tests::clickhouse::ClickHouse;
+use tracer_tests::command::CommandExt;
+use tracer_tests::job::{Call, Job, Launch};
+use tracer_tests::process::wait_for;
+use tracer_tests::tracer::{Capture, json, pid_list, tracer};
 
-use super::rows::{Course, Row};
+use super::row::Row;
 
 /// When `tracer` comes to the job.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -16,6 +21,8 @@ pub enum Moment {
     Before,
     After,
     Snapshot,
+    /// An agent is there all along.
+    Agent,
 }
 
 impl Moment {
@@ -24,13 +31,14 @@ impl Moment {
             Self::Before => "attached before",
             Self::After => "attached after",
             Self::Snapshot => "snapshot",
+            Self::Agent => "agent",
         }
     }
 }
 
 /// What the job itself knows.
 pub struct Truth {
-    /// By rank.
+    /// By rank. A process that holds all the ranks is there once.
     pub pids: Vec<u32>,
     /// By rank, the steps that it has logged since the fault was planted.
     pub steps: Vec<Vec<Call>>,
@@ -38,35 +46,108 @@ pub struct Truth {
     pub healthy_step: Option<Call>,
 }
 
+pub struct Verdict {
+    pub moment: Moment,
+    pub is_from_fleet: bool,
+    pub report: Value,
+}
+
 pub struct Trial {
-    pub reports: Vec<(Moment, Value)>,
+    pub verdicts: Vec<Verdict>,
     pub truth: Truth,
 }
 
-pub fn play(row: &Row) -> Result<Trial> {
-    let mut job = (row.launch)()?.start()?;
-    let healthy_step = take_steps(&mut job)?.swap_remove(0).pop();
-    let launcher = job.launcher().to_string();
-    let command = |name| tracer([name, "--tree", "--pid", &launcher]);
-    let watch = Duration::from_secs(row.seconds);
+pub fn play(row: &Row, server: &ClickHouse) -> Result<Trial> {
+    let folder = tracer_tests::scratch("faults")?;
+    let mut job = (row.launch)()?.env("TRACER_JOB", row.name).start()?;
+    std::process::Command::new("mkfifo").arg(job.dir().join("fifo")).read()?;
+    let healthy_step = take_steps(&mut job)?.into_iter().next().and_then(|mut steps| steps.pop());
+    let hogs = row.is_contended.then(keep_cpus_busy).transpose()?;
+    let agent = row.moments.contains(&Moment::Agent).then(|| start_agent(&job, server)).transpose()?;
 
-    let mut reports = Vec::new();
-    for &moment in row.course.moments() {
-        if moment == Moment::Snapshot {
-            reports.push((moment, json(&mut command("snapshot"))?));
-            continue;
+    let mut recordings = Vec::new();
+    if let Some(recorder) = row.recorder {
+        start(row, &mut job)?;
+        recordings.push((Moment::Before, recorder(&mut job, folder.path())?));
+    } else {
+        for (index, &moment) in row.moments.iter().enumerate().filter(|(_, moment)| **moment != Moment::Agent) {
+            let path = folder.path().join(format!("{index}.trec"));
+            record(row, &mut job, moment, &path)?;
+            recordings.push((moment, vec![path]));
         }
-        let mut capture = Capture::start(command("attach").args(["-o", "job.trec"]))?;
-        if moment == Moment::Before {
-            for rank in 0..job.size() {
-                job.send(rank, &(row.line)(rank))?;
-            }
-        }
-        sleep(if moment == Moment::After && row.course == Course::Hangs { watch / 2 } else { watch });
-        capture.interrupt()?;
-        reports.push((moment, json(tracer(["analyze"]).arg(capture.path("job.trec")))?));
     }
-    Ok(Trial { reports, truth: Truth { pids: job.pids(), steps: take_steps(&mut job)?, healthy_step } })
+    let mut verdicts = Vec::new();
+    if let Some(mut agent) = agent {
+        agent.stop()?;
+        verdicts.push(Verdict { moment: Moment::Agent, is_from_fleet: false, report: analyze(&[agent.data_dir()])? });
+        verdicts.push(Verdict { moment: Moment::Agent, is_from_fleet: true, report: ask(server, row.name)? });
+    }
+    let truth = Truth { pids: job.pids(), steps: take_steps(&mut job)?, healthy_step };
+    drop((job, hogs));
+
+    for (index, (moment, paths)) in recordings.into_iter().enumerate() {
+        verdicts.push(Verdict { moment, is_from_fleet: false, report: analyze(&paths)? });
+        if !row.is_for_files_only {
+            let name = format!("{} #{index}", row.name);
+            tracer(["lab", "ship", &server.url(0), "--job", &name]).args(&paths).read()?;
+            verdicts.push(Verdict { moment, is_from_fleet: true, report: ask(server, &name)? });
+        }
+    }
+    Ok(Trial { verdicts, truth })
+}
+
+fn keep_cpus_busy() -> Result<Job> {
+    let mut hogs = Launch::functions(std::thread::available_parallelism()?.get() + 1)?.start()?;
+    hogs.send_all("repeat; call")?;
+    Ok(hogs)
+}
+
+fn roots(job: &Job) -> Vec<u32> {
+    job.processes.iter().map(|process| process.pid()).collect()
+}
+
+fn start_agent(job: &Job, server: &ClickHouse) -> Result<Agent> {
+    let agent = Agent::start(&roots(job), &format!("stall_after = 2\nclickhouse.url = \"{}\"", server.url(0)))?;
+    wait_for(
+        "the agent's probes",
+        || Ok((agent.metric("tracer_agent_processes")? >= job.size() as f64).then_some(())),
+    )?;
+    Ok(agent)
+}
+
+fn start(row: &Row, job: &mut Job) -> Result<()> {
+    if let Some(start) = row.start {
+        return start(job);
+    }
+    let fifo = job.dir().join("fifo");
+    (0..job.size()).try_for_each(|rank| job.send(rank, &(row.line)(rank).replace("FIFO", &fifo.to_string_lossy())))
+}
+
+fn record(row: &Row, job: &mut Job, moment: Moment, path: &Path) -> Result<()> {
+    let pids = row.targets.map_or_else(|| roots(job), |ranks| ranks.iter().map(|&rank| job.pids()[rank]).collect());
+    let mut command = tracer([if moment == Moment::Snapshot { "snapshot" } else { "attach" }]);
+    command.args(["--tree", "--pid", &pid_list(&pids), "-o"]).arg(path);
+    if moment == Moment::Snapshot {
+        return command.read().map(drop);
+    }
+    let mut capture = Capture::start(&mut command)?;
+    if moment == Moment::Before {
+        start(row, job)?;
+    }
+    match row.seconds.map(Duration::from_secs) {
+        Some(time) if moment == Moment::After && row.hangs => sleep(time.min(Duration::from_secs(2))),
+        Some(time) => sleep(time),
+        None => _ = job.wait_all()?,
+    }
+    capture.interrupt()
+}
+
+fn analyze(paths: &[PathBuf]) -> Result<Value> {
+    json(tracer(["analyze"]).args(paths))
+}
+
+fn ask(server: &ClickHouse, job: &str) -> Result<Value> {
+    json(&mut tracer(["analyze", "--clickhouse", &server.url(0), "--job", job]))
 }
 
 fn take_steps(job: &mut Job) -> Result<Vec<Vec<Call>>> {

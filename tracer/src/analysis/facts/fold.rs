@@ -3,10 +3,11 @@
 use super::beats::Beats;
 use super::meetings::Join;
 use super::numbering::Numbering;
+use super::steps::Step;
 use super::tally::as_call;
 use super::{Facts, Signature, Tally, steps};
 use crate::timeline::sorter::SpillError;
-use crate::timeline::{Body, CallRole, Coverage, Item, ProcessId, Timeline, UnixNanos, items_of};
+use crate::timeline::{Body, CallRole, Coverage, Item, ProcessId, Timeline, items_of};
 
 pub fn fold(timeline: &Timeline) -> Result<Facts, SpillError> {
     let meta = &timeline.meta;
@@ -23,19 +24,19 @@ pub fn fold(timeline: &Timeline) -> Result<Facts, SpillError> {
                 join.add(&arrival, &mut arrivals)?;
             }
         }
-        Ok((tally.take(), arrivals.finish()?))
+        Ok((tally.take(meta), arrivals.finish()?))
     })?;
     let (ranks, arrivals): (Vec<_>, Vec<_>) = tallied.into_iter().unzip();
     let mut facts =
         Facts { ranks, meetings: join.finish(&arrivals)?, beats: Vec::new(), unaligned: numbering.unaligned };
     if let Some(process) = facts.needs_beats_of() {
-        facts.beats = beats(timeline, process)?;
+        facts.beats = beats(timeline, process, &coverage[process.0 as usize])?;
     }
     Ok(facts)
 }
 
-fn beats(timeline: &Timeline, process: ProcessId) -> Result<Vec<UnixNanos>, SpillError> {
-    let mut beats = Beats::default();
+fn beats(timeline: &Timeline, process: ProcessId, coverage: &Coverage) -> Result<Vec<Step>, SpillError> {
+    let mut beats = Beats::new(coverage);
     for item in items_of(timeline.parts_of(process)) {
         let item = item?;
         if let Some(call) = as_call(&timeline.meta, &item).filter(|call| !call.captured) {

@@ -46,17 +46,8 @@ pub struct Lateness {
     /// How many it came late to, and by how much in all.
     pub late: u64,
     pub late_nanos: u64,
-    pub first: Option<Lag>,
-    pub last: Option<Lag>,
     /// From its own arrival to the last one's, in all.
     pub waited_nanos: u64,
-}
-
-/// How far behind the median it came at one moment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Lag {
-    pub time: UnixNanos,
-    pub nanos: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -73,15 +64,6 @@ impl Lateness {
         self.late += other.late;
         self.late_nanos = self.late_nanos.saturating_add(other.late_nanos);
         self.waited_nanos = self.waited_nanos.saturating_add(other.waited_nanos);
-        if self.first.is_none() || other.first.is_some() && other.first < self.first {
-            self.first = other.first;
-        }
-        self.last = self.last.max(other.last);
-    }
-
-    /// How much later it came at the end than at the start.
-    pub fn growth(&self) -> u64 {
-        self.first.zip(self.last).map_or(0, |(first, last)| last.nanos.saturating_sub(first.nanos))
     }
 }
 
@@ -107,19 +89,17 @@ impl Meetings {
         let latest = later.iter().copied().max().unwrap_or(median);
         let extent = meta.extent.unwrap_or_default();
         for &Arrival { member, time, .. } in arrivals {
-            let lag = Lag { time, nanos: time.since(median) };
-            let is_late = lag.nanos >= LATE_NANOS;
+            let lag = time.since(median);
+            let is_late = lag >= LATE_NANOS;
             self.lateness[member.0 as usize].add(&Lateness {
                 meetings: 1,
                 late: is_late.into(),
-                late_nanos: if is_late { lag.nanos } else { 0 },
-                first: Some(lag),
-                last: Some(lag),
+                late_nanos: if is_late { lag } else { 0 },
                 waited_nanos: latest.since(time),
             });
             if is_late {
                 let share = time.since(extent.from) as f64 / (extent.nanos() + 1) as f64;
-                self.add_heat(meta[member].process, (share * HEAT_COLUMNS as f64) as usize, lag.nanos);
+                self.add_heat(meta[member].process, (share * HEAT_COLUMNS as f64) as usize, lag);
             }
         }
     }
@@ -189,7 +169,7 @@ impl<'a> Join<'a> {
                 gathered.clear();
             }
             let arrival = Arrival { seq: row.key.1, ..row.value()? };
-            // Recordings that overlap have a call twice.
+            // A library may fail to count a call, and give its number to the next too.
             if gathered.last().is_some_and(|last| last.member == arrival.member) {
                 continue;
             }

@@ -3,12 +3,12 @@
 //! Files and ClickHouse get a rank's facts from the same [`Tally`]. Only the joins are written twice, here and in SQL.
 
 pub mod beats;
-pub mod channels;
 mod fold;
 pub mod meetings;
 pub mod numbering;
 pub mod queue;
 pub mod rank;
+pub mod recent;
 mod signature;
 pub mod steps;
 mod tally;
@@ -24,15 +24,15 @@ pub use signature::Signature;
 use steps::Step;
 pub use tally::Tally;
 
-use crate::timeline::{CollectiveKind, MemberId, Metadata, ProcessId, UnixNanos};
+use crate::timeline::{CollectiveKind, MemberId, Metadata, ProcessId};
 
 #[derive(Default)]
 pub struct Facts {
     /// By process.
     pub ranks: Vec<RankFacts>,
     pub meetings: Meetings,
-    /// Where no optimizer marks the steps: when one rank entered its rarest recurring collective.
-    pub beats: Vec<UnixNanos>,
+    /// Where no optimizer marks the steps: the times between one rank's rarest recurring collectives.
+    pub beats: Vec<Step>,
     /// Communicators whose calls could not be lined up across ranks.
     pub unaligned: BTreeSet<String>,
 }
@@ -67,9 +67,14 @@ impl Facts {
         all
     }
 
-    /// Those of the rank that has the most.
+    /// The process that has the most steps, if any has one.
+    pub fn with_most_steps(&self) -> Option<ProcessId> {
+        let all = (0..).map(ProcessId).zip(&self.ranks).filter(|(_, rank)| !rank.steps.is_empty());
+        all.max_by_key(|(_, rank)| rank.step_count()).map(|(process, _)| process)
+    }
+
     pub fn most_steps(&self) -> &[Step] {
-        self.ranks.iter().map(|rank| &*rank.steps).max_by_key(|steps| steps.len()).unwrap_or_default()
+        self.with_most_steps().map_or(&[], |process| &self.of(process).steps)
     }
 
     /// The rank whose collectives must stand for the steps, if none has any: the first to get anywhere.

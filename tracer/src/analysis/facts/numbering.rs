@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::Signature;
 use crate::timeline::sorter::SpillError;
-use crate::timeline::{Body, Collective, Coverage, MemberId, Metadata, Part, ProcessId, Timeline, items_of};
+use crate::timeline::{Body, Collective, Coverage, MemberId, Metadata, Part, ProcessId, Timeline, Topic, items_of};
 
 /// Of each member's first calls.
 const MAX_COMPARED: usize = 512;
@@ -54,7 +54,7 @@ impl Numbering {
             let signatures = members.values().map(|calls| &*calls.signatures);
             let reference = signatures.max_by_key(|signatures| signatures.len()).unwrap_or_default();
             let start = |(&member, calls): (&MemberId, &FirstCalls)| {
-                let is_whole = coverage[meta[member].process.0 as usize].has_no_gap();
+                let is_whole = coverage[meta[member].process.0 as usize].last_gap(Topic::Progress).is_none();
                 Some((member, place(&calls.signatures, reference).filter(|_| is_whole)?))
             };
             match members.iter().map(start).collect::<Option<Vec<_>>>() {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::timeline::{
-    Body, CallRole, Coverage, Ending, Interval, Item, Metadata, QueueSide, QueueTask, Text, Topic, UnixNanos,
+    Body, CallRole, Coverage, Ending, Interval, Item, Metadata, QueueSide, QueueTask, Text, Topic, TrackId, UnixNanos,
 };
 
 /// A job that enqueues nothing for this long is doing something else, and is not held back by its host.
@@ -92,6 +92,11 @@ struct OpenOperator {
 struct RunningTask {
     name: Text,
     time: Interval,
+    track: TrackId,
+    /// The most tasks that have waited behind it.
+    waiting: u64,
+    /// It is in a collective or a wait, so it is held up itself.
+    is_waiting: bool,
 }
 
 #[derive(Default)]
@@ -118,12 +123,15 @@ impl QueueTally {
             }
             Body::Call(call) if call.role == CallRole::Synchronize => {
                 self.last_device_wait = Interval::new(item.start, item.end());
+                self.note_wait(item);
             }
+            Body::Collective(_) => self.note_wait(item),
             _ => {}
         }
     }
 
-    pub fn take(&mut self) -> Queue {
+    pub fn take(&mut self, meta: &Metadata) -> Queue {
+        self.end_running(meta);
         std::mem::take(&mut self.queue)
     }
 
@@ -159,7 +167,7 @@ impl QueueTally {
         if item.ending == Ending::Unfinished {
             self.queue.blocked_enqueue = Some(item.duration);
         }
-        self.note_stall(meta, now);
+        self.note_waiting(now);
     }
 
     fn dequeue(&mut self, meta: &Metadata, item: &Item, task: &QueueTask) {
@@ -168,17 +176,32 @@ impl QueueTally {
         }
         self.worker_busy_until = self.worker_busy_until.max(Some(item.end()));
         if self.running.is_none_or(|running| running.time.to < item.end()) && item.ending != Ending::Unseen {
-            self.running = Some(RunningTask { name: item.name, time: Interval::new(item.start, item.end()) });
+            self.end_running(meta);
+            let time = Interval::new(item.start, item.end());
+            self.running =
+                Some(RunningTask { name: item.name, time, track: item.track, waiting: 0, is_waiting: false });
         }
-        self.note_stall(meta, item.start);
+        self.note_waiting(item.start);
     }
 
-    fn note_stall(&mut self, meta: &Metadata, now: UnixNanos) {
-        let Some(running) = self.running.filter(|it| now < it.time.to && !self.waiting.is_empty()) else { return };
+    fn note_waiting(&mut self, now: UnixNanos) {
+        if let Some(running) = self.running.as_mut().filter(|running| now < running.time.to) {
+            running.waiting = running.waiting.max(self.waiting.len() as u64);
+        }
+    }
+
+    fn note_wait(&mut self, call: &Item) {
+        if let Some(running) = self.running.as_mut().filter(|it| it.track == call.track && call.start < it.time.to) {
+            running.is_waiting = true;
+        }
+    }
+
+    fn end_running(&mut self, meta: &Metadata) {
+        let Some(running) = self.running.take().filter(|it| it.waiting > 0 && !it.is_waiting) else { return };
         let nanos = running.time.nanos();
         if self.queue.stall.as_ref().is_none_or(|stall| stall.nanos <= nanos) {
             let task = meta.texts[running.name].trim_start_matches("Dequeue@").into();
-            self.queue.stall = Some(Stall { task, nanos, waiting: self.waiting.len() as u64 });
+            self.queue.stall = Some(Stall { task, nanos, waiting: running.waiting });
         }
     }
 }

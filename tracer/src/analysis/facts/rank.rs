@@ -8,8 +8,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::queue::Queue;
+use super::recent::Recent;
 use super::steps::{self, Step};
-use crate::timeline::{CollectiveKind, Fault, MemberId, UnixNanos};
+use crate::timeline::{CollectiveKind, Fault, Interval, MemberId, UnixNanos};
 
 /// The most sends or receives that are kept of one pair of ranks.
 pub const MAX_TRANSFERS: usize = 256;
@@ -26,6 +27,9 @@ pub struct RankFacts<M = MemberId> {
     pub open: Vec<OpenCall<M>>,
     /// Its last call, if that was a send or a receive that may not be over.
     pub last_transfer: Option<LastTransfer<M>>,
+    /// An agent ships this with a process's state, and only once that has gone quiet.
+    #[serde(skip)]
+    pub recent: Option<Recent<M>>,
     pub failures: Vec<Failure>,
     pub steps: Vec<Step>,
     pub queue: Option<Queue>,
@@ -57,12 +61,20 @@ pub struct DeviceTotals {
 #[serde(default)]
 pub struct Activity {
     pub collectives: u64,
-    /// The first and last signs of progress, and the longest time between two.
+    /// How many of them were seen to return a status, or had not returned at all.
+    pub with_status: u64,
+    /// The first and last signs of progress, and the longest time between two that no gap lies in.
     pub first: Option<UnixNanos>,
     pub last: Option<UnixNanos>,
     pub longest_pause: u64,
     /// Time inside calls that wait for other ranks or for the device.
     pub blocked: u64,
+    /// The part of that in which the device only took its time over one kernel after another.
+    pub blocked_briefly: u64,
+    /// How often it has waited for its device to finish everything.
+    pub drains: u64,
+    /// Its collectives are known by their kernels, and not by the host's calls.
+    pub is_device_timed: bool,
     pub uses_graphs: bool,
     pub has_enqueue_timing: bool,
     /// How long its main thread waited for a CPU while it was watched.
@@ -79,6 +91,9 @@ pub struct MemberFacts {
     pub numbered: u64,
     /// One for each series.
     pub last_calls: Vec<LastCall>,
+    /// The thread that made its last call, as the tracer sees it, and how long that thread has waited.
+    pub thread: Option<i64>,
+    pub thread_blocked: u64,
     /// By peer.
     pub sends: BTreeMap<u32, Transfers>,
     pub receives: BTreeMap<u32, Transfers>,
@@ -91,6 +106,9 @@ pub struct LastCall {
     pub seq: u64,
     pub kind: CollectiveKind,
     pub start: UnixNanos,
+    /// A call of the series that has no number came after it.
+    #[serde(default)]
+    pub is_outdated: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -110,6 +128,11 @@ pub struct Message {
 pub struct OpenCall<M = MemberId> {
     pub name: String,
     pub is_teardown: bool,
+    #[serde(default)]
+    pub is_setup: bool,
+    /// When it was last known to be open.
+    #[serde(default)]
+    pub until: Option<UnixNanos>,
     pub member: Option<M>,
     pub kind: Option<CollectiveKind>,
     pub seq: Option<u64>,
@@ -127,6 +150,9 @@ pub struct Failure {
     pub code: i32,
     pub fault: Fault,
     pub meaning: Option<String>,
+    /// The function was not seen to return it: the library was found to be keeping it.
+    #[serde(default)]
+    pub is_asynchronous: bool,
     pub count: u64,
 }
 
@@ -138,6 +164,7 @@ impl<M> Default for RankFacts<M> {
             members: BTreeMap::new(),
             open: Vec::new(),
             last_transfer: None,
+            recent: None,
             failures: Vec::new(),
             steps: Vec::new(),
             queue: None,
@@ -155,6 +182,9 @@ impl<M: Ord + Copy> RankFacts<M> {
         if later.activity.last > self.activity.last {
             self.open.clear();
             self.last_transfer = later.last_transfer;
+        }
+        if later.activity.last >= self.activity.last {
+            self.recent = later.recent;
         }
         self.open.extend(later.open);
         self.open.truncate(MAX_OPEN_CALLS);
@@ -181,9 +211,11 @@ impl<M: Ord + Copy> RankFacts<M> {
 
     /// The same facts under other names for the members. Those that have none are left out.
     pub fn rename_members<N: Ord>(self, rename: impl Fn(M) -> Option<N>) -> RankFacts<N> {
-        let open = |OpenCall { name, is_teardown, member, kind, seq }| OpenCall {
+        let open = |OpenCall { name, is_teardown, is_setup, until, member, kind, seq }| OpenCall {
             name,
             is_teardown,
+            is_setup,
+            until,
             member: Option::and_then(member, &rename),
             kind,
             seq,
@@ -196,10 +228,15 @@ impl<M: Ord + Copy> RankFacts<M> {
             last_transfer: self
                 .last_transfer
                 .and_then(|it| Some(LastTransfer { member: rename(it.member)?, peer: it.peer })),
+            recent: self.recent.and_then(|recent| recent.rename_members(&rename)),
             failures: self.failures,
             steps: self.steps,
             queue: self.queue,
         }
+    }
+
+    pub fn step_count(&self) -> u64 {
+        self.steps.iter().fold(0, |total, step| total.saturating_add(step.count))
     }
 
     /// Whether nothing happened in its stretch of time.
@@ -227,12 +264,21 @@ impl Totals {
 }
 
 impl Activity {
+    /// From the first sign of progress to the last.
+    pub fn span(&self) -> Option<Interval> {
+        Some(Interval::new(self.first?, self.last?))
+    }
+
     fn merge(&mut self, later: &Self) {
         self.collectives = self.collectives.saturating_add(later.collectives);
         self.first = self.first.or(later.first);
         self.last = self.last.max(later.last);
         self.longest_pause = self.longest_pause.max(later.longest_pause);
         self.blocked = self.blocked.saturating_add(later.blocked);
+        self.blocked_briefly = self.blocked_briefly.saturating_add(later.blocked_briefly);
+        self.with_status = self.with_status.saturating_add(later.with_status);
+        self.drains = self.drains.saturating_add(later.drains);
+        self.is_device_timed |= later.is_device_timed;
         self.uses_graphs |= later.uses_graphs;
         self.has_enqueue_timing |= later.has_enqueue_timing;
         self.run_queue = [self.run_queue, later.run_queue].into_iter().flatten().reduce(u64::saturating_add);
@@ -244,6 +290,8 @@ impl MemberFacts {
         self.calls = self.calls.saturating_add(later.calls);
         self.meetings = self.meetings.saturating_add(later.meetings);
         self.numbered = self.numbered.saturating_add(later.numbered);
+        self.thread = later.thread.or(self.thread);
+        self.thread_blocked = self.thread_blocked.saturating_add(later.thread_blocked);
         for call in later.last_calls {
             self.advance(call);
         }
@@ -262,7 +310,7 @@ impl MemberFacts {
     pub fn advance(&mut self, call: LastCall) {
         match self.last_calls.iter_mut().find(|known| known.series == call.series) {
             Some(known) if known.seq < call.seq => *known = call,
-            Some(_) => {}
+            Some(known) => known.is_outdated |= call.is_outdated && known.seq == call.seq,
             None => self.last_calls.push(call),
         }
     }

@@ -20,6 +20,12 @@ pub struct Step {
     pub backward: u64,
     pub optimizer: u64,
     pub synchronization: u64,
+    /// How often the host waited for its device to finish everything.
+    pub drains: u64,
+    /// From such a wait until the forward pass began. The device had nothing to do meanwhile.
+    pub before_forward: u64,
+    /// From such a wait until the backward pass began.
+    pub before_backward: u64,
     pub run_queue: Option<u64>,
     pub throttled: Option<u64>,
 }
@@ -34,7 +40,7 @@ impl Step {
         nanos as f64 / self.count.max(1) as f64
     }
 
-    fn add(&mut self, later: &Self) {
+    pub fn add(&mut self, later: &Self) {
         let both = |own: Option<u64>, later: Option<u64>| Some(own?.saturating_add(later?));
         *self = Self {
             count: self.count.saturating_add(later.count),
@@ -45,6 +51,9 @@ impl Step {
             backward: self.backward.saturating_add(later.backward),
             optimizer: self.optimizer.saturating_add(later.optimizer),
             synchronization: self.synchronization.saturating_add(later.synchronization),
+            drains: self.drains.saturating_add(later.drains),
+            before_forward: self.before_forward.saturating_add(later.before_forward),
+            before_backward: self.before_backward.saturating_add(later.before_backward),
             run_queue: both(self.run_queue, later.run_queue),
             throttled: both(self.throttled, later.throttled),
         };
@@ -56,11 +65,13 @@ pub fn max_steps(processes: usize) -> usize {
     ((1 << 19) / processes.max(1)).clamp(32, 1 << 14)
 }
 
-/// Joins neighbours once there are too many, so that a recording of any length is covered evenly.
+/// Joins neighbours once there are too many, so that a recording of any length is covered evenly. The latest stay as
+/// they are, so that a change shows as soon as it has begun.
 pub fn coalesce(steps: &mut Vec<Step>, max_steps: usize) {
     if steps.len() <= max_steps {
         return;
     }
+    let latest = steps.split_off(steps.len() - max_steps / 8);
     let total = steps.iter().fold(0u64, |total, step| total.saturating_add(step.count));
     // Any two neighbours that are left hold more than this together, so about half of `max_steps` are left at most.
     let most = total.saturating_mul(4) / max_steps as u64;
@@ -71,6 +82,7 @@ pub fn coalesce(steps: &mut Vec<Step>, max_steps: usize) {
         }
         joins
     });
+    steps.extend(latest);
 }
 
 /// The readings of a total that only grows, in nanoseconds.
@@ -105,6 +117,11 @@ pub struct StepTally {
     waits: Waits,
     /// How far a forward pass that has no range of its own has been counted.
     forward_until: Option<UnixNanos>,
+    /// When the device was last seen to finish everything, if no backward pass has begun since.
+    drained: Option<UnixNanos>,
+    backward_end: UnixNanos,
+    /// Up to when the device is known to have had nothing more to do.
+    idle_until: Option<UnixNanos>,
     run_queue: Readings,
     throttled: Readings,
 }
@@ -116,6 +133,9 @@ impl StepTally {
 
     #[inline]
     pub fn see(&mut self, meta: &Metadata, item: &Item, coverage: &Coverage) {
+        if matches!(item.body, Body::Collective(_)) {
+            self.idle_until = None;
+        }
         if item.ending != Ending::Seen {
             return;
         }
@@ -126,7 +146,16 @@ impl StepTally {
                 _ => {}
             },
             Body::Range { phase: Some(phase), .. } => self.phase(phase, item, coverage),
-            Body::Call(ref call) if call.role.is_wait() => self.step.synchronization += self.waits.add(item),
+            Body::Call(ref call) if call.role.is_wait() => {
+                self.step.synchronization += self.waits.add(item);
+                if call.drains {
+                    self.step.drains += 1;
+                }
+                if call.drains && item.start >= self.backward_end {
+                    self.drained = self.drained.max(Some(item.end()));
+                    self.idle_until = self.drained;
+                }
+            }
             Body::Collective(ref call) if call.timing == Timing::HostCompletion => {
                 self.step.synchronization += item.duration;
             }
@@ -135,6 +164,18 @@ impl StepTally {
     }
 
     fn phase(&mut self, phase: Phase, item: &Item, coverage: &Coverage) {
+        let idle_until = self.idle_until.take();
+        match (phase, idle_until) {
+            // Only the wait itself is sure: the job may have started unmarked work before it.
+            (Phase::DataWait, Some(_)) => {
+                self.step.before_forward += item.duration;
+                self.idle_until = Some(item.end());
+            }
+            // Its kernels are soon done.
+            (Phase::Optimizer, Some(_)) => self.idle_until = Some(item.end()),
+            (Phase::Forward | Phase::ForwardStart, Some(until)) => self.step.before_forward += item.start.since(until),
+            _ => {}
+        }
         match phase {
             Phase::DataWait => self.step.data_wait += item.duration,
             Phase::Forward => self.step.forward += item.duration,
@@ -148,6 +189,8 @@ impl StepTally {
             Phase::Backward => {
                 self.step.backward += item.duration;
                 self.forward_until = None;
+                self.backward_end = item.end();
+                self.step.before_backward += self.drained.take().map_or(0, |drained| item.start.since(drained));
             }
             Phase::Optimizer => self.end_step(item, coverage),
         }

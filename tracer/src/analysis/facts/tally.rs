@@ -6,12 +6,13 @@ use super::meetings::Arrival;
 use super::numbering;
 use super::queue::QueueTally;
 use super::rank::{Activity, Failure, LastCall, LastTransfer, MAX_OPEN_CALLS, MAX_TRANSFERS, Message, OpenCall};
+use super::recent::{Recent, RecentCall};
 use super::steps::StepTally;
-use super::waits::Waits;
+use super::waits::{BRIEF_NANOS, MIN_BLOCKED_NANOS, Waits};
 use super::{RankFacts, Signature};
 use crate::timeline::{
-    Body, Call, CallRole, Collective, CollectiveKind, Coverage, DeviceTask, Ending, Item, MemberId, Metadata, Status,
-    Timing,
+    Body, Call, CallRole, Collective, CollectiveKind, Coverage, DeviceTask, Ending, Interval, Item, MemberId, Metadata,
+    QueueSide, Status, Timing, Topic, TrackId,
 };
 
 pub struct Tally {
@@ -20,8 +21,24 @@ pub struct Tally {
     pub counters: HashMap<MemberId, u64>,
     facts: RankFacts,
     waits: Waits,
+    recent: Recent,
+    callers: HashMap<MemberId, Caller>,
+    threads: HashMap<TrackId, ThreadWaits>,
     steps: StepTally,
     queue: Option<QueueTally>,
+}
+
+/// Of the last call on one member.
+struct Caller {
+    track: TrackId,
+    /// Its last collective, if the next must come after the same one on every member.
+    previous: Option<LastCall>,
+}
+
+#[derive(Default)]
+struct ThreadWaits {
+    waits: Waits,
+    nanos: u64,
 }
 
 /// The collective that an item is a call of. With no recording of the host's calls, the kernels stand for them.
@@ -41,6 +58,9 @@ impl Tally {
             counters: HashMap::default(),
             facts: RankFacts::default(),
             waits: Waits::default(),
+            recent: Recent::default(),
+            callers: HashMap::default(),
+            threads: HashMap::default(),
             steps: StepTally::new(max_steps),
             queue: None,
         }
@@ -53,7 +73,12 @@ impl Tally {
             Body::Call(call) => self.call(meta, item, call),
             Body::Device(DeviceTask { collective: Some(collective), .. }) => self.on_device(meta, item, collective),
             Body::Range { phase: Some(_), .. } => self.progress(item),
-            Body::Queue(_) => _ = self.queue.get_or_insert_default(),
+            Body::Queue(task) => {
+                self.queue.get_or_insert_default();
+                if task.side == QueueSide::Enqueue && item.duration >= MIN_BLOCKED_NANOS {
+                    self.blocked_enqueue(item);
+                }
+            }
             _ => {}
         }
         self.steps.see(meta, item, &self.coverage);
@@ -64,8 +89,17 @@ impl Tally {
     }
 
     /// The facts since the last call. Where the process stands is carried on.
-    pub fn take(&mut self) -> RankFacts {
+    pub fn take(&mut self, meta: &Metadata) -> RankFacts {
         let mut facts = std::mem::take(&mut self.facts);
+        facts.recent = Some(self.recent.clone());
+        for (member, caller) in &self.callers {
+            let own = facts.members.entry(*member).or_default();
+            own.thread = meta[caller.track].outer_tid.or(meta[caller.track].kind.thread());
+            own.thread_blocked = self.threads.get(&caller.track).map_or(0, |thread| thread.nanos);
+        }
+        for thread in self.threads.values_mut() {
+            thread.nanos = 0;
+        }
         let Activity { last, uses_graphs, has_enqueue_timing, .. } = facts.activity;
         self.facts.activity = Activity { last, uses_graphs, has_enqueue_timing, ..Activity::default() };
         self.facts.last_transfer = facts.last_transfer;
@@ -74,7 +108,7 @@ impl Tally {
         }
         facts.activity.run_queue = self.steps.run_queue(&facts.activity);
         facts.steps = self.steps.take();
-        facts.queue = self.queue.as_mut().map(QueueTally::take);
+        facts.queue = self.queue.as_mut().map(|queue| queue.take(meta));
         facts
     }
 
@@ -82,10 +116,35 @@ impl Tally {
     fn progress(&mut self, item: &Item) {
         let activity = &mut self.facts.activity;
         let end = if item.ending == Ending::Seen { item.end() } else { item.start };
-        let pause = activity.last.map_or(0, |last| item.start.since(last));
-        activity.longest_pause = activity.longest_pause.max(pause).max(end.since(item.start));
+        let pause = Interval::new(activity.last.unwrap_or(item.start), item.start);
+        if pause.nanos() > activity.longest_pause && self.coverage.is_whole(Topic::Progress, pause) {
+            activity.longest_pause = pause.nanos();
+        }
+        activity.longest_pause = activity.longest_pause.max(end.since(item.start));
+        // What one recording left open is over by the time that a later one sees progress.
+        self.facts.open.retain(|open| open.until >= Some(item.start));
         activity.first.get_or_insert(item.start);
         activity.last = activity.last.max(Some(end));
+    }
+
+    /// Returns the part of it that no earlier wait covers.
+    #[inline]
+    fn wait(&mut self, item: &Item) -> u64 {
+        if item.ending != Ending::Seen {
+            return 0;
+        }
+        let thread = self.threads.entry(item.track).or_default();
+        thread.nanos += thread.waits.add(item);
+        let new = self.waits.add(item);
+        self.facts.activity.blocked = self.facts.activity.blocked.saturating_add(new);
+        new
+    }
+
+    fn blocked_enqueue(&mut self, item: &Item) {
+        let new = self.wait(item);
+        if item.duration < BRIEF_NANOS {
+            self.facts.activity.blocked_briefly += new;
+        }
     }
 
     /// Says whether it reports a failure.
@@ -94,7 +153,8 @@ impl Tally {
         let Some(Status { code, fault: Some(fault), meaning }) = status else { return false };
         let function = meta.texts[item.name].into();
         let meaning = meaning.map(|meaning| meta.texts[meaning].into());
-        self.facts.add_failure(Failure { function, code, fault, meaning, count: 1 });
+        let is_asynchronous = matches!(&item.body, Body::Call(call) if call.role == CallRole::AsyncError);
+        self.facts.add_failure(Failure { function, code, fault, meaning, is_asynchronous, count: 1 });
         true
     }
 
@@ -105,7 +165,15 @@ impl Tally {
             return None;
         }
         let name = meta.texts[item.name].into();
-        Some(self.facts.open.push_mut(OpenCall { name, is_teardown: false, member: None, kind: None, seq: None }))
+        Some(self.facts.open.push_mut(OpenCall {
+            name,
+            is_teardown: false,
+            is_setup: false,
+            until: Some(item.end()),
+            member: None,
+            kind: None,
+            seq: None,
+        }))
     }
 
     fn call(&mut self, meta: &Metadata, item: &Item, call: &Call) {
@@ -114,20 +182,38 @@ impl Tally {
             return;
         }
         // A sample says where a thread is, and not that it has got anywhere.
-        if matches!(call.role, Synchronize | CopyToHost | GraphLaunch | Create | Teardown) {
+        if matches!(call.role, Synchronize | CopyToHost | GraphLaunch) {
             self.progress(item);
+        } else if matches!(call.role, Create | Teardown) {
+            // However long it takes, it says nothing of how long a step may.
+            let usual = self.facts.activity.longest_pause;
+            self.progress(item);
+            self.facts.activity.longest_pause = usual;
         }
         if (call.role.is_wait() || matches!(call.role, GroupEnd | Create | Teardown))
             && let Some(open) = self.note_if_open(meta, item)
         {
             open.is_teardown = call.role == Teardown;
+            open.is_setup = call.role == Create;
         }
         self.facts.activity.uses_graphs |= call.role == GraphLaunch;
-        if call.role.is_wait() && item.ending == Ending::Seen && item.origin.is_none() {
-            self.facts.activity.blocked += self.waits.add(item);
-            if call.role == Synchronize {
+        // In a profiler's trace the kernels tell how long a rank waited.
+        if item.ending != Ending::Seen || item.origin.is_some() {
+            return;
+        }
+        match call.role {
+            BlockedEnqueue => self.blocked_enqueue(item),
+            GroupEnd if item.duration >= MIN_BLOCKED_NANOS => self.blocked_enqueue(item),
+            CopyToHost | Create => _ = self.wait(item),
+            Synchronize => {
+                self.wait(item);
                 self.facts.last_transfer = None;
             }
+            _ => {}
+        }
+        if call.drains {
+            self.facts.activity.drains += 1;
+            self.recent.add_drain(Interval::new(item.start, item.end()));
         }
     }
 
@@ -148,6 +234,14 @@ impl Tally {
         let member = call.member?;
         let own = self.facts.members.entry(member).or_default();
         own.calls += 1;
+        let caller = self.callers.entry(member).or_insert(Caller { track: item.track, previous: None });
+        caller.track = item.track;
+        let &Collective { kind, seq, peer, stream, grouped, .. } = call;
+        let is_empty = call.elements_in == Some(0) && !kind.is_uneven();
+        if call.has_failed() || is_empty {
+            return None;
+        }
+        self.recent.add(RecentCall { start: item.start, member, kind, seq, peer, stream, grouped });
         let mut signature = Signature::of(call);
         if let Some(peer) = call.peer {
             let side = if call.kind == CollectiveKind::Send { &mut own.sends } else { &mut own.receives };
@@ -160,15 +254,25 @@ impl Tally {
             return None;
         }
         own.meetings += 1;
-        let (series, seq) = match call.seq {
-            Some(seq) => (meta[member].library.series_of(call.kind), seq),
-            None => (None, numbering::next(self.counters.get_mut(&member)?, call)?),
+        let previous = caller.previous.take();
+        let own_series = meta[member].library.series_of(kind);
+        let lined_up = self.counters.get_mut(&member).and_then(|counter| numbering::next(counter, call));
+        let (series, seq) = match (seq, lined_up) {
+            (Some(seq), _) => (own_series, seq),
+            (None, Some(number)) => (None, number),
+            (None, None) => {
+                own.last_calls.iter_mut().find(|last| last.series == own_series)?.is_outdated = true;
+                return None;
+            }
         };
         own.numbered += 1;
-        if series.is_some() && !call.grouped {
-            signature.after = own.last_calls.iter().max_by_key(|last| last.start).map(|last| (last.kind, last.seq));
+        let last = LastCall { series, seq, kind, start: item.start, is_outdated: false };
+        if series.is_some() && !grouped {
+            let follows = |it: &LastCall| self.coverage.is_whole(Topic::Progress, Interval::new(it.start, item.start));
+            signature.after = previous.filter(follows).map(|previous| (previous.kind, previous.seq));
+            caller.previous = Some(last);
         }
-        own.advance(LastCall { series, seq, kind: call.kind, start: item.start });
+        own.advance(last);
         Some(Arrival { member, series, seq, time: item.start, signature })
     }
 
@@ -176,12 +280,16 @@ impl Tally {
     fn count(&mut self, item: &Item, call: &Collective) {
         let is_enqueue = call.timing == Timing::HostEnqueue;
         let duration = if item.ending == Ending::Seen { item.duration } else { 0 };
+        if !is_enqueue {
+            self.wait(item);
+        } else if duration >= MIN_BLOCKED_NANOS {
+            self.blocked_enqueue(item);
+        }
         let activity = &mut self.facts.activity;
         activity.collectives += 1;
+        activity.with_status += u64::from(call.status.is_some() || item.ending == Ending::Unfinished);
         activity.has_enqueue_timing |= is_enqueue;
-        if !is_enqueue {
-            activity.blocked = activity.blocked.saturating_add(duration);
-        }
+        activity.is_device_timed |= call.timing == Timing::Device;
         self.facts.last_transfer = match (call.member, call.peer) {
             (Some(member), Some(peer)) if is_enqueue || item.ending != Ending::Seen => {
                 Some(LastTransfer { member, peer })

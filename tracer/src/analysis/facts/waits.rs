@@ -2,6 +2,12 @@
 
 use crate::timeline::{Item, UnixNanos};
 
+/// A call that only enqueues, and yet takes this long, was held up.
+pub const MIN_BLOCKED_NANOS: u64 = 1_000_000;
+/// A launch that finds the queue full lasts as long as the device spends on one entry. Up to this long, that is a kernel
+/// at work. Beyond it, the device most likely stood still.
+pub const BRIEF_NANOS: u64 = 30_000_000;
+
 /// Counts overlapping waits once. The runtime's call wraps the driver's, a wait may be both probed and sampled, and
 /// several threads may wait at one time.
 #[derive(Clone, Copy, Default)]

@@ -1,350 +1,362 @@
-//! `hang`: ranks wait, nothing moves, and someone has not come.
+//! `hang`: ranks wait, and nothing moves. The culprits are the sinks of the wait graph.
 
-use std::collections::BTreeMap;
+use super::deadlock::{self, Deadlock};
+use crate::analysis::Evidence;
+use crate::analysis::job::{Rank, Ranks};
+use crate::analysis::situation::{MIN_STALL_NANOS, Posture};
+use crate::analysis::waiting::{Split, WaitGraph, counts, threads};
+use crate::timeline::snapshot::RunState;
 
-use super::Processes;
-use crate::analysis::facts::Facts;
-use crate::analysis::facts::channels::Peers;
-use crate::analysis::facts::rank::LastTransfer;
-use crate::analysis::limits::{is_plain_mpi, job_size};
-use crate::analysis::situation::{Posture, Situation};
-use crate::timeline::{CollectiveKind, MemberId, Metadata, ProcessId};
-
-/// A stall is at least this long, and this many times the longest pause that the process had recovered from.
-const MIN_STALL_NANOS: u64 = 800_000_000;
-const TIMES_USUAL: u64 = 3;
-/// A rank that is busy elsewhere is slow, not stuck, until the others have waited this long.
-const BUSY_STALL_NANOS: u64 = 10_000_000_000;
+/// A shorter stall may be one long step.
+const LONG_STALL_NANOS: u64 = 10_000_000_000;
 
 #[derive(Debug)]
 pub struct Hang {
     pub shape: Shape,
-    pub culprits: Processes,
+    pub culprits: Ranks,
     pub stall: Stall,
-    /// What the ranks wait in, as far as that is known.
+    pub awaited: Awaited,
+}
+
+#[derive(Clone, Debug)]
+pub struct Stall {
+    pub waiting: Ranks,
+    pub nanos: u64,
+}
+
+/// What the ranks wait in, as far as that is known.
+#[derive(Debug, Default)]
+pub struct Awaited {
     pub collective: Option<String>,
     pub seq: Option<u64>,
     pub communicator: Option<String>,
 }
 
 #[derive(Debug)]
-pub struct Stall {
-    pub waiting: Processes,
-    pub nanos: u64,
+pub enum Shape {
+    /// The counts show that the culprits are behind.
+    NotEntered,
+    /// The stacks show that the culprits are in no library.
+    Elsewhere,
+    /// These ranks wait for others to come.
+    InSetup(Ranks),
+    InKernel,
+    InTeardown,
+    /// Every recorded rank is stopped or frozen.
+    Stopped,
+    Deadlock(Deadlock),
+    /// These ranks are behind, and nothing shows whether they wait too.
+    Unclear(Ranks),
+    /// Every recorded rank waits, and the job has more.
+    AmongAbsent,
+    AllWait {
+        counts: CountsAre,
+        were_calls_seen: bool,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shape {
-    /// Each waits for a collective that another has not entered.
-    Crossed,
-    UnmatchedTransfers,
-    /// No recorded rank is behind, and this many were not recorded.
-    AmongUnrecorded(usize),
-    NoneBehind,
-    NotEntered,
-    InKernel,
-    InTeardown,
-    Elsewhere,
-}
-
-impl Shape {
-    pub fn is_disagreement(self) -> bool {
-        matches!(self, Self::Crossed | Self::UnmatchedTransfers)
-    }
+pub enum CountsAre {
+    Level,
+    Uneven,
+    Unknown,
 }
 
 #[derive(Debug)]
 pub enum Doubt {
-    StillMoving { stall: Stall, busy: Processes },
-    IdleServer { waiting: Processes, servers: Processes },
+    AtWork {
+        stall: Stall,
+        working: Ranks,
+    },
+    IdleServer {
+        waiting: Ranks,
+        servers: Ranks,
+    },
+    /// They wait, but not for long enough, or not for a peer.
+    Waiting(Stall),
+    /// They do not wait, and were not seen to get anywhere either.
+    Still {
+        ranks: Ranks,
+        nanos: u64,
+    },
     BrieflyWatched(u64),
     NoProbes,
 }
 
-/// One collective that some members have entered and others have not.
-struct Split<'a> {
-    communicator: &'a str,
-    collective: Option<String>,
-    seq: u64,
-    ahead: Processes,
-    behind: Processes,
+/// Also gives what is in doubt beside a hang, or in place of one.
+pub fn find(evidence: &Evidence, graph: &WaitGraph, doubts: &mut Vec<super::Doubt>) -> Option<Hang> {
+    let mut doubt = |doubt| doubts.push(super::Doubt::Hang(doubt));
+    let case = Case { evidence, graph };
+    let hang = match case.judge() {
+        Ok(hang) => hang,
+        Err(own) => {
+            own.into_iter().for_each(doubt);
+            return None;
+        }
+    };
+    // Ranks that go round a loop of untraced calls look the same at any two moments. One that has not run at all is stuck.
+    let may_have_run = |rank: &Rank| evidence.situation.may_have_run(rank.process);
+    if evidence.is_plain_mpi() && (hang.culprits.is_empty() || hang.culprits.iter().any(may_have_run)) {
+        return None;
+    }
+    if hang.stall.nanos < LONG_STALL_NANOS {
+        doubt(Doubt::BrieflyWatched(hang.stall.nanos));
+    }
+    if !graph.has_edges() && hang.stall.waiting.iter().any(|&rank| evidence.stance(rank).whole_since.is_none()) {
+        doubt(Doubt::NoProbes);
+    }
+    Some(hang)
 }
 
 struct Case<'a> {
-    meta: &'a Metadata,
-    facts: &'a Facts,
-    situation: &'a Situation<'a>,
-    peers: Peers<'a>,
-    /// The ranks, and whatever else has a communicator.
-    players: Processes,
-}
-
-pub fn find(meta: &Metadata, facts: &Facts, situation: &Situation, doubts: &mut Vec<super::Doubt>) -> Option<Hang> {
-    let mut doubt = |doubt| doubts.push(super::Doubt::Hang(doubt));
-    let mut players: Processes = meta.members.iter().map(|member| member.process).collect();
-    players.extend(meta.process_ids().filter(|&id| meta[id].device.is_none() && meta[id].rank.is_some()));
-    if players.is_empty() {
-        players.extend(meta.process_ids().filter(|&id| situation.look(id).is_some_and(|look| look.has_library)));
-        // Without ranks, only siblings can be taken for peers: not their launcher, and not their helpers.
-        let waiting =
-            players.iter().find(|&&id| situation.of(id).posture == Posture::Waiting).map(|&id| meta[id].parent);
-        players.retain(|&id| Some(meta[id].parent) == waiting);
-    }
-    // A rank whose memory is stuck cannot be asked for its number, and is known by its siblings.
-    let parents: Vec<_> = players.iter().map(|&id| meta[id].parent).collect();
-    let is_peer = |id: ProcessId| parents.is_empty() || parents.contains(&meta[id].parent);
-    players.extend(meta.process_ids().filter(|&id| situation.is_stuck_in_kernel(id) && is_peer(id)));
-    let case = Case { meta, facts, situation, peers: Peers::new(meta), players };
-    let splits = case.splits();
-    let mut waiting: Processes = splits.iter().flat_map(|split| &split.ahead).copied().collect();
-    let behind: Processes = splits.iter().flat_map(|split| &split.behind).copied().collect();
-    let unblocked: Processes = behind.difference(&waiting).copied().collect();
-    waiting.extend(case.with(&[Posture::Waiting]).into_iter().filter(|&id| case.is_stalled(id)));
-    if splits.is_empty()
-        && !case.players.iter().all(|&id| case.is_stalled(id) || situation.of(id).posture != Posture::Waiting)
-    {
-        return None;
-    }
-    let roots = case.roots(&unblocked, &waiting, !splits.is_empty());
-    waiting.retain(|id| !roots.contains(id));
-    let stalled = waiting
-        .iter()
-        .chain(roots.iter().filter(|_| waiting.is_empty()))
-        .filter_map(|&id| situation.of(id).stalled)
-        .min()?;
-    let is_stuck_alone = !roots.is_empty() && roots.iter().all(|&id| case.needs_no_peer(id) && case.is_stalled(id));
-    let has_peers = case.players.len() > 1 || case.players.iter().any(|&id| meta[id].world_size > Some(1));
-    if !is_stuck_alone && (waiting.is_empty() || !has_peers) {
-        return None;
-    }
-    let is_busy = |id: &ProcessId| {
-        let stance = situation.of(*id);
-        // A stall is short also where the probes came late, and then the looks tell.
-        let is_still = stance.moved == Some(false) && facts.activity(*id).last.is_none();
-        meta[*id].exited.is_none()
-            && !situation.is_stuck_in_kernel(*id)
-            && (stance.moved == Some(true) || !is_still && stance.stalled.is_some_and(|it| it < stalled / 2))
-    };
-    let busy: Processes = if roots.is_empty() {
-        case.players.difference(&waiting).copied().filter(is_busy).collect()
-    } else {
-        roots.iter().copied().filter(is_busy).collect()
-    };
-    // Ranks that go round a loop of untraced calls look the same at any two moments. One that has not run at all is stuck.
-    if is_plain_mpi(meta) && (roots.is_empty() || roots.iter().any(|&id| situation.may_have_run(id))) {
-        return None;
-    }
-    if !busy.is_empty() && stalled < BUSY_STALL_NANOS {
-        doubt(Doubt::StillMoving { stall: Stall { waiting, nanos: stalled }, busy });
-        return None;
-    } else if !roots.is_empty() && roots.iter().all(|&id| situation.is_listening(id)) {
-        doubt(Doubt::IdleServer { waiting, servers: roots });
-        return None;
-    }
-    if stalled < BUSY_STALL_NANOS {
-        doubt(Doubt::BrieflyWatched(stalled));
-    }
-    if splits.is_empty() && waiting.iter().any(|&id| situation.of(id).whole_since.is_none()) {
-        doubt(Doubt::NoProbes);
-    }
-    let split = splits
-        .iter()
-        .max_by_key(|split| (!split.behind.is_disjoint(&roots), split.ahead.len(), std::cmp::Reverse(split.seq)));
-    Some(case.explain(split, roots, Stall { waiting, nanos: stalled }, !splits.is_empty() && unblocked.is_empty()))
+    evidence: &'a Evidence<'a>,
+    graph: &'a WaitGraph<'a>,
 }
 
 impl Case<'_> {
-    fn is_stalled(&self, id: ProcessId) -> bool {
-        self.situation.of(id).stalled >= Some(MIN_STALL_NANOS.max(TIMES_USUAL * self.facts.activity(id).longest_pause))
-    }
-
-    /// Whether it is hung even if no other rank waits for it.
-    fn needs_no_peer(&self, id: ProcessId) -> bool {
-        self.situation.of(id).posture == Posture::Teardown || self.situation.is_stuck_in_kernel(id)
-    }
-
-    fn with(&self, postures: &[Posture]) -> Processes {
-        self.players.iter().copied().filter(|&id| postures.contains(&self.situation.of(id).posture)).collect()
-    }
-
-    /// For each series, the `Seq` that each member would use next, where that is known of the end.
-    fn counts(&self) -> BTreeMap<(&str, Option<CollectiveKind>), BTreeMap<MemberId, u64>> {
-        let mut counts: BTreeMap<_, BTreeMap<_, _>> = BTreeMap::new();
-        let mut put = |member: MemberId, series, next| {
-            if let Some(name) = self.meta[member].communicator.as_deref() {
-                counts.entry((name, series)).or_default().insert(member, next);
-            }
-        };
-        for (member, own) in self.facts.members() {
-            let whole_since = self.situation.of(self.meta[member].process).whole_since;
-            for last in
-                own.last_calls.iter().filter(|it| whole_since.is_some_and(|since| since <= it.start.plus(1_000_000)))
-            {
-                put(member, last.series, last.seq.saturating_add(1));
-            }
+    /// The error is `None` where every rank gets on.
+    fn judge(&self) -> Result<Hang, Option<Doubt>> {
+        let waiting = self.graph.with(Posture::waits);
+        let stalled = only(&waiting, |rank| self.evidence.stance(rank).is_stalled);
+        if stalled.is_empty() {
+            return self.stuck_alone().ok_or_else(|| self.lack_of_progress(&waiting));
         }
-        for standing in self.players.iter().filter_map(|&id| self.situation.look(id)).flat_map(|look| &look.members) {
-            let Some(member) = standing.member else { continue };
-            for (series, count) in standing.enqueued() {
-                put(member, series, count);
-            }
-            // A count may include requests that were made and not yet posted, so those in flight come first.
-            if let Some(seq) = standing.in_flight.iter().filter_map(|task| task.seq).max() {
-                put(member, None, seq.saturating_add(1));
-            }
+        let stall = self.stall(stalled);
+        let sinks = self.graph.sinks(&stall.waiting);
+        let suspects = if sinks.is_empty() { self.suspects_by_stacks(&stall.waiting) } else { sinks.clone() };
+        let working = only(&suspects, |rank| self.is_at_work(rank, &stall));
+        if !working.is_empty() {
+            return Err(Some(Doubt::AtWork { stall, working }));
         }
-        counts
-    }
-
-    /// The collectives that a member is known to be inside, each with its `Seq`.
-    fn inside(&self, member: MemberId) -> Vec<(String, Option<u64>)> {
-        let process = self.meta[member].process;
-        let standings = self.situation.look(process).into_iter().flat_map(|look| &look.members);
-        let in_flight = standings.filter(|it| it.member == Some(member)).flat_map(|standing| &standing.in_flight);
-        let looked = in_flight.map(|task| (task.collective.clone(), task.seq));
-        let open = self.facts.of(process).open.iter().filter(|open| open.member == Some(member));
-        looked.chain(open.filter_map(|open| Some((open.kind?.name().to_owned(), open.seq)))).collect()
-    }
-
-    fn splits(&self) -> Vec<Split<'_>> {
-        let splits = self.counts().into_iter().filter_map(|((communicator, series), counts)| {
-            // A completed collective waits for no one, and a member that is inside one with its peers is not behind.
-            let shows_completion = self.meta[*counts.keys().next()?].library.shows_completion;
-            let is_inside = |member| shows_completion && !self.inside(member).is_empty();
-            let seq = counts.iter().filter(|(member, _)| !is_inside(**member)).map(|(_, next)| *next).min()?;
-            let behind: Processes = counts
-                .iter()
-                .filter(|&(member, next)| *next == seq && !is_inside(*member))
-                .map(|(member, _)| self.meta[*member].process)
-                .collect();
-            let ahead: Vec<_> = counts
-                .iter()
-                .filter(|&(member, next)| *next > seq && (!shows_completion || is_inside(*member)))
-                .map(|(member, _)| *member)
-                .collect();
-            let collective = series.map(|kind| kind.name().to_owned()).or_else(|| {
-                let last = ahead.iter().find_map(|member| {
-                    self.facts
-                        .member(self.meta, *member)?
-                        .last_calls
-                        .iter()
-                        .find(|it| it.series.is_none() && it.seq == seq)
-                });
-                let inside = self.inside(*ahead.first()?);
-                (last.map(|last| last.kind.name().into()))
-                    .or_else(|| inside.iter().find(|it| it.1 == Some(seq)).or(inside.first()).map(|it| it.0.clone()))
-            });
-            let ahead: Processes = ahead.into_iter().map(|member| self.meta[member].process).collect();
-            // One whose recording merely ended sooner is not known to have stayed away.
-            let stayed_away = |id: &ProcessId| {
-                let until = |id: ProcessId| self.situation.of(id).coverage.probed.map(|probed| probed.to);
-                let entered = ahead.iter().filter_map(|&id| self.facts.activity(id).last).max();
-                self.meta[*id].exited.is_some()
-                    || self.is_stalled(*id)
-                    || until(*id) >= entered.map(|time| time.plus(MIN_STALL_NANOS))
-            };
-            let is_stuck =
-                !ahead.is_empty() && ahead.iter().all(|&id| self.is_stalled(id)) && behind.iter().all(stayed_away);
-            is_stuck.then_some(Split { communicator, collective, seq, ahead, behind })
-        });
-        splits.collect()
-    }
-
-    /// The process that one waits for in a send or a receive.
-    fn peer_of(&self, id: ProcessId) -> Option<ProcessId> {
-        let is_waiting = self.situation.of(id).posture == Posture::Waiting;
-        let LastTransfer { member, peer } = self.facts.of(id).last_transfer.filter(|_| is_waiting)?;
-        Some(self.meta[self.peers.of(member, peer)?].process)
-    }
-
-    /// Where the chains of waiting end.
-    fn roots(&self, unblocked: &Processes, waiting: &Processes, has_counts: bool) -> Processes {
-        let follow =
-            |&id: &ProcessId| std::iter::successors(Some(id), |&id| self.peer_of(id)).take(256).last().unwrap_or(id);
-        let is_free = |id: &ProcessId| !waiting.contains(id);
-        let ends: Processes = if has_counts { unblocked } else { waiting }.iter().map(follow).filter(is_free).collect();
-        if !ends.is_empty() || has_counts && unblocked.is_empty() {
-            return ends;
+        if !suspects.is_empty() && suspects.iter().all(|rank| self.evidence.situation.is_listening(rank.process)) {
+            return Err(Some(Doubt::IdleServer { waiting: stall.waiting, servers: suspects }));
         }
-        let not_waiting = self.with(&[Posture::Elsewhere, Posture::Teardown]);
-        // Those that are behind may wait for their own device, or for a rank that was not recorded.
-        let behind = unblocked.iter().copied().filter(|_| self.missing() == 0).collect();
-        let alone: Processes = self.players.iter().copied().filter(|&id| self.needs_no_peer(id)).collect();
-        let candidates = [if waiting.is_empty() { alone.clone() } else { not_waiting }, behind];
+        let culprits = only(&suspects, |rank| self.has_stayed_away(rank, &stall.waiting));
+        if !culprits.is_empty() {
+            return Ok(self.held_up_by(culprits, stall));
+        }
+        if let Some((deadlock, culprits, awaited)) = deadlock::find(self.evidence, self.graph) {
+            return Ok(Hang { shape: Shape::Deadlock(deadlock), culprits, stall, awaited });
+        }
+        // A rank that still gets through its waits may be what the others wait for.
+        let working = only(&waiting, |rank| self.is_at_work(rank, &stall));
+        if !working.is_empty() {
+            return Err(Some(Doubt::AtWork { stall, working }));
+        }
+        if self.evidence.job.recorded() == 1 && self.evidence.job.size <= Some(1) && self.in_setup(&waiting).is_empty()
+        {
+            return Err(Some(Doubt::Waiting(stall)));
+        }
+        Ok(self.without_sink(suspects, stall))
+    }
+
+    fn stall(&self, waiting: Ranks) -> Stall {
+        let nanos = waiting.iter().filter_map(|&rank| self.evidence.stance(rank).quiet).min().unwrap_or(0);
+        Stall { waiting, nanos }
+    }
+
+    fn in_setup(&self, ranks: &Ranks) -> Ranks {
+        only(ranks, |rank| self.graph.posture(rank) == Posture::Setup)
+    }
+
+    /// With no edge to follow, those that wait do so for those that do not.
+    fn suspects_by_stacks(&self, waiting: &Ranks) -> Ranks {
+        let outside = self.graph.with(|posture| !posture.waits() && posture != Posture::Unknown);
         // A rank that has entered all that the others have, and gone on, holds no one up.
-        let is_level = |id: &ProcessId| !has_counts && !alone.contains(id) && self.is_level(*id, waiting);
-        candidates
-            .into_iter()
-            .map(|set| set.into_iter().filter(|id| !is_level(id)).collect::<Processes>())
-            .find(|set| !set.is_empty())
-            .unwrap_or_default()
-    }
-
-    fn is_level(&self, id: ProcessId, waiting: &Processes) -> bool {
-        let has_unseen_work = |id: &ProcessId| {
-            self.facts.activity(*id).uses_graphs
-                || self.facts.of(*id).last_transfer.is_some()
-                || self.facts.activity(*id).collectives == 0
-        };
-        let is_numbered = |id: ProcessId| self.facts.of(id).members.values().any(|own| !own.last_calls.is_empty());
-        self.meta[id].exited.is_none()
-            && is_numbered(id)
-            && !waiting.iter().any(has_unseen_work)
-            && self.situation.of(id).whole_since <= self.facts.activity(id).last
-    }
-
-    /// How many of the job's ranks were not recorded.
-    fn missing(&self) -> usize {
-        job_size(self.meta).map_or(0, |size| (size as usize).saturating_sub(self.players.len()))
-    }
-
-    fn explain(&self, split: Option<&Split>, roots: Processes, stall: Stall, is_cycle: bool) -> Hang {
-        let waiting = &stall.waiting;
-        let shape = if is_cycle {
-            Shape::Crossed
-        } else if roots.is_empty() && waiting.len() > 1 && waiting.iter().all(|&id| self.is_unanswered(id)) {
-            Shape::UnmatchedTransfers
-        } else if roots.is_empty() && self.missing() > 0 {
-            Shape::AmongUnrecorded(self.missing())
-        } else if roots.is_empty() {
-            Shape::NoneBehind
-        } else if split.is_some_and(|split| !split.behind.is_disjoint(&roots)) {
-            Shape::NotEntered
-        } else if !waiting.is_empty() {
-            Shape::Elsewhere
-        } else if roots.iter().all(|&id| self.situation.is_stuck_in_kernel(id)) {
-            Shape::InKernel
-        } else {
-            Shape::InTeardown
-        };
-        let mut members = self.meta.member_ids().filter(|&id| waiting.contains(&self.meta[id].process));
-        let shared = members.find_map(|id| Some((id, self.inside(id).into_iter().next()?)));
-        let (collective, seq, communicator) = match (split, shared) {
-            (Some(split), _) => (split.collective.clone(), Some(split.seq), Some(split.communicator.to_owned())),
-            (None, Some((member, (collective, seq)))) => {
-                (Some(collective), seq, self.meta[member].communicator.clone())
-            }
-            (None, None) => (None, None, None),
-        };
-        let culprits = if is_cycle { split.map(minority).unwrap_or_default() } else { roots };
-        Hang { shape, culprits, stall, collective, seq, communicator }
-    }
-
-    /// Whether it waits in a transfer whose peer waits in one that is not its other half.
-    fn is_unanswered(&self, id: ProcessId) -> bool {
-        let name = |id: ProcessId| self.facts.of(id).open.iter().find_map(|open| open.kind);
-        self.peer_of(id).is_some_and(|peer| {
-            self.peer_of(peer).is_some_and(|back| back != id || name(id).is_some() && name(id) == name(peer))
+        let are_waits_explained =
+            waiting.iter().all(|&rank| self.graph.posture(rank) == Posture::Waiting && self.is_fully_counted(rank));
+        only(&outside, |rank| {
+            !(are_waits_explained && self.is_fully_counted(rank) && self.graph.posture(rank) != Posture::Teardown)
         })
+    }
+
+    /// Whether the counts cover all that it has lately asked of its peers.
+    fn is_fully_counted(&self, rank: Rank) -> bool {
+        let facts = self.evidence.facts.of(rank.process);
+        let is_watched =
+            self.evidence.stance(rank).whole_since.is_some_and(|since| Some(since) <= facts.activity.first);
+        let is_counted = facts.members.values().all(|own| own.numbered == own.calls);
+        is_watched && is_counted && !facts.members.is_empty() && !facts.activity.uses_graphs
+    }
+
+    fn is_at_work(&self, rank: Rank, stall: &Stall) -> bool {
+        let Evidence { facts, situation, job, .. } = self.evidence;
+        let stance = self.evidence.stance(rank);
+        let posture = self.graph.posture(rank);
+        if matches!(posture, Posture::Gone | Posture::Held) {
+            return false;
+        }
+        // The probes of a snapshot come late, so a short silence alone says nothing.
+        let has_called = facts.activity(rank.process).last.is_some() || stance.moved == Some(true);
+        let called_lately =
+            has_called && stance.quiet.is_some_and(|quiet| quiet < MIN_STALL_NANOS.min(stall.nanos / 2));
+        let thread = threads::of(self.evidence, rank).filter(|thread| !posture.waits() && thread.role.is_none());
+        let has_moved = !posture.waits() && !job.shares_process(rank) && stance.moved == Some(true);
+        called_lately || has_moved || thread.is_some_and(|thread| situation.is_at_work(rank.process, thread))
+    }
+
+    /// Whether it is known to have been away, and not merely unseen, while these waited.
+    fn has_stayed_away(&self, rank: Rank, waiting: &Ranks) -> bool {
+        let stance = self.evidence.stance(rank);
+        let began = waiting.iter().filter_map(|other| self.evidence.facts.activity(other.process).last).max();
+        let is_seen_since =
+            stance.until >= began && (stance.is_stalled || stance.until >= began.map(|it| it.plus(MIN_STALL_NANOS)));
+        match self.graph.posture(rank) {
+            Posture::Gone => true,
+            Posture::Unknown => is_seen_since && self.would_wait_show(rank),
+            _ => is_seen_since,
+        }
+    }
+
+    /// Whether the probes alone show that it does not wait for its device.
+    fn would_wait_show(&self, rank: Rank) -> bool {
+        let facts = self.evidence.facts.of(rank.process);
+        let is_watched = self.evidence.stance(rank).whole_since.is_some_and(|since| Some(since) <= facts.activity.last);
+        let pending = facts.recent.as_ref().and_then(|recent| recent.pending());
+        let is_drained = pending.is_some_and(|mut calls| calls.next().is_none());
+        if self.evidence.runs_ahead(rank) {
+            is_watched && !facts.activity.uses_graphs && (is_drained || self.evidence.meta[rank.process].is_sampled)
+        } else {
+            is_watched && facts.last_transfer.is_none()
+        }
+    }
+
+    fn held_up_by(&self, mut culprits: Ranks, mut stall: Stall) -> Hang {
+        stall.waiting.extend(self.graph.held_up_by(&culprits));
+        let split = self.graph.awaited_split(&culprits);
+        let in_setup = self.in_setup(&stall.waiting);
+        let shape = if !in_setup.is_empty() {
+            if self.graph.sinks(&in_setup).is_empty()
+                && !self.are_in_one_place(&culprits)
+                && self.has_members(&in_setup)
+            {
+                // Nothing says who belongs to a subgroup that is still being made.
+                culprits = only(&culprits, |rank| !self.graph.held_up_by(&[rank].into()).is_empty());
+            }
+            Shape::InSetup(in_setup)
+        } else if split.is_some() {
+            Shape::NotEntered
+        } else {
+            Shape::Elsewhere
+        };
+        let awaited =
+            split.map_or_else(|| self.awaited_by(&stall.waiting), |split| awaited(self.evidence, self.graph, split));
+        Hang { shape, culprits, stall, awaited }
+    }
+
+    fn has_members(&self, ranks: &Ranks) -> bool {
+        ranks.iter().any(|&rank| !self.evidence.job.members_of(rank).is_empty())
+    }
+
+    fn are_in_one_place(&self, ranks: &Ranks) -> bool {
+        let mut places = ranks.iter().map(|&rank| threads::of(self.evidence, rank).map(crate::analysis::stacks::spots));
+        let first = places.next();
+        places.all(|place| Some(place) == first)
+    }
+
+    fn without_sink(&self, unclear: Ranks, mut stall: Stall) -> Hang {
+        let job = &self.evidence.job;
+        let in_setup = self.in_setup(&stall.waiting);
+        let mut culprits = Ranks::new();
+        let shape = if !in_setup.is_empty() {
+            // Among more ranks, one that waits for something else may be no member of what is being made.
+            if job.size == Some(2) && in_setup.len() == 1 {
+                culprits = &stall.waiting - &in_setup;
+                stall.waiting.clone_from(&in_setup);
+            }
+            Shape::InSetup(in_setup)
+        } else if !unclear.is_empty() {
+            Shape::Unclear(unclear)
+        } else if job.absent.count > 0 {
+            Shape::AmongAbsent
+        } else {
+            Shape::AllWait {
+                counts: self.counts_are(),
+                were_calls_seen: job.ranks().all(|rank| self.is_fully_counted(rank)),
+            }
+        };
+        let awaited = self.awaited_by(&stall.waiting);
+        Hang { shape, culprits, stall, awaited }
+    }
+
+    fn counts_are(&self) -> CountsAre {
+        let counted: Ranks = self.graph.counts.values().flatten().map(|count| count.rank).collect();
+        if self.graph.has_edges() {
+            CountsAre::Uneven
+        } else if counted.len() == self.evidence.job.recorded() {
+            CountsAre::Level
+        } else {
+            CountsAre::Unknown
+        }
+    }
+
+    fn awaited_by(&self, waiting: &Ranks) -> Awaited {
+        for &member in waiting.iter().flat_map(|&rank| self.evidence.job.members_of(rank)) {
+            if let Some(inside) = counts::inside(self.evidence, member).into_iter().next() {
+                let communicator = self.evidence.meta[member].communicator.clone();
+                return Awaited { collective: Some(inside.name), seq: inside.seq, communicator };
+            }
+        }
+        Awaited::default()
+    }
+
+    /// A rank can be hung with no other waiting for it.
+    fn stuck_alone(&self) -> Option<Hang> {
+        let Evidence { situation, job, .. } = self.evidence;
+        let stalled = only(&job.ranks().collect(), |rank| self.evidence.stance(rank).is_stalled);
+        let in_kernel = only(&stalled, |rank| situation.is_stuck_in_kernel(rank.process));
+        let in_teardown = only(&stalled, |rank| self.graph.posture(rank) == Posture::Teardown);
+        let is_stopped = |rank: Rank| situation.look(rank.process).is_some_and(|look| look.state == RunState::Stopped);
+        // Teardown may wait for the peers, so those that are in it are not at fault while most are and some are not.
+        let elsewhere =
+            self.graph.with(|posture| matches!(posture, Posture::Elsewhere | Posture::Held | Posture::Unknown));
+        let (shape, stuck) = if !in_kernel.is_empty() {
+            (Shape::InKernel, in_kernel)
+        } else if !in_teardown.is_empty() && (elsewhere.is_empty() || in_teardown.len() <= elsewhere.len()) {
+            (Shape::InTeardown, in_teardown)
+        } else if !stalled.is_empty() && job.ranks().all(is_stopped) {
+            (Shape::Stopped, stalled)
+        } else {
+            return None;
+        };
+        let stall = self.stall(stuck);
+        if matches!(shape, Shape::InTeardown) && elsewhere.iter().any(|&rank| self.is_at_work(rank, &stall)) {
+            return None;
+        }
+        // A job that is stopped as a whole has no rank at fault.
+        let is_whole_job = matches!(shape, Shape::Stopped) && job.absent.count == 0;
+        let (culprits, waiting) =
+            if is_whole_job { (Ranks::new(), stall.waiting) } else { (stall.waiting, Ranks::new()) };
+        Some(Hang { shape, culprits, stall: Stall { waiting, nanos: stall.nanos }, awaited: Awaited::default() })
+    }
+
+    fn lack_of_progress(&self, waiting: &Ranks) -> Option<Doubt> {
+        let gets_on = |rank: Rank| {
+            let stance = self.evidence.stance(rank);
+            let activity = self.evidence.facts.activity(rank.process);
+            let usual = if waiting.contains(&rank) { activity.longest_pause.saturating_mul(2) } else { u64::MAX };
+            // A gap at the end is no sign of progress.
+            let since_call = activity.last.zip(stance.coverage.probed).map(|(last, probed)| probed.to.since(last));
+            let has_moved = stance.moved == Some(true) && stance.quiet == Some(0);
+            stance.posture == Posture::Gone
+                || has_moved
+                || since_call.is_some_and(|nanos| nanos <= usual.min(MIN_STALL_NANOS))
+        };
+        let is_seen = |rank: Rank| self.evidence.stance(rank).until.is_some() && !self.evidence.is_plain_mpi();
+        let still = only(&self.evidence.job.ranks().collect(), |rank| is_seen(rank) && !gets_on(rank));
+        if !still.is_disjoint(waiting) {
+            return Some(Doubt::Waiting(self.stall(&still & waiting)));
+        }
+        let Stall { waiting: ranks, nanos } = self.stall(still);
+        (!ranks.is_empty()).then_some(Doubt::Still { ranks, nanos })
     }
 }
 
-/// Where ranks have gone two ways, those on the far less trodden one.
-fn minority(split: &Split) -> Processes {
-    let (fewer, more) = if split.ahead.len() < split.behind.len() {
-        (&split.ahead, &split.behind)
-    } else {
-        (&split.behind, &split.ahead)
-    };
-    if fewer.len() * 2 <= more.len() { fewer.clone() } else { Processes::new() }
+pub fn awaited(evidence: &Evidence, graph: &WaitGraph, split: Split) -> Awaited {
+    let collective = counts::name_of(evidence, &graph.counts, split);
+    Awaited { collective, seq: Some(split.seq), communicator: Some(split.series.communicator.into()) }
+}
+
+pub fn only(ranks: &Ranks, is_wanted: impl Fn(Rank) -> bool) -> Ranks {
+    ranks.iter().copied().filter(|&rank| is_wanted(rank)).collect()
 }

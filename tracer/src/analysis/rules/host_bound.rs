@@ -1,8 +1,8 @@
 //! `host_bound`: the task queue runs empty, so the device waits for the host.
 
-use super::Processes;
 use crate::analysis::facts::Facts;
 use crate::analysis::facts::queue::Queue;
+use crate::analysis::job::{Rank, Ranks};
 use crate::timeline::Metadata;
 
 pub const MIN_TASKS: u64 = 50;
@@ -10,7 +10,7 @@ const MIN_SHARE: f64 = 0.5;
 
 #[derive(Debug)]
 pub struct HostBound {
-    pub processes: Processes,
+    pub ranks: Ranks,
     /// The one that was empty the most, and for what share of the time.
     pub queue: Queue,
     pub share: f64,
@@ -23,6 +23,6 @@ fn empty_share(queue: &Queue) -> f64 {
 pub fn find(meta: &Metadata, facts: &Facts) -> Option<HostBound> {
     let bound = |id| facts.of(id).queue.as_ref().filter(|it| it.tasks >= MIN_TASKS && empty_share(it) >= MIN_SHARE);
     let queue = meta.process_ids().filter_map(bound).max_by(|a, b| empty_share(a).total_cmp(&empty_share(b)))?;
-    let processes = meta.process_ids().filter(|&id| bound(id).is_some()).collect();
-    Some(HostBound { processes, queue: queue.clone(), share: empty_share(queue) })
+    let ranks = meta.process_ids().filter(|&id| bound(id).is_some()).map(|id| Rank::of(meta, id)).collect();
+    Some(HostBound { ranks, queue: queue.clone(), share: empty_share(queue) })
 }

@@ -2,21 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::Processes;
 use super::hang::Stall;
-use crate::analysis::facts::channels::{Channel, channels};
+use crate::analysis::Evidence;
+use crate::analysis::channels::{self, Channel};
+use crate::analysis::facts::Signature;
 use crate::analysis::facts::meetings::Disagreement;
 use crate::analysis::facts::rank::Message;
-use crate::analysis::facts::{Facts, Signature};
-use crate::analysis::situation::{Posture, Situation};
-use crate::timeline::{CollectiveKind, MemberId, Metadata, ProcessId};
+use crate::analysis::job::{Rank, Ranks};
+use crate::timeline::{CollectiveKind, Metadata, Topic};
 
-/// A job that made no call for this long after the probes came had no transfer half done.
-const QUIET_NANOS: u64 = 50_000_000;
-/// Otherwise, the two ends of a channel may be this many messages apart.
-const MAX_LEAD: usize = 32;
-/// A transfer is unmatched once its peer has been silent for this long.
-const UNMATCHED_NANOS: u64 = 800_000_000;
+/// Messages of so many sorts at most, each seen twice, are a pattern that would show wherever a recording began.
+const MAX_SORTS: usize = 8;
 
 #[derive(Debug)]
 pub struct Mismatch {
@@ -24,7 +20,7 @@ pub struct Mismatch {
     pub communicator: String,
     pub detail: Detail,
     /// Empty where there is no majority.
-    pub culprits: Processes,
+    pub culprits: Ranks,
     /// The job has hung on it.
     pub stall: Option<Stall>,
 }
@@ -49,24 +45,24 @@ pub enum Detail {
         sides: Vec<Side>,
     },
     Message {
-        sender: ProcessId,
-        receiver: ProcessId,
+        sender: Rank,
+        receiver: Rank,
         sent: Message,
         received: Message,
     },
     Counts {
-        sender: ProcessId,
-        receiver: ProcessId,
+        sender: Rank,
+        receiver: Rank,
         sends: u64,
         receives: u64,
     },
 }
 
-/// The processes that passed one value.
+/// The ranks that passed one value.
 #[derive(Debug)]
 pub struct Side {
     pub value: Value,
-    pub processes: Processes,
+    pub ranks: Ranks,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -92,12 +88,15 @@ impl Field {
     }
 }
 
-pub fn find(meta: &Metadata, facts: &Facts, situation: &Situation) -> Vec<Mismatch> {
+/// The earliest comes first.
+pub fn find(evidence: &Evidence) -> Vec<Mismatch> {
     let mut candidates = Vec::new();
-    for disagreement in facts.meetings.disagreements.iter().chain(&in_flight(meta, situation)) {
-        candidates.extend(Field::OF_COLLECTIVES.into_iter().filter_map(|field| compare(meta, disagreement, field)));
+    for disagreement in evidence.facts.meetings.disagreements.iter().chain(&in_flight(evidence)) {
+        candidates.extend(Field::OF_COLLECTIVES.into_iter().filter_map(|field| compare(evidence, disagreement, field)));
     }
-    candidates.extend(channels(meta, facts).iter().filter_map(|channel| transfer(meta, facts, situation, channel)));
+    for channel in channels::all(evidence) {
+        candidates.extend(differing_message(evidence, &channel).or_else(|| unmatched(evidence, &channel)));
+    }
 
     let mut found: Vec<Mismatch> = Vec::new();
     // After ranks have taken different turns, all that follows differs too.
@@ -116,9 +115,9 @@ pub fn find(meta: &Metadata, facts: &Facts, situation: &Situation) -> Vec<Mismat
 }
 
 /// The collectives that stalled members were inside under each number, which may be of different kinds.
-fn in_flight(meta: &Metadata, situation: &Situation) -> Vec<Disagreement> {
+fn in_flight(Evidence { meta, situation, .. }: &Evidence) -> Vec<Disagreement> {
     let mut meetings: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    let stalled = meta.process_ids().filter(|&id| situation.of(id).stalled >= Some(UNMATCHED_NANOS));
+    let stalled = meta.process_ids().filter(|&id| situation.of(id).is_stalled);
     for standing in stalled.filter_map(|id| situation.look(id)).flat_map(|look| &look.members) {
         for task in &standing.in_flight {
             if let Some(member) = standing.member
@@ -133,80 +132,78 @@ fn in_flight(meta: &Metadata, situation: &Situation) -> Vec<Disagreement> {
     meetings.into_iter().map(|((_, seq), members)| Disagreement { seq, members }).collect()
 }
 
-fn compare(meta: &Metadata, Disagreement { seq, members }: &Disagreement, field: Field) -> Option<Mismatch> {
-    let mut by_value: BTreeMap<Value, Processes> = BTreeMap::new();
+fn compare(
+    Evidence { meta, job, .. }: &Evidence,
+    Disagreement { seq, members }: &Disagreement,
+    field: Field,
+) -> Option<Mismatch> {
+    let mut by_value: BTreeMap<Value, Ranks> = BTreeMap::new();
     for (member, signature) in members {
         if let Some(value) = field.of(signature, meta) {
-            by_value.entry(value).or_default().insert(meta[*member].process);
+            by_value.entry(value).or_default().insert(job.owner(*member));
         }
     }
     if by_value.len() < 2 {
         return None;
     }
-    let mut sides: Vec<_> = by_value.into_iter().map(|(value, processes)| Side { value, processes }).collect();
-    sides.sort_by_key(|side| std::cmp::Reverse(side.processes.len()));
-    let (usual, signature) = members.iter().find(|(member, _)| sides[0].processes.contains(&meta[*member].process))?;
-    let mut culprits: Processes = sides[1..].iter().flat_map(|side| &side.processes).copied().collect();
-    // With no majority, the evidence does not say which side is wrong.
-    if culprits.len() >= sides[0].processes.len() {
-        culprits.clear();
-    }
+    let mut sides: Vec<_> = by_value.into_iter().map(|(value, ranks)| Side { value, ranks }).collect();
+    sides.sort_by_key(|side| std::cmp::Reverse(side.ranks.len()));
+    let (usual, signature) = members.iter().find(|(member, _)| sides[0].ranks.contains(&job.owner(*member)))?;
     let communicator = meta[*usual].communicator.clone()?;
+    // With no majority, the evidence does not say which side is wrong.
+    let has_majority = job.is_majority(&communicator, sides[0].ranks.len());
+    let culprits = sides[1..].iter().flat_map(|side| &side.ranks).copied().filter(|_| has_majority).collect();
     let detail = Detail::Collective { kind: signature.kind, seq: *seq, sides };
     Some(Mismatch { field, communicator, detail, culprits, stall: None })
 }
 
-fn transfer(meta: &Metadata, facts: &Facts, situation: &Situation, channel: &Channel) -> Option<Mismatch> {
-    let Channel { sends, receives, .. } = channel;
-    let sender = meta[channel.sender].process;
-    let receiver = meta[channel.receiver].process;
-    let ends = [sender, receiver];
-    if !ends.iter().all(|&id| situation.of(id).coverage.has_no_gap()) {
-        return None;
-    }
-    let began_quietly = |&id: &ProcessId| {
-        let probed = situation.of(id).coverage.probed;
-        probed.is_some_and(|probed| facts.activity(id).first >= Some(probed.from.plus(QUIET_NANOS)))
-    };
-    let is_level = ends.iter().all(began_quietly);
-    let communicator = meta[channel.sender].communicator.clone()?;
-    let mismatch = |field, detail| Mismatch { field, communicator, detail, culprits: Processes::new(), stall: None };
+fn of_channel(evidence: &Evidence, channel: &Channel, field: Field, detail: Detail) -> Option<Mismatch> {
+    let communicator = evidence.meta[channel.sender].communicator.clone()?;
+    Some(Mismatch { field, communicator, detail, culprits: Ranks::new(), stall: None })
+}
 
-    if let Some((sent, received)) = sends.first.iter().zip(&receives.first).find(|(sent, received)| sent != received)
-        && (is_level || !fit_with_a_lead(&sends.first, &receives.first))
-    {
-        let field = if sent.elements == received.elements { Field::Dtype } else { Field::Count };
-        return Some(mismatch(
-            field,
-            Detail::Message { sender, receiver, sent: sent.clone(), received: received.clone() },
-        ));
-    }
-    let is_over = ends.iter().all(|&id| situation.of(id).stalled >= Some(UNMATCHED_NANOS));
-    if !is_level || !is_over || sends.count == receives.count {
+fn differing_message(evidence: &Evidence, channel: &Channel) -> Option<Mismatch> {
+    let sends = &channel.sends.first;
+    let receives = &channel.receives.first;
+    let sender = evidence.job.owner(channel.sender);
+    let receiver = evidence.job.owner(channel.receiver);
+    let (sent, received) = sends.iter().zip(receives).find(|(sent, received)| sent != received)?;
+    let is_whole = [sender, receiver].iter().all(|&end| evidence.coverage(end).last_gap(Topic::Progress).is_none());
+    let fits_no_way = is_whole && is_pattern(sends) && is_pattern(receives) && !fit_with_a_lead(sends, receives);
+    if !channel.began_level() && !fits_no_way {
         return None;
     }
-    // A peer that is stuck on its way to the transfer is a hang, and one that waits for something else has skipped it.
-    let (short, other) = if sends.count < receives.count {
-        (channel.sender, channel.receiver)
-    } else {
-        (channel.receiver, channel.sender)
-    };
-    let has_gone_on = situation.of(meta[short].process).posture == Posture::Waiting
-        && facts.of(meta[short].process).last_transfer.is_none()
-        && entered(meta, facts, short) >= entered(meta, facts, other).max(1);
-    let detail = Detail::Counts { sender, receiver, sends: sends.count, receives: receives.count };
-    has_gone_on.then(|| mismatch(Field::Unmatched, detail))
+    let field = if sent.elements == received.elements { Field::Dtype } else { Field::Count };
+    of_channel(
+        evidence,
+        channel,
+        field,
+        Detail::Message { sender, receiver, sent: sent.clone(), received: received.clone() },
+    )
+}
+
+fn is_pattern(messages: &[Message]) -> bool {
+    let sorts: BTreeSet<_> = messages.iter().map(|message| (message.elements, &message.dtype)).collect();
+    sorts.len() <= MAX_SORTS && messages.len() >= 2 * sorts.len()
 }
 
 /// Whether the messages agree if one end was some way ahead as the recording began.
 fn fit_with_a_lead(sent: &[Message], received: &[Message]) -> bool {
-    let fits = |ahead: &[Message], behind: &[Message], lead: usize| {
-        lead < ahead.len() && ahead[lead..].iter().zip(behind).all(|(one, other)| one == other)
+    let fits = |ahead: &[Message], behind: &[Message]| {
+        (1..ahead.len()).any(|lead| ahead[lead..].iter().zip(behind).all(|(one, other)| one == other))
     };
-    (1..=MAX_LEAD).any(|lead| fits(sent, received, lead) || fits(received, sent, lead))
+    fits(sent, received) || fits(received, sent)
 }
 
-/// How many collectives a member has entered.
-fn entered(meta: &Metadata, facts: &Facts, member: MemberId) -> u128 {
-    facts.member(meta, member).iter().flat_map(|own| &own.last_calls).map(|last| u128::from(last.seq) + 1).sum()
+/// A peer that is stuck on its way to a transfer is a hang. One that has gone on to the next collective has skipped it.
+fn unmatched(evidence: &Evidence, channel: &Channel) -> Option<Mismatch> {
+    let sender = evidence.job.owner(channel.sender);
+    let receiver = evidence.job.owner(channel.receiver);
+    let is_over = evidence.stance(sender).is_stalled && evidence.stance(receiver).is_stalled;
+    let sends = channel.sends.count;
+    let receives = channel.receives.count;
+    if !is_over || sends == receives || !channel.began_level() || channel.since_last_meeting() != Some((0, 0)) {
+        return None;
+    }
+    of_channel(evidence, channel, Field::Unmatched, Detail::Counts { sender, receiver, sends, receives })
 }

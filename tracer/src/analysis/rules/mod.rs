@@ -1,6 +1,8 @@
 //! A rule for each kind of finding, and how their results make one verdict.
 
+pub mod deadlock;
 pub mod error;
+pub mod exit;
 pub mod hang;
 pub mod host_bound;
 pub mod mismatch;
@@ -8,17 +10,15 @@ pub mod queue_stall;
 pub mod slowdown;
 pub mod straggler;
 
-use std::collections::BTreeSet;
-
+use hang::{Hang, Shape};
 use serde::Serialize;
 
+use super::Evidence;
 use super::facts::Facts;
-use super::situation::Situation;
-use crate::timeline::{Metadata, ProcessId};
+use super::job::{Rank, Ranks};
+use super::waiting::WaitGraph;
 
-pub type Processes = BTreeSet<ProcessId>;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
     Hang,
@@ -28,17 +28,30 @@ pub enum Kind {
     HostBound,
     QueueStall,
     Error,
+    Exit,
+}
+
+/// Where a fault lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Host,
+    /// A rendezvous, the making of a communicator, or a first connection.
+    Setup,
+    Deadlock,
+    Unknown,
 }
 
 #[derive(Debug)]
 pub enum Finding {
-    Hang(hang::Hang),
+    Hang(Hang),
     Mismatch(mismatch::Mismatch),
     Straggler(straggler::Straggler),
     Slowdown(slowdown::Slowdown),
     HostBound(host_bound::HostBound),
     QueueStall(queue_stall::QueueStall),
     Error(error::Error),
+    Exit(exit::Exit),
 }
 
 /// What a rule saw, and could not be sure of.
@@ -47,8 +60,9 @@ pub enum Doubt {
     Hang(hang::Doubt),
     Straggler(straggler::Doubt),
     Slowdown(slowdown::Doubt),
-    /// As ranks run into a hang they fall behind one another, which is that one fault.
-    BeforeHang(Finding),
+    Exit(exit::Doubt),
+    /// Ranks fall behind one another as they run into a hang, a mismatch or an exit, which is that one fault.
+    Beside(Kind, Finding),
 }
 
 #[derive(Debug, Default)]
@@ -57,62 +71,138 @@ pub struct Verdict {
     pub doubts: Vec<Doubt>,
 }
 
+impl Kind {
+    pub const ALL: [Self; 8] = [
+        Self::Hang,
+        Self::Straggler,
+        Self::Mismatch,
+        Self::Slowdown,
+        Self::HostBound,
+        Self::QueueStall,
+        Self::Error,
+        Self::Exit,
+    ];
+}
+
 impl Finding {
     pub fn kind(&self) -> Kind {
         match self {
-            Self::Hang(hang) if hang.shape.is_disagreement() => Kind::Mismatch,
+            Self::Hang(Hang { shape: Shape::Deadlock(_), .. }) | Self::Mismatch(_) => Kind::Mismatch,
             Self::Hang(_) => Kind::Hang,
-            Self::Mismatch(_) => Kind::Mismatch,
             Self::Straggler(_) => Kind::Straggler,
             Self::Slowdown(_) => Kind::Slowdown,
             Self::HostBound(_) => Kind::HostBound,
             Self::QueueStall(_) => Kind::QueueStall,
             Self::Error(_) => Kind::Error,
+            Self::Exit(_) => Kind::Exit,
+        }
+    }
+
+    pub fn cause(&self) -> Cause {
+        match self {
+            Self::Hang(hang) => match hang.shape {
+                Shape::InSetup(_) => Cause::Setup,
+                Shape::Deadlock(_) => Cause::Deadlock,
+                Shape::Unclear(_) | Shape::AmongAbsent | Shape::AllWait { .. } | Shape::InTeardown => Cause::Unknown,
+                Shape::NotEntered | Shape::Elsewhere | Shape::InKernel | Shape::Stopped => Cause::Host,
+            },
+            Self::Mismatch(mismatch) if mismatch.stall.is_some() => Cause::Deadlock,
+            Self::Straggler(straggler) if straggler.is_device_timed => Cause::Unknown,
+            Self::Mismatch(_) | Self::Straggler(_) | Self::HostBound(_) | Self::Exit(_) => Cause::Host,
+            Self::Slowdown(_) | Self::QueueStall(_) | Self::Error(_) => Cause::Unknown,
+        }
+    }
+
+    /// Whether the job stands still on it.
+    pub fn is_standstill(&self) -> bool {
+        match self {
+            Self::Mismatch(mismatch) => mismatch.stall.is_some(),
+            Self::Exit(exit) => !exit.left.is_empty(),
+            finding => matches!(finding, Self::Hang(_)),
         }
     }
 }
 
-impl Verdict {
-    /// Whether this kind was found, or is left in doubt.
-    pub fn is_open(&self, kind: Kind) -> bool {
-        let is_doubted = |doubt: &Doubt| match doubt {
-            Doubt::Hang(_) => false,
-            Doubt::Straggler(_) => kind == Kind::Straggler,
-            Doubt::Slowdown(_) => kind == Kind::Slowdown,
-            Doubt::BeforeHang(finding) => kind == finding.kind(),
-        };
-        self.findings.iter().any(|finding| finding.kind() == kind) || self.doubts.iter().any(is_doubted)
+impl Doubt {
+    pub fn kind(&self) -> Kind {
+        match self {
+            Self::Hang(_) => Kind::Hang,
+            Self::Straggler(_) => Kind::Straggler,
+            Self::Slowdown(_) => Kind::Slowdown,
+            Self::Exit(_) => Kind::Exit,
+            Self::Beside(_, finding) => finding.kind(),
+        }
     }
 }
 
-pub fn judge(meta: &Metadata, facts: &Facts, situation: &Situation, baseline: Option<&Facts>) -> Verdict {
-    let mut findings = Vec::new();
+pub fn judge(evidence: &Evidence, baseline: Option<&Facts>) -> Verdict {
     let mut doubts = Vec::new();
-    let mut mismatches = mismatch::find(meta, facts, situation);
-    let hang = hang::find(meta, facts, situation, &mut doubts);
-    let is_hung = hang.is_some();
-    match (hang, mismatches.first_mut()) {
-        // Ranks that wait for each other after they have disagreed are that one fault.
-        (Some(hang), Some(cause)) if hang.shape.is_disagreement() || hang.culprits.is_empty() => {
-            cause.stall = Some(hang.stall);
-        }
-        (hang, _) => findings.extend(hang.map(Finding::Hang)),
-    }
-    findings.extend(mismatches.into_iter().map(Finding::Mismatch));
-    findings.extend(queue_stall::find(meta, facts, situation).map(Finding::QueueStall));
-    findings.extend(error::find(meta, facts).into_iter().map(Finding::Error));
+    let mut findings = breakdowns(evidence, &mut doubts);
+    let breakdown = findings.first().map(Finding::kind);
+    findings.extend(error::find(evidence).into_iter().map(Finding::Error));
 
-    let mut stragglers = straggler::find(meta, facts, &mut doubts);
-    let mut slowdown = slowdown::find(facts, baseline, &mut doubts);
+    let mut stragglers = straggler::find(evidence, &mut doubts);
+    let mut slowdown = slowdown::find(evidence, baseline, &mut doubts);
     if let Some(straggler) = stragglers.first_mut().filter(|_| baseline.is_none()) {
         straggler.slowdown = slowdown.take();
     }
-    let slowness = stragglers.into_iter().map(Finding::Straggler).chain(slowdown.map(Finding::Slowdown));
-    if is_hung {
-        doubts.extend(slowness.map(Doubt::BeforeHang));
-    } else {
-        findings.extend(slowness);
+    let host_bound = host_bound::find(evidence.meta, evidence.facts).map(Finding::HostBound);
+    let slowness =
+        stragglers.into_iter().map(Finding::Straggler).chain(slowdown.map(Finding::Slowdown)).chain(host_bound);
+    match breakdown {
+        Some(kind) => doubts.extend(slowness.map(|finding| Doubt::Beside(kind, finding))),
+        None => findings.extend(slowness),
     }
-    findings.extend(host_bound::find(meta, facts).map(Finding::HostBound));
     Verdict { findings, doubts }
+}
+
+/// The faults that stop a job. A hang that one of the others explains is no finding of its own.
+fn breakdowns(evidence: &Evidence, doubts: &mut Vec<Doubt>) -> Vec<Finding> {
+    let graph = WaitGraph::of(evidence);
+    let mut hang_doubts = Vec::new();
+    let mut hang = hang::find(evidence, &graph, &mut hang_doubts);
+    let mut mismatches = mismatch::find(evidence);
+    let mut exit = exit::find(evidence, &graph, hang.as_ref().map(|hang| &hang.culprits), doubts);
+    let queue_stall = queue_stall::find(evidence, &held_up_queues(evidence, &graph, hang.as_ref()));
+
+    if let Some(mismatch) = mismatches.first_mut() {
+        let is_explained =
+            |hang: &mut Hang| matches!(hang.shape, Shape::Deadlock(_)) || hang.culprits.is_subset(&mismatch.culprits);
+        if let Some(hang) = hang.take_if(is_explained) {
+            let waiting = &hang.stall.waiting - &mismatch.culprits;
+            mismatch.stall = Some(hang::Stall { waiting, ..hang.stall });
+            // After a call is skipped, all that follow differ too.
+            mismatches.truncate(1);
+        }
+        // A library may end the first rank that notices the difference.
+        doubts.extend(exit.take().map(|exit| Doubt::Beside(Kind::Mismatch, Finding::Exit(exit))));
+    }
+    if exit.is_some() {
+        hang = None;
+    } else {
+        doubts.extend(hang_doubts);
+    }
+    hang.take_if(|hang| hang.culprits.is_empty() && queue_stall.is_some());
+
+    let mut findings = Vec::new();
+    findings.extend(exit.map(Finding::Exit));
+    findings.extend(hang.map(Finding::Hang));
+    findings.extend(mismatches.into_iter().map(Finding::Mismatch));
+    findings.extend(queue_stall.map(Finding::QueueStall));
+    findings
+}
+
+/// The ranks whose task queues stand still for a cause that is not their own.
+fn held_up_queues(evidence: &Evidence, graph: &WaitGraph, hang: Option<&Hang>) -> Ranks {
+    let has_queue = |rank: &Rank| {
+        let look = evidence.situation.look(rank.process);
+        evidence.facts.of(rank.process).queue.is_some() || look.is_some_and(|look| !look.queues.is_empty())
+    };
+    let all: Ranks = evidence.job.ranks().filter(has_queue).collect();
+    let Some(hang) = hang else { return hang::only(&all, |rank| graph.waits_for_a_rank(rank)) };
+    // A launch also blocks behind a collective, so only a rank that all the others are seen to wait for stands out.
+    let is_last =
+        |rank| !graph.waits_for_a_rank(rank) && graph.held_up_by(&[rank].into()).len() + 1 == evidence.job.recorded();
+    let may_blame = hang.culprits.is_empty() && matches!(hang.shape, Shape::AllWait { .. });
+    hang::only(&all, |rank| !(may_blame && is_last(rank)))
 }

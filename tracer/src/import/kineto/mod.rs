@@ -209,7 +209,8 @@ impl Reader<'_> {
                 let role = if name.ends_with("Synchronize") { CallRole::Synchronize } else { CallRole::Other };
                 let texts = &mut self.builder.meta.texts;
                 let category = if category == "cuda_driver" { category } else { "cuda_runtime" };
-                Body::Call(Call::new(texts.intern("cuda"), texts.intern(category), role))
+                let drains = role == CallRole::Synchronize && !name.contains("Event");
+                Body::Call(Call { drains, ..Call::new(texts.intern("cuda"), texts.intern(category), role) })
             }
             _ => Body::Span { category: self.builder.meta.texts.intern(category) },
         }
@@ -239,6 +240,11 @@ impl Reader<'_> {
                 dtype,
                 elements_in: args.scalar("In msg nelems").int(),
                 elements_out: args.scalar("Out msg nelems").int(),
+                peer: match kind {
+                    Send => args.scalar("Dst Rank").int(),
+                    Recv => args.scalar("Src Rank").int(),
+                    _ => None,
+                },
                 ..Collective::new(meta.texts.intern(nccl::LIBRARY.name), kind, Timing::Device)
             }));
         }

@@ -1,6 +1,6 @@
 //! The CANN runtime, at the ACL level and the one beneath it.
 
-use super::cuda::call_role;
+use super::cuda::{call_role, drains};
 use super::decode::{Call, Context, Decoder};
 use super::frames::{after_prefix, by_words};
 use super::{Groups, Library, Wanted, hccl, npu_queue, owner};
@@ -19,6 +19,7 @@ pub const LIBRARY: Library = Library {
     decoder: |_| Box::new(Calls),
     category: |_| CATEGORY,
     frame_role,
+    file_names: &["libascendcl.so", "libacl_rt.so", "libascend_hal.so", "libruntime.so"],
     ..Library::NONE
 };
 
@@ -38,7 +39,7 @@ const OPERATOR: Key = Key::new("operator");
 /// A function, its role, and the place of each argument that is recorded.
 type Row = (&'static str, &'static str, &'static [(Key, u8)]);
 
-const ROWS: [Row; 40] = [
+const ROWS: [Row; 42] = [
     ("aclrtSetDevice", "other", &[(DEVICE, 0)]),
     ("aclrtResetDevice", "other", &[(DEVICE, 0)]),
     ("aclrtSynchronizeDevice", "synchronize", &[]),
@@ -56,6 +57,8 @@ const ROWS: [Row; 40] = [
     ("aclrtMemset", "fill", &[(BYTES, 3)]),
     ("aclrtMemsetAsync", "fill", &[(BYTES, 3), (STREAM, 4)]),
     ("aclmdlRIExecuteAsync", "graph_launch", &[(STREAM, 1)]),
+    ("aclmdlRICaptureTaskUpdateBegin", "graph_update", &[(STREAM, 0)]),
+    ("aclmdlRICaptureTaskUpdateEnd", "graph_update", &[(STREAM, 0)]),
     ("aclopCompileAndExecute", "execute", &[(OPERATOR, 0), (STREAM, 11)]),
     ("aclopCompileAndExecuteV2", "execute", &[(OPERATOR, 0), (STREAM, 11)]),
     ("aclrtLaunchKernel", "launch", &[(BLOCKS, 1), (STREAM, 4)]),
@@ -81,9 +84,15 @@ const ROWS: [Row; 40] = [
     ("rtsLaunchKernelWithDevArgs", "launch", &[(BLOCKS, 1), (STREAM, 2)]),
 ];
 
+/// The calls that wait or that replay a graph. The others come with every operator.
+const LEAN_ROLES: [&str; 3] = ["synchronize", "graph_update", "graph_launch"];
+
 fn frame_role(function: &str) -> Option<FrameRole> {
-    let rest = after_prefix(function, "aclrt").or_else(|| after_prefix(function, "rt"))?;
-    Some(by_words(rest, &[(FrameRole::Teardown, &["Destroy", "Abort"]), (FrameRole::Wait, &["Synchronize"])]))
+    let rest = ["aclrt", "aclmdl", "rt"].iter().find_map(|prefix| after_prefix(function, prefix))?;
+    Some(by_words(
+        rest,
+        &[(FrameRole::Teardown, &["Destroy", "Abort"]), (FrameRole::Wait, &["Synchronize", "TaskUpdate"])],
+    ))
 }
 
 /// torch_npu has forwarders under the runtime's own names, which would count each call twice.
@@ -92,11 +101,14 @@ pub fn is_wanted_in(binary: &Binary, wanted: &Wanted) -> bool {
 }
 
 fn find(binary: &Binary, wanted: &Wanted, groups: &mut Groups) {
-    if wanted.lean || !is_wanted_in(binary, wanted) {
+    if !is_wanted_in(binary, wanted) {
         return;
     }
     let group = groups.of(&LIBRARY, SET);
     for (symbol, role, arguments) in ROWS {
+        if wanted.lean && !LEAN_ROLES.contains(&role) {
+            continue;
+        }
         let fields = arguments.iter().map(|&(key, index)| match key {
             OPERATOR => arg(index).text(key, 64),
             KIND | BLOCKS | DEVICE => arg(index).u32(key),
@@ -117,6 +129,7 @@ impl Decoder for Calls {
             return;
         }
         let mut body = call.api(call_role(entry.role()), context.output);
+        body.drains = drains(&call, context.output);
         body.stream = entry.u64(STREAM);
         body.external_id = owner::of(context).operator;
         body.queue_task = npu_queue::running_task(context).map(|task| task.number);

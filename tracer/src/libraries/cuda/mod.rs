@@ -18,7 +18,7 @@ pub const LIBRARY: Library = Library {
         ProbeSet { name: WAITS, default: SetDefault::On, shows_progress: true, marks_steps: false },
         ProbeSet { name: WORK, default: SetDefault::Off, shows_progress: false, marks_steps: false },
     ],
-    driver: Some(Driver { set: WAITS, file_name: "libcuda.so", is_in: is_runtime_or_driver, is_api, may_be_enqueuing }),
+    driver: Some(Driver { set: WAITS, file_name: DRIVER_FILE, is_in: is_runtime_or_driver, is_api, may_be_enqueuing }),
     find,
     filter: |description, _| if description.set == WORK { Some(Box::new(Stubs::default())) } else { None },
     decoder: |_| Box::new(Calls::default()),
@@ -27,12 +27,14 @@ pub const LIBRARY: Library = Library {
     },
     failure,
     frame_role,
+    file_names: &[DRIVER_FILE],
     ..Library::NONE
 };
 
 /// The probe set of the calls in which a host waits, and that of its launches and other copies.
 const WAITS: &str = "sync";
 const WORK: &str = "cuda";
+const DRIVER_FILE: &str = "libcuda.so";
 const MARKS: [&str; 6] = [
     "cudaStreamSynchronize",
     "cudaLaunchKernel",
@@ -212,11 +214,17 @@ pub fn call_role(role: &str) -> CallRole {
         "copy" => CallRole::Copy,
         "copy_to_host" => CallRole::CopyToHost,
         "fill" => CallRole::Fill,
-        "synchronize" => CallRole::Synchronize,
+        // An update waits for the replay that is under way.
+        "synchronize" | "graph_update" => CallRole::Synchronize,
         "graph_capture" => CallRole::GraphCapture,
         "graph_launch" => CallRole::GraphLaunch,
         _ => CallRole::Other,
     }
+}
+
+/// Whether a call of a device runtime waits for a whole stream or device.
+pub fn drains(call: &Call, output: &Output) -> bool {
+    call.entry.role() == "synchronize" && !output.builder.meta.texts[call.entry.site.name].contains("Event")
 }
 
 /// The stubs whose names have been asked for.
@@ -258,6 +266,7 @@ impl Decoder for Calls {
             return self.names.extend(named.map(|(handle, name)| (handle, demangle(&name))));
         }
         let mut body = call.api(call_role(entry.role()), context.output);
+        body.drains = drains(&call, context.output);
         body.stream = entry.u64(STREAM);
         body.external_id = owner::of(context).operator;
         let kernel = entry.u64(HANDLE).and_then(|handle| self.names.get(&handle)).cloned().map(Value::Text);

@@ -10,7 +10,7 @@ use super::{Groups, Library, Wanted, owner, unanimous};
 use crate::probe::{Description, Field, Key, Place, SiteDescription, Spec};
 use crate::target::binary::Binary;
 use crate::target::code::{Action, Value, actions_of};
-use crate::timeline::snapshot::FrameRole;
+use crate::timeline::snapshot::{Duty, FrameRole, ThreadLook};
 use crate::timeline::{Body, Collective, CollectiveKind, CommLibrary, MemberId, Memory, Timing};
 
 pub const LIBRARY: Library = Library {
@@ -21,6 +21,7 @@ pub const LIBRARY: Library = Library {
     takes,
     decoder: |_| Box::new(Calls),
     frame_role,
+    duty,
     ..Library::NONE
 };
 
@@ -30,6 +31,7 @@ static COMMS: CommLibrary = CommLibrary {
     counts_each_kind: false,
     has_random_ids: false,
     shows_completion: false,
+    runs_on_device: false,
 };
 
 pub const CLASS: &str = "_ZN4c10d16ProcessGroupGloo";
@@ -132,6 +134,16 @@ pub fn takes(_description: &Description, site: &SiteDescription) -> bool {
 fn frame_role(function: &str) -> Option<FrameRole> {
     let rest = function.strip_prefix("gloo::")?;
     Some(if rest.contains("connect") { FrameRole::Setup } else { FrameRole::Collective })
+}
+
+/// A worker runs each collective as an object of a class such as `AsyncAllreduceWork`, or calls `gloo::allreduce`.
+fn duty(thread: &ThreadLook) -> Option<Duty> {
+    let kind = |function: &str| {
+        let of_class = function.strip_prefix("c10d::").and_then(|rest| rest.split_once("Async")?.1.split_once("Work"));
+        let name = of_class.map(|(name, _)| name).or_else(|| function.strip_prefix("gloo::"))?;
+        CollectiveKind::from_name(&name.to_lowercase())
+    };
+    thread.native.iter().rev().find_map(|frame| kind(frame.function.as_deref()?)).map(Duty::Runs)
 }
 
 fn find(binary: &Binary, wanted: &Wanted, groups: &mut Groups) {

@@ -26,6 +26,7 @@ pub const LIBRARY: Library = Library {
     decoder: |_| Box::new(Comms::default()),
     category: |_| acl::CATEGORY,
     frame_role,
+    file_names: &["libhccl", "libhcomm"],
     ..Library::NONE
 };
 
@@ -35,6 +36,7 @@ static COMMS: CommLibrary = CommLibrary {
     counts_each_kind: false,
     has_random_ids: false,
     shows_completion: false,
+    runs_on_device: true,
 };
 
 const COUNT: Key = Key::new("count");

@@ -1,16 +1,21 @@
 //! NCCL's calls as items. A collective waits for its launch, which says whether it ran or was captured.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
 
-use super::series::Series;
-use super::{CAPTURED, COMM, COMM_LIST, COMMS, COUNT, COUNTED, DTYPE, HASH, OP, PEER, RANK, ROOT, SEQ, SIZE, STREAM};
+use super::series::{Reading, Series};
+use super::{
+    ASYNC_ERROR, CAPTURED, COMM, COMM_LIST, COMMS, COUNT, COUNTED, DEVICE, DTYPE, ERROR, HASH, OP, PEER, PROXY_ERROR,
+    RANK, ROOT, SEQ, SIZE, STREAM,
+};
 use crate::libraries::communicators::Identity;
 use crate::libraries::decode::{Call, Context, Decoder, Event, OWN, Output};
 use crate::libraries::owner;
 use crate::probe::Description;
-use crate::timeline::{Body, CallRole, Collective, CollectiveKind, Ending, Item, MemberId, Timing, TrackId, UnixNanos};
+use crate::timeline::{
+    Body, CallRole, Collective, CollectiveKind, Ending, Fault, Item, MemberId, Status, Timing, TrackId, UnixNanos,
+};
 
 const DTYPES: [&str; 12] = [
     "Char",
@@ -66,6 +71,9 @@ struct Launch {
 pub struct Calls {
     has_unique_hashes: bool,
     sees_launches: bool,
+    sees_groups: bool,
+    /// The codes of the failures that are on the timeline.
+    failures: BTreeSet<i32>,
     /// By address.
     comms: BTreeMap<u64, Comm>,
     callers: HashMap<TrackId, Caller>,
@@ -78,6 +86,8 @@ impl Calls {
         Self {
             has_unique_hashes: description.facts.get("unique_hashes") == Some(&1),
             sees_launches: description.sites.iter().any(|site| site.role == "launch"),
+            sees_groups: description.sites.iter().any(|site| site.role == "group_start"),
+            failures: BTreeSet::new(),
             comms: BTreeMap::new(),
             callers: HashMap::default(),
             namesakes: HashMap::default(),
@@ -102,6 +112,7 @@ impl Calls {
             (comm.member, comm.identity) = (Some(member), Some(identity));
             let evidence = context.output.communicators.of(member);
             evidence.is_unique = self.has_unique_hashes;
+            evidence.device = event.u32(DEVICE);
             if comm.is_seen_whole {
                 let namesakes = self.namesakes.entry(hash).or_default();
                 evidence.fingerprint = Some(*namesakes);
@@ -123,7 +134,8 @@ impl Calls {
             root: entry.u32(ROOT),
             peer: entry.u32(PEER),
             stream: entry.u64(STREAM),
-            grouped: caller.depth > 0,
+            // With neither to go by, any call may be part of a group.
+            grouped: caller.depth > 0 || !self.sees_groups && !self.sees_launches,
             ..call.collective(kind, Timing::HostEnqueue, context.output)
         };
         let count = entry.u64(COUNT).unwrap_or(0);
@@ -183,6 +195,25 @@ impl Calls {
         context.output.push(call.item(Body::Call(body)));
     }
 
+    /// A failure that no call has returned comes from the network or a peer, whatever its code.
+    fn async_error(&mut self, call: &Call, output: &mut Output) {
+        for code in [ERROR, PROXY_ERROR].into_iter().filter_map(|key| call.entry.u32(key)) {
+            let status = call.entry.site.status(code as i32, output);
+            // A job may ask for the words of any code.
+            let is_failure = match call.entry.role() {
+                "explain" => status.fault == Some(Fault::Peer),
+                _ => status.fault.is_some(),
+            };
+            if is_failure && self.failures.insert(status.code) {
+                let mut body = call.api(CallRole::AsyncError, output);
+                body.status = Some(Status { fault: Some(Fault::Peer), ..status });
+                let time = call.entry.time;
+                let item = Item::new(call.track, time, time, output.text(ASYNC_ERROR), Body::Call(body));
+                output.push(item);
+            }
+        }
+    }
+
     fn forget(&mut self, address: u64, context: &mut Context) {
         if let Some(mut comm) = self.comms.remove(&address) {
             comm.release(context.output);
@@ -214,8 +245,10 @@ impl Calls {
 
 impl Comm {
     fn launch(&mut self, is_captured: bool, mut launch: Option<&mut Item>, output: &mut Output) {
+        let is_group = self.unlaunched.len() > 1;
         for Unlaunched { item, series, .. } in &mut self.unlaunched {
             if let Body::Collective(collective) = &mut item.body {
+                collective.grouped |= is_group;
                 collective.captured = is_captured;
             }
             *series = series.filter(|_| !is_captured);
@@ -226,12 +259,16 @@ impl Comm {
         self.unlaunched.sort_by_key(|call| call.series);
         while let Some(&Unlaunched { series, count, .. }) = self.unlaunched.first() {
             let length = self.unlaunched.partition_point(|call| call.series == series);
+            let may_skip = has_several_roots(&self.unlaunched[..length]);
             let calls = self.unlaunched.drain(..length).map(|call| call.item);
             let series = series.map(|index| &mut self.series[index]);
             let count =
                 count.or_else(|| series.as_ref().filter(|_| self.is_seen_whole).map(|series| series.own_count()));
             match series.zip(count) {
-                Some((series, count)) => series.add(calls, count, self.is_in_step, |item, seq| emit(item, seq, output)),
+                Some((series, count)) => {
+                    let reading = Reading { count, is_whole: self.is_in_step, may_skip };
+                    series.add(calls, reading, |item, seq| emit(item, seq, output));
+                }
                 None => calls.for_each(|item| output.push(item)),
             }
         }
@@ -243,6 +280,15 @@ impl Comm {
         self.series.iter_mut().for_each(|series| series.release(|item, seq| emit(item, seq, output)));
         (self.is_in_step, self.is_seen_whole) = (false, false);
     }
+}
+
+/// Newer releases run a group of such broadcasts as one gather, which they do not count.
+fn has_several_roots(calls: &[Unlaunched]) -> bool {
+    let root = |call: &Unlaunched| match &call.item.body {
+        Body::Collective(it) if it.kind == CollectiveKind::Broadcast => it.root,
+        _ => None,
+    };
+    calls.windows(2).any(|pair| root(&pair[0]) != root(&pair[1]))
 }
 
 fn emit(mut item: Item, seq: Option<u64>, output: &mut Output) {
@@ -264,11 +310,15 @@ impl Decoder for Calls {
             self.callers.entry(call.track).or_default().launches.push(launch);
         } else if is_nested {
             // NCCL calling its own API.
+        } else if call.entry.role() == "explain" {
+            self.async_error(&call, context.output);
         } else if let Some(kind) = call.entry.site.kind {
             self.collective(kind, &call, context);
         } else {
+            self.async_error(&call, context.output);
             self.other(&call, context);
         }
+        self.failures.extend(call.result().filter(|&code| code != 0));
         if !is_nested {
             self.finish_launches(call.track, context.output);
         }
@@ -290,8 +340,11 @@ impl Decoder for Calls {
             if comm.unlaunched.first().is_some_and(|call| call.item.start < before) {
                 comm.launch(false, None, output);
             }
-            for series in comm.series.iter_mut().filter(|it| it.oldest().is_some_and(|item| item.start < before)) {
-                series.release(|item, seq| emit(item, seq, output));
+            for series in &mut comm.series {
+                series.presume(|item, seq| emit(item, seq, output));
+                if series.oldest().is_some_and(|item| item.start < before) {
+                    series.release(|item, seq| emit(item, seq, output));
+                }
             }
         }
     }

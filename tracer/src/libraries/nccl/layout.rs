@@ -1,5 +1,6 @@
 //! Where a communicator and a kernel plan keep what we read, from the code that NCCL itself reads it with.
 
+use super::ASYNC_ERROR;
 use crate::libraries::unanimous;
 use crate::target::binary::Binary;
 use crate::target::code::{Action, Value, actions_of};
@@ -15,6 +16,16 @@ pub struct Layout {
     pub magic: Option<(u64, u32)>,
     /// In a plan, the flag that says that it is being captured into a graph.
     pub persistent: Option<u32>,
+    /// `asyncResult`, and the one that the network's proxy has for itself.
+    pub error: Option<u32>,
+    pub proxy_error: Option<ProxyError>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ProxyError {
+    /// In a communicator, the pointer to its proxy.
+    pub proxy: u32,
+    pub error: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +33,7 @@ pub struct Identity {
     pub hash: u32,
     pub rank: u32,
     pub size: u32,
+    pub device: u32,
 }
 
 /// Before this, the counts move only while a profiler plugin is loaded.
@@ -38,7 +50,16 @@ impl Layout {
             let is_inside = identity.is_some_and(|it| it.size < counts) && magic.is_none_or(|(_, end)| counts < end);
             is_inside && version >= Some(FIRST_WITH_COUNTS)
         });
-        Self { version, identity, counts, magic, persistent: persistent(binary) }
+        let error = accessed(binary, ASYNC_ERROR);
+        Self {
+            version,
+            identity,
+            counts,
+            magic,
+            persistent: persistent(binary),
+            error,
+            proxy_error: proxy_error(binary),
+        }
     }
 
     pub fn has_unique_hashes(&self) -> bool {
@@ -67,13 +88,25 @@ fn accessed(binary: &Binary, accessor: &str) -> Option<u32> {
     }))
 }
 
+/// What the accessor of errors gives where the communicator itself has none.
+fn proxy_error(binary: &Binary) -> Option<ProxyError> {
+    unanimous(actions_of(binary, ASYNC_ERROR).into_iter().filter_map(|action| match action {
+        Action::Store { at, value, width: 4 } if at == Value::argument(1) => {
+            let field = value.source()?;
+            let proxy = field.base().source()?.field_of(Value::argument(0))?;
+            Some(ProxyError { proxy, error: field.field_of(field.base())? })
+        }
+        _ => None,
+    }))
+}
+
 /// Every release has had the hash, rank, size and device side by side. No accessor gives the hash, so it is taken to be
 /// in its place only where the other three are in theirs.
 fn identity(binary: &Binary) -> Option<Identity> {
     let rank = accessed(binary, "ncclCommUserRank")?;
     let (size, device) = (accessed(binary, "ncclCommCount")?, accessed(binary, "ncclCommCuDevice")?);
     let is_sound = rank % 8 == 0 && [size, device].map(|offset| offset.wrapping_sub(rank)) == [4, 8];
-    is_sound.then_some(Identity { hash: rank.checked_sub(8)?, rank, size })
+    is_sound.then_some(Identity { hash: rank.checked_sub(8)?, rank, size, device })
 }
 
 /// The array that launching a plan adds one to.

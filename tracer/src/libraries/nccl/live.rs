@@ -1,13 +1,13 @@
 //! The communicators of a live process, found with no call to observe.
 
 use super::layout::Layout;
-use super::{COMMS, COUNTED};
+use super::{ASYNC_ERROR, COMMS, COUNTED, failure};
 use crate::libraries::Reader;
 use crate::target::process::Process;
 use crate::target::scan;
 use crate::target::symbolize::Module;
 use crate::timeline::snapshot::Look;
-use crate::timeline::{Series, Standing};
+use crate::timeline::{AsyncError, Series, Standing};
 
 const MAX_COMMUNICATORS: usize = 4096;
 
@@ -78,6 +78,30 @@ impl Finder {
         let is_sound = rank < size && size <= i32::MAX as u32 && id != 0;
         let library = COMMS.name.into();
         let is_unique = self.layout.has_unique_hashes();
-        is_sound.then_some(Standing { library, id, is_unique, address, rank, size, series, ..Standing::default() })
+        let device = process.peek(at(identity.device));
+        let error = self.error(process, address);
+        is_sound.then_some(Standing {
+            library,
+            id,
+            is_unique,
+            address,
+            rank,
+            size,
+            series,
+            device,
+            error,
+            ..Standing::default()
+        })
+    }
+
+    fn error(&self, process: &Process, comm: u64) -> Option<AsyncError> {
+        let at = |base: u64, offset: u32| base.wrapping_add(offset.into());
+        let own = self.layout.error.and_then(|error| process.peek(at(comm, error)));
+        let proxys =
+            self.layout.proxy_error.and_then(|it| process.peek(at(process.peek(at(comm, it.proxy))?, it.error)));
+        own.into_iter().chain(proxys).find_map(|code| {
+            let meaning = failure(code)?.meaning.map(String::from);
+            Some(AsyncError { function: ASYNC_ERROR.into(), code, meaning })
+        })
     }
 }

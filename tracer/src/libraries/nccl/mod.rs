@@ -13,7 +13,7 @@ use super::{Failure, Groups, Library, Wanted};
 use crate::probe::{Field, Group, Key, Place, Spec, arg};
 use crate::target::binary::Binary;
 use crate::timeline::CollectiveKind::{self, *};
-use crate::timeline::snapshot::FrameRole;
+use crate::timeline::snapshot::{Duty, FrameRole, ThreadLook};
 use crate::timeline::{CommLibrary, Fault, ProbeSet, SetDefault};
 
 pub const LIBRARY: Library = Library {
@@ -35,11 +35,18 @@ pub const LIBRARY: Library = Library {
     reader: live::reader,
     frame_role,
     alias_prefix: Some("p"),
+    duty,
     ..Library::NONE
 };
 
-pub static COMMS: CommLibrary =
-    CommLibrary { name: "nccl", title: "NCCL", counts_each_kind: true, has_random_ids: true, shows_completion: false };
+pub static COMMS: CommLibrary = CommLibrary {
+    name: "nccl",
+    title: "NCCL",
+    counts_each_kind: true,
+    has_random_ids: true,
+    shows_completion: false,
+    runs_on_device: true,
+};
 
 const CALLS: &str = "nccl";
 const NETWORK: &str = "nccl-net";
@@ -54,10 +61,15 @@ const COMM: Key = Key::new("comm");
 const HASH: Key = Key::new("hash");
 const RANK: Key = Key::new("rank");
 const SIZE: Key = Key::new("size");
+const DEVICE: Key = Key::new("device");
+const ERROR: Key = Key::new("error");
+const PROXY_ERROR: Key = Key::new("proxy_error");
 const SEQ: Key = Key::new("seq");
 const CAPTURED: Key = Key::new("captured");
 const COMM_LIST: Key = Key::new("comms");
 
+/// It has no probe, since NCCL calls it for every collective. What it would give is read from the communicator.
+const ASYNC_ERROR: &str = "ncclCommGetAsyncError";
 const LAUNCH: &str = "_Z16ncclLaunchKernelP8ncclCommP14ncclKernelPlan";
 
 /// Each takes its buffers, a count and a type, then these, then a communicator and a stream. `ncclBcast` calls
@@ -111,11 +123,13 @@ fn failure(code: i32) -> Option<Failure> {
         // Success, and work in progress.
         0 | 7 => return None,
         1 => (Fault::Own, Some("unhandled CUDA error")),
-        2 => (Fault::Own, Some("system error")),
+        // A socket that a peer has closed gives this too.
+        2 => (Fault::Peer, Some("system error")),
         3 => (Fault::Own, Some("internal error")),
         4 => (Fault::Own, Some("invalid argument")),
         5 => (Fault::Own, Some("invalid usage")),
         6 => (Fault::Peer, Some("remote error")),
+        8 => (Fault::Peer, Some("timeout")),
         _ => (Fault::Own, None),
     };
     Some(Failure { fault, meaning })
@@ -132,6 +146,11 @@ fn frame_role(function: &str) -> Option<FrameRole> {
         (FrameRole::Collective, &["GroupEnd"]),
     ];
     Some(by_words(rest, &rows))
+}
+
+fn duty(thread: &ThreadLook) -> Option<Duty> {
+    let mut functions = thread.native.iter().filter_map(|frame| after_prefix(frame.function.as_deref()?, "nccl"));
+    functions.any(|name| name.contains("Preconnect") || name == "TransportP2pSetup").then_some(Duty::Connects)
 }
 
 fn find(binary: &Binary, wanted: &Wanted, groups: &mut Groups) {
@@ -172,8 +191,10 @@ fn add_calls(binary: &Binary, wanted: &Wanted, group: &mut Group) {
     }
     group.add_named(binary, "ncclCommInitAll", call("create").with_at_exit([arg(0).array(COMM_LIST, arg(1), None)]));
     for (symbol, role, comm) in OTHERS {
-        group.add_named(binary, symbol, call(role).with(identity(&arg(comm))));
+        group.add_named(binary, symbol, call(role).with(identity(&arg(comm))).with(errors(&layout, &arg(comm))));
     }
+    // A job asks for the words as it gives up, and may be gone before any look.
+    group.add_named(binary, "ncclGetErrorString", Spec::point("explain").with([arg(0).u32(ERROR)]));
     let launch = hot(call("launch")).named("ncclLaunchKernel").with([arg(0).u64(COMM)]);
     if !group.add_named(binary, LAUNCH, launch.with(layout.persistent.map(|flag| arg(1).at(flag).u8(CAPTURED)))) {
         group.missing.push(("ncclLaunchKernel".into(), "the file is stripped of its local symbols".into()));
@@ -181,9 +202,20 @@ fn add_calls(binary: &Binary, wanted: &Wanted, group: &mut Group) {
 }
 
 fn identity(layout: &Layout, comm: &Place) -> Vec<Field> {
-    let fields =
-        layout.identity.map(|at| [comm.at(at.hash).u64(HASH), comm.at(at.rank).u32(RANK), comm.at(at.size).u32(SIZE)]);
+    let fields = layout.identity.map(|at| {
+        [
+            comm.at(at.hash).u64(HASH),
+            comm.at(at.rank).u32(RANK),
+            comm.at(at.size).u32(SIZE),
+            comm.at(at.device).u32(DEVICE),
+        ]
+    });
     fields.into_iter().flatten().chain([comm.u64(COMM)]).collect()
+}
+
+fn errors(layout: &Layout, comm: &Place) -> Vec<Field> {
+    let own = layout.error.map(|error| comm.at(error).u32(ERROR));
+    own.into_iter().chain(layout.proxy_error.map(|at| comm.at(at.proxy).at(at.error).u32(PROXY_ERROR))).collect()
 }
 
 fn describe(group: &mut Group, layout: &Layout) {
@@ -194,6 +226,9 @@ fn describe(group: &mut Group, layout: &Layout) {
         ("seqNumber", layout.counts),
         ("endMagic", layout.magic.map(|(_, end)| end)),
         ("persistent", layout.persistent),
+        ("asyncResult", layout.error),
+        ("proxyState", layout.proxy_error.map(|at| at.proxy)),
+        ("proxyAsyncResult", layout.proxy_error.map(|at| at.error)),
     ]);
     if let Some(version) = layout.version {
         group.fact("version", version);

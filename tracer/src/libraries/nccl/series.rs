@@ -1,21 +1,37 @@
 //! Numbers the calls of one function on one communicator.
 //!
 //! NCCL adds to its count when it launches, not when it is called. So the calls of a group all read the value of the
-//! first, and a launch from another thread may leave the count behind for a while.
+//! first, and a launch from another thread may leave the count behind for a while. Some launches it does not count at
+//! all. So a call is held until a later reading shows that the count has moved past it.
 
 /// Calls wait for the count to catch up with them, until there are this many.
 const MAX_HELD: usize = 256;
+
+/// What is known of one launch.
+#[derive(Clone, Copy)]
+pub struct Reading {
+    /// As its first call found it.
+    pub count: u64,
+    /// It has no calls but those that were seen.
+    pub is_whole: bool,
+    /// It is of a sort that some releases do not count.
+    pub may_skip: bool,
+}
 
 pub struct Series<T> {
     /// What the count will be once every call so far has launched.
     next: Option<u64>,
     /// The last calls, whose numbers the count has yet to confirm.
     held: Vec<T>,
+    /// Of the launch that the held calls are, if they are one.
+    only_launch: Option<Reading>,
+    /// The count has failed to keep up before, so a number that it has not confirmed is not given.
+    is_unreliable: bool,
 }
 
 impl<T> Default for Series<T> {
     fn default() -> Self {
-        Self { next: None, held: Vec::new() }
+        Self { next: None, held: Vec::new(), only_launch: None, is_unreliable: false }
     }
 }
 
@@ -25,41 +41,60 @@ impl<T> Series<T> {
         self.next.unwrap_or(0)
     }
 
-    /// Takes the calls of one launch, which read `count`. `is_whole` says that the launch has no others.
+    /// Takes the calls of one launch.
     pub fn add(
         &mut self,
         calls: impl ExactSizeIterator<Item = T>,
-        count: u64,
-        is_whole: bool,
+        reading: Reading,
         mut emit: impl FnMut(T, Option<u64>),
     ) {
         let length = calls.len() as u64;
-        if let Some(next) = self.next.filter(|&next| count < next) {
-            self.next = Some(next.saturating_add(length));
+        let is_behind = self.next.is_some_and(|next| reading.count < next);
+        if is_behind && self.only_launch.is_some_and(|last| last.may_skip) {
+            self.emit_held(None, &mut emit);
+        } else if is_behind {
+            self.is_unreliable = true;
+            self.only_launch = None;
+            self.next = self.next.map(|next| next.saturating_add(length));
             self.held.extend(calls);
             if self.held.len() > MAX_HELD {
                 self.release(emit);
             }
             return;
-        }
-        let first = count.checked_sub(self.held.len() as u64);
-        self.held.drain(..).zip(0..).for_each(|(call, index)| emit(call, first.map(|first| first + index)));
-        if is_whole || self.next.is_some() {
-            calls.zip(0..).for_each(|(call, index)| emit(call, count.checked_add(index)));
+        } else if let Some(last) = self.only_launch.filter(|last| last.is_whole) {
+            self.emit_held(Some(last.count), &mut emit);
         } else {
-            self.held.extend(calls);
+            self.emit_held(reading.count.checked_sub(self.held.len() as u64), &mut emit);
         }
-        self.next = Some(count.saturating_add(length));
+        self.only_launch = Some(Reading { is_whole: reading.is_whole || self.next.is_some(), ..reading });
+        self.next = Some(reading.count.saturating_add(length));
+        self.held.extend(calls);
     }
 
     pub fn oldest(&self) -> Option<&T> {
         self.held.first()
     }
 
-    /// Lets go of the held calls, without numbers, and starts afresh.
+    /// For when no later reading can be waited for. An ordinary launch, in a series whose count has always kept up,
+    /// gets the number that it read.
+    pub fn presume(&mut self, mut emit: impl FnMut(T, Option<u64>)) {
+        if let Some(last) = self.only_launch.filter(|last| last.is_whole && !last.may_skip && !self.is_unreliable) {
+            self.emit_held(Some(last.count), &mut emit);
+        }
+    }
+
+    /// Lets go of the held calls, and starts afresh.
     pub fn release(&mut self, mut emit: impl FnMut(T, Option<u64>)) {
-        self.held.drain(..).for_each(|call| emit(call, None));
+        self.presume(&mut emit);
+        self.emit_held(None, &mut emit);
         self.next = None;
+    }
+
+    fn emit_held(&mut self, first: Option<u64>, emit: &mut impl FnMut(T, Option<u64>)) {
+        self.only_launch = None;
+        for (call, index) in self.held.drain(..).zip(0..) {
+            emit(call, first.and_then(|first| first.checked_add(index)));
+        }
     }
 }
 
@@ -68,6 +103,33 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    fn at(count: u64) -> Reading {
+        Reading { count, is_whole: true, may_skip: false }
+    }
+
+    fn numbers(launches: &[(usize, Reading)]) -> Vec<Option<u64>> {
+        let mut series = Series::default();
+        let mut numbers = Vec::new();
+        for &(calls, reading) in launches {
+            series.add(0..calls, reading, |_, seq| numbers.push(seq));
+        }
+        series.release(|_, seq| numbers.push(seq));
+        numbers
+    }
+
+    #[test]
+    fn a_group_that_the_count_skips_has_no_numbers_and_later_calls_have_theirs() {
+        let group = Reading { may_skip: true, ..at(8) };
+        assert_eq!(numbers(&[(1, at(7)), (2, group), (1, at(8)), (1, at(9))]), [Some(7), None, None, Some(8), Some(9)]);
+        assert_eq!(numbers(&[(2, group), (1, at(10))]), [Some(8), Some(9), Some(10)]);
+        assert_eq!(numbers(&[(2, group)]), [None, None]);
+    }
+
+    #[test]
+    fn calls_that_never_move_the_count_have_no_numbers() {
+        assert_eq!(numbers(&[(1, at(7)), (1, at(7)), (1, at(7))]), [None, None, None]);
+    }
 
     proptest! {
         #![proptest_config(crate::seeded(300))]
@@ -87,9 +149,10 @@ mod tests {
                     count = count.max(next.saturating_sub(lag));
                 }
                 let launch = (0..calls).map(|call| next + u64::from(call));
-                series.add(launch, count, index > 0, |call, seq| numbered.push((call, seq)));
+                series.add(launch, Reading { is_whole: index > 0, ..at(count) }, |call, seq| numbered.push((call, seq)));
                 next += u64::from(calls);
             }
+            series.add(std::iter::empty(), at(next), |call, seq| numbered.push((call, seq)));
             prop_assert_eq!(numbered, (before + unseen..next).map(|call| (call, Some(call))).collect::<Vec<_>>());
         }
     }
@@ -97,7 +160,9 @@ mod tests {
     #[test]
     fn a_launch_that_was_joined_midway_gets_no_number_until_the_next() {
         let (mut series, mut numbered) = (Series::default(), Vec::new());
-        series.add(["last of five"].into_iter(), 40, false, |call, seq| numbered.push((call, seq)));
+        series.add(["last of five"].into_iter(), Reading { is_whole: false, ..at(40) }, |call, seq| {
+            numbered.push((call, seq))
+        });
         series.release(|call, seq| numbered.push((call, seq)));
         assert_eq!(numbered, [("last of five", None)]);
     }

@@ -100,6 +100,7 @@ fn read(process: &Process, queue: u64, layout: Layout) -> Option<TaskQueue> {
             true => process.peek_text(oldest + HEADER_BYTES, task::NAME_BYTES.into()),
             false => task::KINDS.get(kind.wrapping_sub(1) as usize).map(|&kind| kind.into()),
         };
+        found.is_collective = found.oldest_task.as_ref().is_some_and(|name| name.starts_with("Hccl"));
     }
     Some(found)
 }

@@ -18,7 +18,7 @@ use super::owner::{self, Owner};
 use super::{Groups, Library, Wanted, acl};
 use crate::probe::{Field, Key, Place, Spec, arg};
 use crate::target::binary::Binary;
-use crate::timeline::snapshot::FrameRole;
+use crate::timeline::snapshot::{Duty, FrameRole};
 use crate::timeline::{
     Body, Ending, Item, ProbeSet, QueueSide, QueueTask, SetDefault, TrackId, UnixNanos, Value, counters,
 };
@@ -35,10 +35,13 @@ pub const LIBRARY: Library = Library {
     frame_role: |function| {
         Some(by_words(after_prefix(function, "c10_npu::Repository::")?, &[(FrameRole::Wait, &["QueueEmpty"])]))
     },
+    duty: |thread| (thread.name == WORKER).then_some(Duty::Deputy),
     ..Library::NONE
 };
 
 pub const SET: &str = "queue";
+/// The thread that empties a queue. While it waits, so does the job, in a function that has no symbol.
+const WORKER: &str = "acl_thread";
 
 const MARK: Key = Key::new("mark");
 const NUMBER: Key = Key::new("number");
@@ -319,9 +322,7 @@ impl Decoder for Tasks {
                 self.dequeued(side, track, time, Ending::Seen, context.output);
             }
             // A worker also copies each task that it has finished, to release it.
-            ("copy", _)
-                if lane.ran.is_none() && context.output.builder.meta[track].name.as_deref() != Some("acl_thread") =>
-            {
+            ("copy", _) if lane.ran.is_none() && context.output.builder.meta[track].name.as_deref() != Some(WORKER) => {
                 self.enqueued(Side::of(&entry, owner::of(context)), track, time, Ending::NotProbed, context.output);
             }
             _ => {}

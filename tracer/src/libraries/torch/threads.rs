@@ -59,6 +59,8 @@ pub fn link_from_range(item: &mut Item, context: &mut Context) {
     }
 }
 
+const GROUP_MAKERS: [&str; 3] = ["init_process_group", "new_group", "split_group"];
+
 pub(super) fn duty(thread: &ThreadLook) -> Option<Duty> {
     // Older releases do not name autograd's threads.
     let is_engine = |frame: &NativeFrame| frame.function.as_deref() == Some("torch::autograd::Engine::thread_init");
@@ -69,6 +71,9 @@ pub(super) fn duty(thread: &ThreadLook) -> Option<Duty> {
     thread.python.iter().find_map(|frame| match &frame.file {
         file if file.ends_with("/_utils/fetch.py") => Some(Duty::FetchesData),
         file if file.ends_with("/dataloader.py") => Some(Duty::WaitsForData),
+        file if file.ends_with("/distributed_c10d.py") && GROUP_MAKERS.contains(&&*frame.function) => {
+            Some(Duty::Rendezvous)
+        }
         _ => None,
     })
 }

@@ -24,8 +24,14 @@ pub const LIBRARY: Library = Library {
     ..Library::NONE
 };
 
-static COMMS: CommLibrary =
-    CommLibrary { name: "toy", title: "toy", counts_each_kind: false, has_random_ids: false, shows_completion: false };
+static COMMS: CommLibrary = CommLibrary {
+    name: "toy",
+    title: "toy",
+    counts_each_kind: false,
+    has_random_ids: false,
+    shows_completion: false,
+    runs_on_device: false,
+};
 
 const ALL_REDUCE: &str = "toyAllReduce";
 const COMM: Key = Key::new("comm");

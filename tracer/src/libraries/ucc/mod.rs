@@ -35,6 +35,7 @@ pub static COMMS: CommLibrary = CommLibrary {
     counts_each_kind: false,
     has_random_ids: false,
     shows_completion: true,
+    runs_on_device: false,
 };
 
 const REQUEST: Key = Key::new("request");

@@ -142,7 +142,7 @@ fn lives_in(capture: &Capture) -> Result<BTreeMap<u32, Life>, ReplayError> {
                     life.record = record;
                 }
                 Entry::Record(Record::Attach { id, process, .. }) => _ = owners.insert(id, process),
-                Entry::Record(Record::Exit { process, time }) => {
+                Entry::Record(Record::Exit { process, time, .. }) => {
                     if let Some(life) = lives.get_mut(&process) {
                         life.exited = Some(clock.unix(time));
                     }

@@ -36,6 +36,7 @@ pub fn admit(meta: &mut Metadata, communicators: &mut Communicators) {
             standing.member = Some(member);
             let evidence = communicators.of(member);
             evidence.is_unique |= standing.is_unique;
+            evidence.device = evidence.device.or(standing.device);
             if evidence.process_group.is_none() {
                 evidence.process_group.clone_from(&standing.process_group);
             }

@@ -163,6 +163,7 @@ impl Merge {
         ranks::assign(meta, &self.records);
         for (&member, evidence) in &self.communicators.evidence {
             meta[member].process_group.clone_from(&evidence.process_group);
+            meta[member].device = evidence.device;
         }
         twins::name(meta, &self.communicators.evidence);
         meta.gaps.sort_by_key(|gap| gap.to);
@@ -174,6 +175,9 @@ impl Merge {
 fn add_evidence(meta: &mut Metadata, process: ProcessId, own: Metadata) {
     meta[process].observed.extend_from_slice(&own[OWN].observed);
     meta[process].exited = own[OWN].exited.or(meta[process].exited);
+    meta[process].exit_status = own[OWN].exit_status.or(meta[process].exit_status);
+    meta[process].recorded.extend(own.extent);
+    meta[process].is_sampled |= own[OWN].is_sampled;
     meta.events += own.events;
     meta.lost = meta.lost.saturating_add(own.lost);
     meta.has_unnumbered |= own.has_unnumbered;

@@ -1,0 +1,91 @@
+//! What would help most now, by the evidence.
+
+use super::Analysis;
+use super::checks::{Blindness, Check};
+use super::job::Rank;
+use super::rules::hang::{Hang, Shape};
+use super::rules::straggler::{self, Unproven};
+use super::rules::{Doubt, Finding, Kind};
+use crate::timeline::GapCause;
+
+pub enum NextStep {
+    TraceMpiOtherwise,
+    RecordEveryRank,
+    /// There are calls, and no look.
+    TakeSnapshot,
+    WatchLonger,
+    /// There are looks, and no calls.
+    RecordCalls,
+    RecordLonger,
+    EnlargeBuffer,
+    AddDeviceTimes,
+    CompareWithBaseline,
+    LookAtRank(Rank),
+    ReadLogOf(Rank),
+    CompareCode,
+    LookAtDevices,
+    /// Only a recording from before the hang tells a dead device from calls that differ.
+    RecordFromStart,
+    LookAtSetup,
+    Resume,
+}
+
+impl Analysis<'_> {
+    pub fn next_step(&self) -> NextStep {
+        let Some(finding) = self.verdict.findings.first() else { return self.with_no_finding() };
+        let has_absent = self.evidence.job.absent.count > 0;
+        let first =
+            |rank: Option<&Rank>, step: fn(Rank) -> NextStep| rank.copied().map_or(NextStep::RecordEveryRank, step);
+        match finding {
+            Finding::Hang(hang) => self.after_hang(hang),
+            Finding::Mismatch(mismatch) if mismatch.culprits.is_empty() && has_absent => NextStep::RecordEveryRank,
+            Finding::Mismatch(_) => NextStep::CompareCode,
+            Finding::Straggler(straggler) => first(straggler.culprits.keys().next(), NextStep::LookAtRank),
+            Finding::QueueStall(stalls) => first(stalls.0.keys().next(), NextStep::LookAtRank),
+            Finding::HostBound(bound) => first(bound.ranks.first(), NextStep::LookAtRank),
+            Finding::Exit(exit) => first(exit.first.first(), NextStep::ReadLogOf),
+            Finding::Error(error) => first(error.ranks.first(), NextStep::ReadLogOf),
+            Finding::Slowdown(_) if has_absent => NextStep::RecordEveryRank,
+            Finding::Slowdown(_) => NextStep::AddDeviceTimes,
+        }
+    }
+
+    fn after_hang(&self, hang: &Hang) -> NextStep {
+        let has_look = |rank: Rank| self.evidence.situation.look(rank.process).is_some();
+        match (&hang.shape, hang.culprits.first()) {
+            (Shape::Deadlock(_), _) => NextStep::CompareCode,
+            (Shape::Stopped, _) => NextStep::Resume,
+            (_, Some(&rank)) if self.evidence.meta[rank.process].exited.is_some() => NextStep::ReadLogOf(rank),
+            (_, Some(&rank)) if has_look(rank) => NextStep::LookAtRank(rank),
+            (_, Some(_)) | (Shape::Unclear(_), _) => NextStep::TakeSnapshot,
+            _ if self.evidence.job.absent.count > 0 => NextStep::RecordEveryRank,
+            (Shape::InSetup(_), _) => NextStep::LookAtSetup,
+            (Shape::AllWait { were_calls_seen: true, .. }, _) => NextStep::LookAtDevices,
+            _ => NextStep::RecordFromStart,
+        }
+    }
+
+    fn with_no_finding(&self) -> NextStep {
+        let evidence = &self.evidence;
+        let has_lost = evidence.job.ranks().any(|rank| evidence.coverage(rank).gaps_with(GapCause::Lost) > 0);
+        if evidence.is_plain_mpi() {
+            return NextStep::TraceMpiOtherwise;
+        } else if evidence.job.absent.count > 0 {
+            return NextStep::RecordEveryRank;
+        }
+        match (self.check(Kind::Hang), self.check(Kind::Straggler), self.check(Kind::Slowdown)) {
+            (Check::Doubt(_), ..) => NextStep::WatchLonger,
+            (_, Check::Unchecked(Blindness::NoCalls), _) => NextStep::RecordCalls,
+            _ if has_lost => NextStep::EnlargeBuffer,
+            (_, Check::Doubt(Doubt::Straggler(straggler::Doubt { why: Unproven::AheadOfDevice(_), .. })), _) => {
+                NextStep::AddDeviceTimes
+            }
+            _ if evidence.facts.activities().all(|activity| activity.collectives < 20) => NextStep::RecordLonger,
+            (_, Check::Unchecked(Blindness::DeviceUnseen(_) | Blindness::WaitsUnmeasured), _) => {
+                NextStep::AddDeviceTimes
+            }
+            (_, _, Check::Doubt(_)) => NextStep::RecordLonger,
+            _ => NextStep::CompareWithBaseline,
+        }
+    }
+}

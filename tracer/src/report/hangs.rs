@@ -1,0 +1,139 @@
+//! Words for each shape of a hang.
+
+use super::findings::{culprits, field_name, with_stall};
+use super::json;
+use super::names::{absent, capital, named, named_communicator, subject};
+use super::places::place;
+use crate::analysis::Evidence;
+use crate::analysis::job::Ranks;
+use crate::analysis::rules::deadlock::Deadlock;
+use crate::analysis::rules::hang::{Awaited, CountsAre, Hang, Shape};
+use crate::analysis::rules::mismatch::Field;
+use crate::analysis::waiting::Blocked;
+use crate::text::units::show_nanos;
+use crate::timeline::{CollectiveKind, Metadata};
+
+const MAX_CALLS: usize = 8;
+
+pub fn word(evidence: &Evidence, hang: &Hang, finding: json::Finding) -> json::Finding {
+    let Awaited { collective, seq, communicator } = &hang.awaited;
+    let mut summary = capital(summary(evidence, hang));
+    if let Some(&first) = hang.culprits.first()
+        && let Some(place) = place(evidence, first)
+    {
+        summary += &format!(" {}: {place}.", capital(named(evidence.meta, &[first])));
+    }
+    let field = match &hang.shape {
+        Shape::Deadlock(Deadlock::Calls(calls)) if calls.iter().all(|call| call.peer.is_some()) => {
+            Some(Field::Unmatched)
+        }
+        Shape::Deadlock(Deadlock::Different(_)) => Some(Field::Kind),
+        Shape::Deadlock(_) => Some(Field::Order),
+        _ => None,
+    };
+    let finding = json::Finding {
+        summary,
+        culprits: culprits(evidence.meta, &hang.culprits, |rank| place(evidence, rank)),
+        collective: collective.clone(),
+        seq: *seq,
+        communicator: communicator.clone(),
+        field: field.map(field_name),
+        ..finding
+    };
+    with_stall(&hang.stall, finding)
+}
+
+fn summary(evidence: &Evidence, Hang { shape, culprits, stall, awaited }: &Hang) -> String {
+    let Evidence { meta, job, .. } = evidence;
+    let time = show_nanos(stall.nanos as f64);
+    let waited = |ranks: &Ranks| format!("{} waited for at least {time}", subject(meta, ranks, "has", "have"));
+    let waited_in = |ranks: &Ranks| match ranks.first().and_then(|&rank| place(evidence, rank)) {
+        Some(place) => format!("{} ({place})", waited(ranks)),
+        None => waited(ranks),
+    };
+    let culprits_have = subject(meta, culprits, "has", "have");
+    let what = show_awaited(meta, awaited);
+    match shape {
+        Shape::NotEntered => format!("{culprits_have} not entered {what}; {}.", waited(&stall.waiting)),
+        Shape::Elsewhere => {
+            format!("{}, while {} elsewhere.", waited_in(&stall.waiting), subject(meta, culprits, "is", "are"))
+        }
+        Shape::InSetup(ranks) => {
+            let missing = if !culprits.is_empty() {
+                format!("{culprits_have} not come")
+            } else if job.absent.count > 0 {
+                format!("the evidence lacks {}, which may never have come", absent(&job.absent))
+            } else if *ranks == stall.waiting {
+                "nothing shows whom for".into()
+            } else {
+                format!("{} for something else", subject(meta, &(&stall.waiting - ranks), "waits", "wait"))
+            };
+            format!("{} in setup, and {missing}.", waited_in(ranks))
+        }
+        Shape::InKernel => format!("{culprits_have} been stuck in the kernel for at least {time}."),
+        Shape::InTeardown => format!("{culprits_have} been in teardown for at least {time}."),
+        Shape::Stopped => format!(
+            "{} been stopped or frozen for at least {time}.",
+            subject(meta, &(culprits | &stall.waiting), "has", "have")
+        ),
+        Shape::Deadlock(deadlock) => format!("{}, {}.", waited(&stall.waiting), show_deadlock(meta, deadlock, &what)),
+        Shape::Unclear(ranks) => format!(
+            "{}. {} behind, but may be waiting too.",
+            waited_in(&stall.waiting),
+            capital(subject(meta, ranks, "seems", "seem"))
+        ),
+        Shape::AmongAbsent => format!(
+            "{}. No recorded rank holds the others up; the cause may be in {}, which the evidence lacks.",
+            waited_in(&stall.waiting),
+            absent(&job.absent)
+        ),
+        Shape::AllWait { counts, were_calls_seen } => {
+            let counts = match counts {
+                CountsAre::Level => "and no rank is behind",
+                CountsAre::Uneven => "and those that have enqueued less wait too",
+                CountsAre::Unknown => "and their counts are not known",
+            };
+            let advice = match were_calls_seen {
+                true => "Look at the devices and the network.",
+                false => {
+                    "The cause is in the devices and the network, or in calls that differ and could not be compared."
+                }
+            };
+            format!("{}, {counts}. {advice}", waited_in(&stall.waiting))
+        }
+    }
+}
+
+fn show_awaited(meta: &Metadata, Awaited { collective, seq, communicator }: &Awaited) -> String {
+    let on = communicator.as_ref().map(|name| format!("on {}", named_communicator(meta, name)));
+    let parts: Vec<_> = [collective.clone(), seq.map(|seq| format!("#{seq}")), on].into_iter().flatten().collect();
+    parts.join(" ")
+}
+
+fn show_deadlock(meta: &Metadata, deadlock: &Deadlock, what: &str) -> String {
+    match deadlock {
+        Deadlock::Crossed => format!(
+            "each for a collective that another has not entered, such as {what}: they call different collectives, or in \
+             different orders"
+        ),
+        Deadlock::Calls(calls) => {
+            let calls: Vec<_> = calls.iter().take(MAX_CALLS).map(|call| show_call(meta, call)).collect();
+            format!("for each other: {}", calls.join(", "))
+        }
+        Deadlock::Different(sides) => {
+            let sides: Vec<_> =
+                sides.iter().map(|(kind, ranks)| format!("{} in {}", named(meta, ranks), kind.name())).collect();
+            format!("in different collectives: {}", sides.join(", "))
+        }
+    }
+}
+
+fn show_call(meta: &Metadata, Blocked { rank, kind, peer, communicator }: &Blocked) -> String {
+    let direction = if *kind == CollectiveKind::Send { "to" } else { "from" };
+    let whom = match (peer, communicator) {
+        (Some(peer), _) => format!(" {direction} {}", named(meta, &[*peer])),
+        (None, Some(name)) => format!(" on {}", named_communicator(meta, name)),
+        (None, None) => String::new(),
+    };
+    format!("{} in {}{whom}", named(meta, &[*rank]), kind.name())
+}

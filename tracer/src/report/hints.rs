@@ -1,0 +1,56 @@
+//! Words for what to do next, with the user's own targets and files in them.
+
+use super::names::named;
+use crate::analysis::job::Rank;
+use crate::analysis::next_step::NextStep;
+use crate::timeline::Metadata;
+
+/// The parts of the command that was typed, as they would be typed again.
+#[derive(Clone, Debug, Default)]
+pub struct Invocation {
+    /// As `--pid 4242 --tree`, where a live job was named.
+    pub targets: Option<String>,
+    /// What `analyze` takes to give this report again, where there is such a thing.
+    pub inputs: Option<String>,
+    /// The evidence is the agents', so it cannot be merged with a file.
+    pub is_fleet: bool,
+}
+
+pub fn word(meta: &Metadata, step: NextStep, invocation: &Invocation) -> String {
+    let targets = invocation.targets.as_deref().unwrap_or("--pid PID --tree");
+    let inputs = invocation.inputs.as_deref().unwrap_or("trace.trec");
+    let on_its_host = |rank: Rank| match &*meta[meta[rank.process].host].name {
+        "" => named(meta, &[rank]),
+        host => format!("{} on {host}", named(meta, &[rank])),
+    };
+    match step {
+        NextStep::TraceMpiOtherwise => {
+            "plain MPI is not traced, so start the job with its collectives in UCC (`OMPI_MCA_coll_ucc_enable=1`), or time \
+             its calls with `--function 'MPI_*'`".into()
+        }
+        NextStep::RecordEveryRank if invocation.is_fleet => "see that the hosts of the absent ranks are up, and run an agent".into(),
+        NextStep::RecordEveryRank => {
+            "record every rank (`tracer attach --job ID -d 30s -o DIR/` on each host), then `tracer analyze DIR`".into()
+        }
+        NextStep::TakeSnapshot => format!("see where the ranks stand: `tracer snapshot {targets}` on their hosts"),
+        NextStep::WatchLonger => format!("watch for longer: `tracer snapshot {targets} --interval 30s`"),
+        NextStep::RecordCalls => format!("record its calls, to see who is slow: `tracer attach {targets} -d 30s`"),
+        NextStep::RecordLonger if invocation.is_fleet => format!("look further back: `tracer analyze {inputs} --last 30m`"),
+        NextStep::RecordLonger => format!("record for longer: `tracer attach {targets} -d 60s`"),
+        NextStep::EnlargeBuffer if invocation.is_fleet => "raise `buffer_size` in the agents' settings, since events were lost".into(),
+        NextStep::EnlargeBuffer => format!("events were lost, so record again: `tracer attach {targets} --buffer-size 256MiB`"),
+        NextStep::AddDeviceTimes => {
+            format!("profile a few steps for the devices' times, then `tracer analyze PROFILES/`; or compare with a good day: `tracer analyze {inputs} --baseline good.trec`")
+        }
+        NextStep::CompareWithBaseline => format!("compare with a good day: `tracer analyze {inputs} --baseline good.trec`"),
+        NextStep::LookAtRank(rank) => format!("start with {}; the ranks that wait for it are not at fault", on_its_host(rank)),
+        NextStep::ReadLogOf(rank) => format!("read the log of {}, and that host's `dmesg`", on_its_host(rank)),
+        NextStep::CompareCode => "find the branch or the data that makes these ranks' calls differ".into(),
+        NextStep::LookAtDevices => "check each host's devices and links, and its `dmesg`".into(),
+        NextStep::RecordFromStart => {
+            format!("check each host's `dmesg`; next time, attach before the hang (`tracer attach {targets}`) to compare the calls")
+        }
+        NextStep::LookAtSetup => "check that every rank makes the same groups in one order, and that the hosts reach each other".into(),
+        NextStep::Resume => "find what stopped the job: a signal, a debugger, or a scheduler that suspended it".into(),
+    }
+}
