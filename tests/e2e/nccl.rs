@@ -78,7 +78,12 @@ fn communicators_made_while_tracing_are_numbered_and_twins_stay_apart() -> Resul
             let spans = trace.spans(|span| span.pid == pid && span.name.starts_with("ncclComm"));
             let logged: Vec<_> =
                 log.iter().map(|call| &call.name).filter(|name| name.starts_with("ncclComm")).collect();
-            assert_eq!(spans.iter().map(|span| &span.name).collect::<Vec<_>>(), logged);
+            assert_eq!(
+                spans.iter().map(|span| &span.name).collect::<Vec<_>>(),
+                logged,
+                "{version}: {:?}",
+                trace.tracer.warnings
+            );
             assert!(spans.iter().all(|span| span.arg("result") == 0 && span.arg("Group size").is_u64()), "{spans:?}");
         }
     }

@@ -62,7 +62,8 @@ def evaluate():
 def rejoin():
     """Meets the other ranks anew, as at the start of a job."""
     dist.destroy_process_group()
-    dist.init_process_group("gloo", init_method="tcp://127.0.0.1:29511", rank=script.RANK, world_size=int(os.environ["WORLD_SIZE"]))
+    size = int(os.environ["WORLD_SIZE"])
+    dist.init_process_group("gloo", init_method="tcp://127.0.0.1:29511", rank=script.RANK, world_size=size)
 
 
 def profiled(path, body):

@@ -29,8 +29,10 @@ pub struct Collective {
     pub peer: Option<u32>,
     pub stream: Option<u64>,
     pub status: Option<Status>,
-    /// Called between a group's start and end, so launched only at the end, together with the others.
+    /// Called between a group's start and end, so launched only at the end.
     pub grouped: bool,
+    /// It is not the first of its group, or nothing shows where groups begin.
+    pub may_share_launch: bool,
     /// Recorded into a graph, so nothing ran at this time.
     pub captured: bool,
     /// Where its buffers are.
@@ -58,6 +60,7 @@ impl Collective {
             stream: None,
             status: None,
             grouped: false,
+            may_share_launch: false,
             captured: false,
             memory: Memory::Gpu,
             range: None,

@@ -26,7 +26,7 @@ pub struct RecentCall<M = MemberId> {
     pub seq: Option<u64>,
     pub peer: Option<u32>,
     pub stream: Option<u64>,
-    pub grouped: bool,
+    pub may_share_launch: bool,
 }
 
 impl<M> Default for Recent<M> {
@@ -64,8 +64,8 @@ impl<M: Copy> Recent<M> {
 
     /// `None` if one of the members has no other name.
     pub fn rename_members<N>(self, rename: impl Fn(M) -> Option<N>) -> Option<Recent<N>> {
-        let renamed = |RecentCall { start, member, kind, seq, peer, stream, grouped }| {
-            Some(RecentCall { start, member: rename(member)?, kind, seq, peer, stream, grouped })
+        let renamed = |RecentCall { start, member, kind, seq, peer, stream, may_share_launch }| {
+            Some(RecentCall { start, member: rename(member)?, kind, seq, peer, stream, may_share_launch })
         };
         let calls = self.calls.into_iter().map(renamed).collect::<Option<_>>()?;
         Some(Recent { calls, drain: self.drain, dropped: self.dropped })

@@ -236,12 +236,12 @@ impl Tally {
         own.calls += 1;
         let caller = self.callers.entry(member).or_insert(Caller { track: item.track, previous: None });
         caller.track = item.track;
-        let &Collective { kind, seq, peer, stream, grouped, .. } = call;
+        let &Collective { kind, seq, peer, stream, grouped, may_share_launch, .. } = call;
         let is_empty = call.elements_in == Some(0) && !kind.is_uneven();
         if call.has_failed() || is_empty {
             return None;
         }
-        self.recent.add(RecentCall { start: item.start, member, kind, seq, peer, stream, grouped });
+        self.recent.add(RecentCall { start: item.start, member, kind, seq, peer, stream, may_share_launch });
         let mut signature = Signature::of(call);
         if let Some(peer) = call.peer {
             let side = if call.kind == CollectiveKind::Send { &mut own.sends } else { &mut own.receives };

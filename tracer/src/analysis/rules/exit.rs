@@ -68,17 +68,15 @@ pub fn find(
     if graph.posture(first.rank).waits() {
         return None;
     }
-    let is_alike = |it: &&Ended| {
-        it.rank.process == first.rank.process
-            || it.status == first.status && is_needed(it) == is_needed(first) && (it.has_failed() || is_needed(it))
-    };
-    let alike: Ranks = together().filter(is_alike).map(|it| it.rank).collect();
+    let is_alike = |it: &&Ended| it.status == first.status && is_needed(it) == is_needed(first);
+    let alike = together().filter(|it| it.rank.process == first.rank.process || is_alike(it));
+    let alike: Ranks = alike.map(|it| it.rank).collect();
     let others = &evidence.job.ranks().collect::<Ranks>() - &alike;
     let others = only(&others, |rank| meta[rank.process].exited.is_none_or(|time| time >= earliest.time));
-    // Where ranks end alike and together, one that is behind may only have been the first to hear of it.
-    let is_one_end = first.has_failed()
-        && !first.was_struck()
-        && together().any(|it| it.rank.process != first.rank.process && it.status == first.status);
+    // A signal reaches the ranks wherever they are, so one that is behind may only have been the first to get it.
+    let stands_out = first.was_struck() || is_needed(first) && !matches!(first.status, Some(ExitStatus::Signal(_)));
+    let is_one_end =
+        !stands_out && together().any(|it| it.rank.process != first.rank.process && it.status == first.status);
     let may_follow_absent =
         evidence.job.absent.count > 0 && !first.was_struck() && first.status != Some(ExitStatus::Code(0));
     let is_culprit_elsewhere = blamed.is_some_and(|blamed| !blamed.is_empty() && blamed.is_disjoint(&alike));

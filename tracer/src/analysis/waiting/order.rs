@@ -85,8 +85,7 @@ fn pending<'a>(evidence: &Evidence<'a>, rank: Rank) -> Option<Vec<Pending<'a>>> 
     }
     let mut calls: Vec<Pending> = Vec::new();
     for call in recent.calls.iter().filter(|call| recent.is_pending(call) && meta[call.member].library.runs_on_device) {
-        // Two groups in a row pass for one, which can hide a deadlock and never makes one up.
-        let group = calls.last().filter(|last| last.call.grouped && call.grouped);
+        let group = calls.last().filter(|_| call.may_share_launch);
         let meeting = meta[call.member].communicator.as_deref().zip(call.seq).filter(|_| call.kind.synchronizes());
         calls.push(Pending {
             call,

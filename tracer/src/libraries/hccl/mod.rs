@@ -246,6 +246,7 @@ impl Comms {
             splits_in: counts(SEND_COUNTS),
             splits_out: counts(RECV_COUNTS),
             memory: Memory::Npu,
+            may_share_launch: true,
             ..call.collective(kind, Timing::HostEnqueue, context.output)
         };
         if let Some(count) = entry.u64(COUNT) {

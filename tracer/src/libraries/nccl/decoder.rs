@@ -57,6 +57,8 @@ struct Comm {
 #[derive(Default)]
 struct Caller {
     depth: u32,
+    /// The group that it is in has a call already.
+    has_grouped_call: bool,
     /// Those inside the call in hand.
     launches: Vec<Launch>,
 }
@@ -126,6 +128,9 @@ impl Calls {
         let entry = &call.entry;
         let known = self.identify(entry, context);
         let caller = self.callers.entry(call.track).or_default();
+        // With neither to go by, any call may be part of a group.
+        let is_blind = !self.sees_groups && !self.sees_launches;
+        let follows_in_group = std::mem::replace(&mut caller.has_grouped_call, caller.depth > 0);
         let size = known.map(|(_, identity)| identity.size);
         let mut collective = Collective {
             member: known.map(|(member, _)| member),
@@ -134,8 +139,8 @@ impl Calls {
             root: entry.u32(ROOT),
             peer: entry.u32(PEER),
             stream: entry.u64(STREAM),
-            // With neither to go by, any call may be part of a group.
-            grouped: caller.depth > 0 || !self.sees_groups && !self.sees_launches,
+            grouped: caller.depth > 0 || is_blind,
+            may_share_launch: follows_in_group || is_blind,
             ..call.collective(kind, Timing::HostEnqueue, context.output)
         };
         let count = entry.u64(COUNT).unwrap_or(0);
@@ -166,6 +171,7 @@ impl Calls {
             "group_end" => {
                 let is_outermost = caller.depth == 1;
                 caller.depth = caller.depth.saturating_sub(1);
+                caller.has_grouped_call &= caller.depth > 0;
                 for launch in caller.launches.iter().filter(|_| is_outermost) {
                     self.comms.entry(launch.comm).or_default().is_in_step = true;
                 }
@@ -246,9 +252,10 @@ impl Calls {
 impl Comm {
     fn launch(&mut self, is_captured: bool, mut launch: Option<&mut Item>, output: &mut Output) {
         let is_group = self.unlaunched.len() > 1;
-        for Unlaunched { item, series, .. } in &mut self.unlaunched {
+        for (index, Unlaunched { item, series, .. }) in self.unlaunched.iter_mut().enumerate() {
             if let Body::Collective(collective) = &mut item.body {
                 collective.grouped |= is_group;
+                collective.may_share_launch |= index > 0;
                 collective.captured = is_captured;
             }
             *series = series.filter(|_| !is_captured);

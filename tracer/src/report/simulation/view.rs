@@ -162,7 +162,12 @@ impl Recorder<'_> {
             What::Launch { calls, .. } => {
                 for (index, (own, numbers)) in calls.iter().enumerate() {
                     let collective = self.collective(seat, own, *numbers, calls.len() > 1);
-                    self.push(seat, start + index as u64, end, Body::Collective(collective));
+                    self.push(
+                        seat,
+                        start + index as u64,
+                        end,
+                        Body::Collective(Collective { may_share_launch: index > 0, ..collective }),
+                    );
                 }
             }
             _ if self.view.is_profile && !matches!(event.what, What::Phase(Phase::Optimizer)) => {}

@@ -60,8 +60,7 @@ fn stuck_workers() -> Vec<Row> {
             ddp,
             |rank| train(rank, BLOCKS_IN_BACKWARD, STUCK_WORKER),
             &["on pt_autograd"],
-        )
-        .quick(),
+        ),
     ]
 }
 
@@ -81,7 +80,7 @@ fn setup_faults() -> Vec<Row> {
     vec![
         row("33 a rank never joins a lazy subgroup", subgroups, |rank| on_rank_1(rank, "stay_away()", JOIN), AWAY)
             .at(ALWAYS),
-        row("33 it goes on to the next step instead", subgroups, |rank| on_rank_1(rank, "step()", JOIN), AWAY).quick(),
+        row("33 it goes on to the next step instead", subgroups, |rank| on_rank_1(rank, "step()", JOIN), AWAY),
         row(
             "33 a rank never joins a lazy connect",
             subgroups,

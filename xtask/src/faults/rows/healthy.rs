@@ -19,7 +19,7 @@ fn healthy(name: &'static str, launch: Launcher, line: Line) -> Row {
 pub fn all() -> Vec<Row> {
     let ddp = || Launch::gpu("ddp", 2);
     let mut rows = vec![
-        healthy("healthy DDP", ddp, steps).at(ALWAYS).quick(),
+        healthy("healthy DDP", ddp, steps).at(ALWAYS),
         healthy("healthy FSDP2", || Launch::gpu("fsdp", 2), steps),
         healthy("healthy pipeline", || Launch::gpu("pipeline", 4), steps),
         healthy("healthy subgroups", || Launch::gpu("subgroups", 4), steps),
@@ -56,7 +56,7 @@ pub fn all() -> Vec<Row> {
         .at(ALWAYS)
     };
     let evaluates = |rank| format!("step(); {}", on_rank_1(rank, "evaluate()", "step(); step()"));
-    rows.push(works("42 a rank evaluates on its CPU", || Launch::ddp(3), evaluates, "ddp.py:").quick());
+    rows.push(works("42 a rank evaluates on its CPU", || Launch::ddp(3), evaluates, "ddp.py:"));
     rows.push(works("42 a rank evaluates on its GPU", ddp, evaluates, "rank 1"));
     rows.extend(contended());
     rows

@@ -24,7 +24,7 @@ pub fn all() -> Vec<Row> {
     let slowdown = || vec![Check::verdict(Fault { kind: "slowdown", ..Fault::NONE })];
     vec![
         late_loader("29 a loader is late; peers in cpu()", || Launch::gpu("ddp", 4), |rank| train(rank, "Settings.read = 'cpu'", LATE_LOADER)),
-        late_loader("29 a loader is late; peers never wait", ddp, |rank| train(rank, NEVER_WAITS, LATE_LOADER)).quick(),
+        late_loader("29 a loader is late; peers never wait", ddp, |rank| train(rank, NEVER_WAITS, LATE_LOADER)),
         late_loader("30 a loader is late; peers spin in backward", ddp, |rank| train(rank, &format!("{BLOCKS_IN_BACKWARD}; double.doubleSpin(1)"), LATE_LOADER))
             .at(ATTACHED),
         Row::new("43 one stage of a pipeline is slow", || Launch::gpu("pipeline", 4), |rank| train(rank, "pass", "Faults.seconds_a_pass = 0.08"), vec![Check::verdict(RANK_1_IS_LATE)])
