@@ -209,6 +209,13 @@ fn endings() -> Vec<Row> {
         )
         .at(&[Before]),
         Row::new(
+            "36 a rank fails, and its peers fail in turn",
+            || Launch::ddp(3),
+            |rank| format!("step(); {}", on_rank_1(rank, "time.sleep(0.3); os._exit(1)", "step()")),
+            vec![Check::verdict(Fault { mentions: &["status 1"], ..KILLED })],
+        )
+        .at(&[Before]),
+        Row::new(
             "51 the network fails",
             over_sockets,
             cut,
