@@ -1,5 +1,6 @@
 //! The bundle of `cargo xtask hardware`, unpacked and run as a user would.
 
+use std::fs;
 use std::process::{Command, Output};
 
 use anyhow::Result;
@@ -46,6 +47,13 @@ fn with_two_ranks_on_one_device_of_the_double_every_line_passes() -> Result<()> 
     })?;
     let printed = String::from_utf8(output.stdout)? + &String::from_utf8(output.stderr)?;
     println!("{printed}");
+    // A line that fails for want of calls has its cause among the tracer's warnings.
+    for entry in fs::read_dir(folder.path().join("tracer-results"))? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|extension| extension == "txt") && !path.ends_with("results.txt") {
+            println!("{}:\n{}", path.display(), fs::read_to_string(&path)?);
+        }
+    }
     assert!(printed.starts_with("GPUs: 1 of CUDA double"));
     // Times are for the benchmarks to judge.
     let is_timed = |line: &&str| line.contains("the default probes add");
