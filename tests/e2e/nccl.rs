@@ -5,6 +5,7 @@ use std::fs;
 use anyhow::Result;
 use tracer_tests::assets::{self, Arch, NCCL_NEWEST, nccl_versions};
 use tracer_tests::job::{Launch, assert_trace_equals_log};
+use tracer_tests::process::Signal;
 use tracer_tests::tracer::{Capture, attach, backends, json, tracer};
 
 fn minor(version: &str) -> u32 {
@@ -87,6 +88,22 @@ fn communicators_made_while_tracing_are_numbered_and_twins_stay_apart() -> Resul
             assert!(spans.iter().all(|span| span.arg("result") == 0 && span.arg("Group size").is_u64()), "{spans:?}");
         }
     }
+    Ok(())
+}
+
+/// Perf events close one after another, and each thread that closes one waits uninterruptibly for its turn.
+#[test]
+fn another_tracer_that_is_lifting_its_probes_holds_up_no_attach() -> Result<()> {
+    let other_job = Launch::nccl(NCCL_NEWEST, 2)?.start()?;
+    let mut job = Launch::nccl(NCCL_NEWEST, 2)?.start()?;
+    job.take_log()?;
+    let other = Capture::start(attach(&other_job.pids()).env("TRACER_ATTACH", "perf"))?;
+    other.process.signal(Signal::INT)?;
+    let mut capture = Capture::start(&mut attach(&job.pids()))?;
+    job.run("allreduce; sync")?;
+    let trace = capture.stop()?;
+    assert_eq!(trace.tracer.warnings, [""; 0]);
+    assert_trace_equals_log(&trace, &job.pids(), &job.take_log()?, &[]);
     Ok(())
 }
 

@@ -14,6 +14,8 @@ use super::process::{Process, Status, numbered};
 /// A healthy disk or driver keeps a thread for far less.
 const STAYS: Duration = Duration::from_millis(500);
 const LOOK_EVERY: Duration = Duration::from_millis(5);
+/// These wait without their caller's memory lock. Another tracer spends seconds in them as it places and lifts probes.
+const LOCKLESS_CALLS: [libc::c_long; 3] = [libc::SYS_close, libc::SYS_bpf, libc::SYS_perf_event_open];
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("process {pid} stays in an uninterruptible wait and may map that file")]
@@ -40,7 +42,7 @@ static LAST_SEARCH: Mutex<Option<Search>> = Mutex::new(None);
 ///
 /// An overlay mount shows a file under a device of its own, so only the inode's number is compared.
 pub fn mapping(inode_number: u64) -> Option<Waiter> {
-    let is_in_the_way = |wait: &&Wait| wait.goes_on() && may_map(wait.pid, inode_number) && wait.stays();
+    let is_in_the_way = |wait: &&Wait| wait.goes_on() && wait.may_hold_lock_on(inode_number) && wait.stays();
     let known = LAST_SEARCH.try_lock().ok().and_then(|last| Some(last.as_ref()?.waits.clone()));
     if let Some(wait) = known.unwrap_or_default().iter().find(is_in_the_way) {
         return Some(Waiter { pid: wait.pid });
@@ -49,9 +51,8 @@ pub fn mapping(inode_number: u64) -> Option<Waiter> {
     waiting.or_else(|| deadline::locked_processes().pop()).map(|pid| Waiter { pid })
 }
 
-fn may_map(pid: u32, inode_number: u64) -> bool {
-    let Ok(process) = Process::open(pid) else { return false };
-    match deadline::regions(&Arc::new(process)) {
+fn may_map(process: &Arc<Process>, inode_number: u64) -> bool {
+    match deadline::regions(process) {
         Ok(regions) => regions.iter().flatten().any(|it| it.inode.is_some_and(|inode| inode.number == inode_number)),
         Err(_) => true,
     }
@@ -83,6 +84,18 @@ fn switches_if_uninterruptible(pid: u32, tid: u32) -> Option<u64> {
 }
 
 impl Wait {
+    fn may_hold_lock_on(&self, inode_number: u64) -> bool {
+        let Ok(process) = Process::open(self.pid).map(Arc::new) else { return false };
+        may_map(&process, inode_number) && !self.is_in_lockless_call(&process)
+    }
+
+    fn is_in_lockless_call(&self, process: &Arc<Process>) -> bool {
+        let path = format!("task/{}/syscall", self.tid);
+        let Ok(Some(call)) = deadline::read(process, move |process| process.text(path)) else { return false };
+        let number = call.split(' ').next().and_then(|number| number.parse().ok());
+        number.is_some_and(|number| LOCKLESS_CALLS.contains(&number))
+    }
+
     fn goes_on(&self) -> bool {
         switches_if_uninterruptible(self.pid, self.tid) == Some(self.switches)
     }
