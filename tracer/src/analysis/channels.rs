@@ -23,6 +23,14 @@ pub struct Channel<'a> {
     pub receives: &'a Transfers,
 }
 
+/// By how many the sends from one member to another outnumber the receives at the end.
+#[derive(Clone, Copy)]
+pub struct Balance {
+    pub sender: MemberId,
+    pub receiver: MemberId,
+    pub surplus: i64,
+}
+
 pub fn all<'a>(evidence: &'a Evidence) -> Vec<Channel<'a>> {
     let Evidence { meta, facts, job, .. } = evidence;
     let mut pairs = BTreeSet::new();
@@ -47,7 +55,7 @@ pub fn all<'a>(evidence: &'a Evidence) -> Vec<Channel<'a>> {
 }
 
 impl<'a> Channel<'a> {
-    pub fn has(&self, call: &RecentCall) -> bool {
+    fn has(&self, call: &RecentCall) -> bool {
         let meta = self.evidence.meta;
         match call.kind {
             CollectiveKind::Send => call.member == self.sender && call.peer == meta[self.receiver].rank,
@@ -71,8 +79,11 @@ impl<'a> Channel<'a> {
         })
     }
 
-    /// By how many the sends outnumber the receives at the end, if that is known.
-    pub fn surplus(&self) -> Option<i64> {
+    pub fn balance(&self) -> Option<Balance> {
+        Some(Balance { sender: self.sender, receiver: self.receiver, surplus: self.surplus()? })
+    }
+
+    fn surplus(&self) -> Option<i64> {
         if self.began_level() {
             return Some(self.sends.count.wrapping_sub(self.receives.count) as i64);
         }

@@ -22,6 +22,8 @@ pub enum Check<'a> {
 pub enum Blindness {
     PlainMpi,
     NoCalls,
+    /// There are histories, and no calls.
+    OnlyHistory,
     /// There is neither a probe nor a look, as in a profiler's trace.
     NotWatched(Ranks),
     AbsentRanks,
@@ -85,6 +87,8 @@ impl Analysis<'_> {
                 unless(has(Kind::Slowdown), Blindness::Slowdown)
             }
             Kind::Mismatch => {
+                let has_calls = evidence.facts.activities().any(|activity| activity.collectives > 0);
+                unless(!has_calls && evidence.has_history(), Blindness::OnlyHistory)?;
                 evidence.sees_arguments()?;
                 let is_in_doubt = self.verdict.doubts.iter().any(|doubt| matches!(doubt, Doubt::Hang(_)));
                 let has_culprit = self

@@ -27,6 +27,7 @@ pub enum Limit<'a> {
         uncertainty_nanos: u64,
         is_assumed: bool,
     },
+    Dumps,
     /// What a look could not read.
     Note {
         text: &'a str,
@@ -57,6 +58,9 @@ impl Evidence<'_> {
         if let Some(uncertainty_nanos @ 1..) = meta.hosts.iter().filter_map(|host| host.clock.uncertainty_nanos).max() {
             let is_assumed = meta.hosts.iter().any(|host| host.clock.is_assumed);
             limits.push(Limit::Clocks { uncertainty_nanos, is_assumed });
+        }
+        if meta.snapshots.iter().any(|snapshot| snapshot.look.is_dump) {
+            limits.push(Limit::Dumps);
         }
         let mut notes = BTreeMap::<&str, Ranks>::new();
         for snapshot in &meta.snapshots {

@@ -5,6 +5,7 @@
 mod channels;
 pub mod checks;
 pub mod facts;
+pub mod history;
 pub mod job;
 pub mod limits;
 pub mod next_step;

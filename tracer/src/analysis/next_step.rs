@@ -24,6 +24,7 @@ pub enum NextStep {
     ReadLogOf(Rank),
     CompareCode,
     LookAtDevices,
+    LookAtDeviceOf(Rank),
     /// Only a recording from before the hang tells a dead device from calls that differ.
     RecordFromStart,
     LookAtSetup,
@@ -54,6 +55,7 @@ impl Analysis<'_> {
         let has_look = |rank: Rank| self.evidence.situation.look(rank.process).is_some();
         match (&hang.shape, hang.culprits.first()) {
             (Shape::Deadlock(_), _) => NextStep::CompareCode,
+            (Shape::NotStarted, Some(&rank)) => NextStep::LookAtDeviceOf(rank),
             (Shape::Stopped, _) => NextStep::Resume,
             (_, Some(&rank)) if self.evidence.meta[rank.process].exited.is_some() => NextStep::ReadLogOf(rank),
             (_, Some(&rank)) if has_look(rank) => NextStep::LookAtRank(rank),

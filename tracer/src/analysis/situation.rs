@@ -3,6 +3,7 @@
 use super::facts::Facts;
 use super::facts::rank::OpenCall;
 use super::stacks::{has_moved, has_thread_moved};
+use crate::timeline::history::History;
 use crate::timeline::snapshot::{Duty, FrameRole, Look, RunState, Snapshot, ThreadLook};
 use crate::timeline::{Coverage, Metadata, ProcessId, Topic, UnixNanos};
 
@@ -44,6 +45,8 @@ pub struct Stance<'a> {
     pub quiet: Option<u64>,
     /// That is too long for a pause.
     pub is_stalled: bool,
+    /// How long its history has had an unfinished call and no change, which may be since long before the first look.
+    pub stuck: Option<u64>,
     /// When all its calls were last on record without a gap until the end.
     pub whole_since: Option<UnixNanos>,
     /// The last moment that anything is known of.
@@ -172,6 +175,12 @@ fn stance<'a>(
             quiet = Some(if moved == Some(true) { 0 } else { last.time.since(first.time) });
         }
     }
+    let unchanged = last.and_then(history_unchanged_for);
+    if last.is_some_and(|last| last.look.is_dump) {
+        quiet = unchanged.or(Some(MIN_STALL_NANOS));
+    } else if unchanged.is_some() {
+        quiet = quiet.min(unchanged);
+    }
     let is_stalled = quiet >= Some(MIN_STALL_NANOS.max(facts.activity(id).longest_pause.saturating_mul(TIMES_USUAL)));
     let whole_since = watched.map(|watched| watched.from);
     let is_open_at_end = |open: &&OpenCall| open.until.is_none() || open.until >= whole_since;
@@ -191,6 +200,7 @@ fn stance<'a>(
         first,
         moved,
         quiet,
+        stuck: unchanged.filter(|_| last.is_some_and(|last| last.look.histories().any(is_waited_for))),
         is_stalled,
         whole_since,
         until: watched.map(|watched| watched.to).max(last.map(|last| last.time)),
@@ -201,6 +211,19 @@ fn stance<'a>(
         posture,
         coverage,
     }
+}
+
+/// A device may still work through its queue after its host has made its last call.
+fn history_unchanged_for(snapshot: &Snapshot) -> Option<u64> {
+    /// A change later than this after the look shows that the wall clock was set back.
+    const LOOK_NANOS: u64 = 20_000_000_000;
+    let changed = snapshot.look.histories().filter_map(History::last_change).max()?;
+    (changed.since(snapshot.time) < LOOK_NANOS).then(|| snapshot.time.since(changed))
+}
+
+/// The last calls of a history also look unfinished if they were only captured into a graph.
+fn is_waited_for(history: &History) -> bool {
+    history.has_pending() && history.status.enqueued != history.status.completed
 }
 
 /// The look to compare the last with. A late one is best, since the process may have taken a while to get stuck.
@@ -232,6 +255,8 @@ fn posture(open: &[&OpenCall], look: Option<&Look>) -> Posture {
         Posture::Setup
     } else if !open.is_empty() || !roles.is_empty() || look.is_some_and(is_in_collective) {
         Posture::Waiting
+    } else if let Some(dump) = look.filter(|look| look.is_dump) {
+        if dump.histories().any(History::has_pending) { Posture::Waiting } else { Posture::Elsewhere }
     } else if main.is_some_and(is_placed_outside) {
         Posture::Elsewhere
     } else {

@@ -1,6 +1,6 @@
 //! Compares stacks: of one thread at two moments, and of several processes at one.
 
-use crate::timeline::snapshot::{Duty, Look, PythonFrame, ThreadLook};
+use crate::timeline::snapshot::{Duty, Look, ThreadLook};
 
 /// A frame, without what changes while a thread waits there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,15 +22,10 @@ impl<'a> Spot<'a> {
     }
 }
 
-/// Whether it is Python's own code or a package's, and not the user's.
-pub fn is_installed(frame: &PythonFrame) -> bool {
-    ["/site-packages/", "/dist-packages/", "/lib/python", "<frozen"].iter().any(|part| frame.file.contains(part))
-}
-
 /// A thread's place, innermost first.
 pub fn spots(thread: &ThreadLook) -> Vec<Spot<'_>> {
     if !thread.python.is_empty() {
-        let own = thread.python.iter().position(|frame| !is_installed(frame)).unwrap_or(0);
+        let own = thread.python.iter().position(|frame| !frame.is_installed()).unwrap_or(0);
         let frames = thread.python[own..].iter();
         return frames
             .map(|frame| Spot::Python { function: &frame.function, file: &frame.file, line: frame.line })

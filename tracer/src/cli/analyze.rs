@@ -18,7 +18,7 @@ use crate::timeline::Metadata;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Recordings, Kineto traces, trace_view.json files, msprof folders, or folders of these
+    /// Recordings, Kineto traces, trace_view.json files, msprof folders, Flight Recorder dumps, or folders of these
     #[arg(required_unless_present = "clickhouse", value_name = "INPUT")]
     inputs: Vec<PathBuf>,
     /// Ask the ClickHouse that the agents ship to, such as http://db:8123

@@ -55,7 +55,7 @@ fn is_in_subgroup(meta: &Metadata, member: &Member) -> bool {
 /// The communicators that are not the whole job, of those whose members are all known.
 pub fn groups(meta: &Metadata) -> Groups<'_> {
     let mut all: BTreeMap<_, BTreeMap<u32, u32>> = BTreeMap::new();
-    for member in meta.members.iter().filter(|it| is_in_subgroup(meta, it)) {
+    for member in meta.members.iter().filter(|it| is_in_subgroup(meta, it) && !it.library.is_wrapper) {
         if let Some(key) = member.communicator.as_deref().zip(member.size) {
             all.entry(key).or_default().extend(member.rank.zip(meta[member.process].rank));
         }

@@ -2,7 +2,7 @@
 
 use crate::timeline::{Body, GapCause, Host, Item, Metadata, Process, TrackKind, Value};
 
-/// A span for each gap, in order of start, on a row of the process concerned.
+/// A span for each gap, on a row of the process concerned.
 pub fn as_items(meta: &mut Metadata) -> Vec<Item> {
     let mut everyone = None;
     let mut items = Vec::new();
@@ -29,6 +29,5 @@ pub fn as_items(meta: &mut Metadata) -> Vec<Item> {
         item.args.extend((gap.lost > 0).then(|| (meta.texts.intern("lost"), Value::Uint(gap.lost))));
         items.push(item);
     }
-    items.sort_by_key(|item| (item.start, std::cmp::Reverse(item.duration)));
     items
 }

@@ -10,6 +10,7 @@ mod drawing;
 mod evidence;
 mod flows;
 mod gaps;
+mod history;
 mod lanes;
 mod original;
 mod pftrace;
@@ -131,10 +132,16 @@ trait Writer {
 pub fn write(timeline: &Timeline, path: &Path, options: &Options) -> Result<Written, ExportError> {
     let format = options.check(path)?;
     let mut meta = timeline.meta.clone();
-    let gaps = gaps::as_items(&mut meta);
+    let mut extras = gaps::as_items(&mut meta);
     let mut written = Written::default();
     let selection = Selection::new(&meta, options, &mut written.warnings)?;
-    let mut export = Export { timeline, meta: &meta, gaps: &gaps, selection: &selection, options, written };
+    // It comes after the selection, so that offsets count from the start of the recording.
+    for item in history::as_items(&mut meta) {
+        meta.cover(item.start, item.end());
+        extras.push(item);
+    }
+    extras.sort_by_key(|item| (item.start, std::cmp::Reverse(item.duration)));
+    let mut export = Export { timeline, meta: &meta, extras: &extras, selection: &selection, options, written };
     let chrome = |buffer, part: &Selection| Ok(Drawing::new(Chrome::new(buffer, &meta, part)?, &meta, part));
     match format {
         Format::Json => export.file(chrome(Buffer::plain(path)?, &selection)?)?,
@@ -159,7 +166,8 @@ pub fn write(timeline: &Timeline, path: &Path, options: &Options) -> Result<Writ
 struct Export<'a> {
     timeline: &'a Timeline,
     meta: &'a Metadata,
-    gaps: &'a [Item],
+    /// The gaps and the history, in order of start.
+    extras: &'a [Item],
     selection: &'a Selection,
     options: &'a Options,
     written: Written,
@@ -204,7 +212,7 @@ impl Export<'_> {
         Ok(())
     }
 
-    /// Hands over the selected items and gaps in order of start, and counts them.
+    /// Hands over the selected items and extras in order of start, and counts them.
     fn replay(&self, mut take: impl FnMut(Item) -> Result<(), ExportError>) -> Result<u64, ExportError> {
         let mut count = 0;
         let mut offer = |item: Item| {
@@ -217,16 +225,16 @@ impl Export<'_> {
             count += 1;
             take(item)
         };
-        let mut gaps = self.gaps.iter().peekable();
+        let mut extras = self.extras.iter().peekable();
         let to = self.selection.to;
         let items = self.timeline.items().take_while(|item| !item.as_ref().is_ok_and(|item| item.start > to));
         ahead::try_for_each(items, |item| {
-            while let Some(gap) = gaps.next_if(|gap| gap.start < item.start) {
-                offer(gap.clone())?;
+            while let Some(extra) = extras.next_if(|extra| extra.start < item.start) {
+                offer(extra.clone())?;
             }
             offer(item)
         })?;
-        gaps.cloned().try_for_each(offer)?;
+        extras.cloned().try_for_each(offer)?;
         Ok(count)
     }
 

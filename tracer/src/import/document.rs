@@ -5,7 +5,7 @@ use std::io::{self, Read, Seek};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{ImportError, walk};
+use super::{ImportError, dump, walk};
 use crate::os::mapping::Mapping;
 use crate::timeline::SourceFile;
 
@@ -25,6 +25,8 @@ pub enum Dialect {
     /// torch_npu's own trace, which has its marks beside msprof's rows.
     TraceView,
     Msprof,
+    /// Of PyTorch's Flight Recorder. It may be a pickle.
+    Dump,
 }
 
 impl Document {
@@ -83,6 +85,8 @@ impl Document {
         let is_object = self.text.get(start) == Some(&b'{');
         if start == self.text.len() {
             Err(ImportError::Empty(self.source.path.clone()))
+        } else if dump::is_dump(self) {
+            Ok(Dialect::Dump)
         } else if !is_object && self.text[start] != b'[' {
             foreign("it is not JSON")
         } else if is_object

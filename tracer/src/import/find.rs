@@ -5,8 +5,9 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use super::{Dialect, Document, ImportError};
+use super::{Dialect, Document, ImportError, dump};
 use crate::recording::MAGIC;
 use crate::target::process::path_of;
 
@@ -22,6 +23,10 @@ impl Input {
     pub fn open(&self) -> Result<Document, ImportError> {
         Document::open(&self.shown, File::open(&self.path).map_err(failed(&self.shown))?)
     }
+
+    pub fn modified(&self) -> Result<SystemTime, ImportError> {
+        fs::metadata(&self.path).and_then(|found| found.modified()).map_err(failed(&self.shown))
+    }
 }
 
 pub struct ProfileFiles {
@@ -33,6 +38,7 @@ pub struct ProfileFiles {
 pub struct Found {
     pub recordings: Vec<PathBuf>,
     pub kineto: Vec<Input>,
+    pub dumps: Vec<Input>,
     /// By the folder that holds their clock reference, or for a file with its own marks, by its path.
     pub profiles: BTreeMap<PathBuf, ProfileFiles>,
     /// By device and inode.
@@ -134,7 +140,8 @@ impl Found {
             return Ok(true);
         }
         let name = name(&input.shown);
-        if is_in_folder && !name.contains(".json") && !head.trim_ascii_start().starts_with(b"{") {
+        let may_be_dump = dump::may_be_pickle(&head) || name.contains("rank");
+        if is_in_folder && !name.contains(".json") && !head.trim_ascii_start().starts_with(b"{") && !may_be_dump {
             return Ok(false);
         }
         let is_named_so = name.starts_with("msprof") && name.contains(".json") || name.starts_with("trace_view.json");
@@ -149,6 +156,10 @@ impl Found {
         let root = match dialect {
             Dialect::Kineto => {
                 self.kineto.push(input);
+                return Ok(true);
+            }
+            Dialect::Dump => {
+                self.dumps.push(input);
                 return Ok(true);
             }
             Dialect::Msprof => profile_root(&input.shown),

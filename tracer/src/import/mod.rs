@@ -3,6 +3,7 @@
 
 pub mod ascend;
 mod document;
+mod dump;
 mod event;
 mod find;
 mod kineto;
@@ -41,7 +42,7 @@ pub enum ImportError {
     EmptyFolder(PathBuf),
     #[error("{} is empty\n  Export or copy it again.", .0.display())]
     Empty(PathBuf),
-    #[error("{} is not a recording or a trace: {why}\n  An input is a .trec file, a Kineto trace, a trace_view.json, or an msprof folder.", path.display())]
+    #[error("{} is not a recording or a trace: {why}\n  An input is a .trec file, a Kineto trace, a trace_view.json, an msprof folder, or a Flight Recorder dump.", path.display())]
     Foreign { path: PathBuf, why: &'static str },
     #[error("{} is cut short at byte {at}\n  Wait until its writer has finished, or copy it again.", path.display())]
     Cut { path: PathBuf, at: usize },
@@ -49,6 +50,10 @@ pub enum ImportError {
     Damaged { path: PathBuf, at: usize, why: String },
     #[error("{} expands more than {MAX_EXPANSION} times, which no trace does\n  If it is one, gunzip it first.", .0.display())]
     Bomb(PathBuf),
+    #[error("{} cannot be read as a Flight Recorder dump: {why}\n  Copy it again, byte for byte. Dumps of PyTorch 2.4 and later are read.", path.display())]
+    BadDump { path: PathBuf, why: String },
+    #[error("{} is a Flight Recorder dump, and only its name can tell its rank\n  End the name with the rank, as in nccl_trace_rank_3.", .0.display())]
+    UnnumberedDump(PathBuf),
     #[error(transparent)]
     Replay(#[from] ReplayError),
     #[error(transparent)]
@@ -68,6 +73,7 @@ fn load_as_is(paths: &[PathBuf], options: &Options) -> Result<Timeline, ImportEr
     let is_in_folder = |path: &Path| !paths.iter().any(|named| named == path);
     let (mut builder, drift) = replay::load(&found.recordings, &options.choice, filter, is_in_folder)?;
 
+    dump::read(&found.dumps, &mut builder.meta)?;
     let mut imported = kineto::Imported::default();
     for file in &found.kineto {
         kineto::read(&file.open()?, &mut builder, &mut imported)?;

@@ -53,6 +53,9 @@ pub struct Evidence {
     /// There were more of those than were kept.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_more_transfers: bool,
+    /// Its calls have the framework's numbers, which are not those that the library would give.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub borrows_seq: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub process_group: Option<ProcessGroup>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -68,6 +71,7 @@ impl Evidence {
         self.samples.extend(other.samples);
         self.shapes.extend(other.shapes);
         self.transfers.extend(other.transfers);
+        self.borrows_seq |= other.borrows_seq;
         self.has_more_transfers |= other.has_more_transfers;
         if self.process_group.is_none() {
             self.process_group = other.process_group;

@@ -1,6 +1,7 @@
 //! What a call was made for. PyTorch knows that, unless a task queue's worker makes the call on its behalf.
 
 use super::decode::Context;
+use super::torch::c10d::GroupCall;
 use super::{npu_queue, torch};
 use crate::timeline::{Body, Item, RangeRef};
 
@@ -8,6 +9,7 @@ use crate::timeline::{Body, Item, RangeRef};
 pub struct Owner {
     pub operator: Option<u64>,
     pub range: Option<RangeRef>,
+    pub group_call: Option<GroupCall>,
 }
 
 pub fn of(context: &Context) -> Owner {

@@ -257,6 +257,9 @@ impl ProcessReplay {
 
     fn add_look(&mut self, time: UnixNanos, mut look: Look) {
         version1::upgrade_look(&mut look);
+        if let Some(earlier) = self.meta().snapshots.last_mut() {
+            earlier.look.drop_repeated_history(&look);
+        }
         self.meta().cover(time, time);
         self.meta().snapshots.push(Snapshot { process: OWN, time, look });
     }

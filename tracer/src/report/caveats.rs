@@ -46,6 +46,11 @@ pub fn limit(meta: &Metadata, limit: &Limit) -> String {
                 show_nanos(uncertainty_nanos as f64)
             )
         }
+        Limit::Dumps => {
+            "a dump has no stacks, and no time of its own: how long its rank waited is taken from the file's \
+                         modification time, up to the job's timeout"
+                .into()
+        }
         Limit::Note { text, ranks } => format!("{}: {text}", named(meta, ranks)),
     }
 }
@@ -61,7 +66,7 @@ pub fn doubt(evidence: &Evidence, doubt: &Doubt) -> String {
             show_status(doubt.status)
         ),
         Doubt::Beside(kind, finding) => {
-            format!("before the {}: {}", kind_name(*kind), findings::word(evidence, finding).summary)
+            format!("beside the {}: {}", kind_name(*kind), findings::word(evidence, finding).summary)
         }
     }
 }
@@ -118,6 +123,11 @@ fn of_straggler(meta: &Metadata, doubt: &straggler::Doubt) -> String {
                 show_nanos(nanos)
             )
         }
+        Unproven::Remembered { late, meetings, nanos } => format!(
+            "before the job stopped, {rank} came late to {late} of its last {meetings} collectives, by {} on average, as \
+             its Flight Recorder has them",
+            show_nanos(nanos)
+        ),
         Unproven::BusierStage(share) => format!(
             "{rank} seems busier than it should be by up to {:.0}% of its time, which is not shown to hold the others up",
             share.min(1.0) * 100.0

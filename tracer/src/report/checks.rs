@@ -58,6 +58,9 @@ fn unchecked(evidence: &Evidence, blindness: Blindness) -> String {
     match blindness {
         Blindness::PlainMpi => "plain MPI is not traced".into(),
         Blindness::NoCalls => "no rank's calls were recorded".into(),
+        Blindness::OnlyHistory => {
+            "the collectives that the Flight Recorder remembers agree, but it keeps no root and no operation".into()
+        }
         Blindness::NotWatched(ranks) => format!("there was no probe on {}, and no look", named(meta, &ranks)),
         Blindness::AbsentRanks => format!("the evidence lacks {}", absent(&evidence.job.absent)),
         Blindness::Gaps(ranks) => format!("the recording of {} has gaps", named(meta, &ranks)),

@@ -14,7 +14,7 @@ use crate::analysis::rules::error::Error;
 use crate::analysis::rules::exit::Exit;
 use crate::analysis::rules::hang::Stall;
 use crate::analysis::rules::host_bound::HostBound;
-use crate::analysis::rules::mismatch::{Detail, Field, Mismatch, Value};
+use crate::analysis::rules::mismatch::{Detail, Field, Mismatch, Side, Value};
 use crate::analysis::rules::queue_stall::{self, QueueStall};
 use crate::analysis::rules::slowdown::{Change, Slowdown};
 use crate::analysis::rules::straggler::{Excess, StepPart, Straggler};
@@ -87,6 +87,11 @@ fn show_value(value: &Value) -> String {
     }
 }
 
+fn show_side(meta: &Metadata, Side { value, ranks, issuer }: &Side) -> String {
+    let issuer = issuer.as_ref().map(|line| format!(" ({line})")).unwrap_or_default();
+    format!("{} on {}{issuer}", show_value(value), named(meta, ranks))
+}
+
 fn show_message(message: &Message) -> String {
     format!("{} {}", message.elements.unwrap_or(0), message.dtype.as_deref().unwrap_or("elements"))
 }
@@ -99,9 +104,7 @@ fn mismatch(evidence: &Evidence, mismatch: &Mismatch, finding: json::Finding) ->
     let name = |rank: &Rank| named(meta, &[*rank]);
     let summary = match &mismatch.detail {
         Detail::Collective { kind, seq, sides } => {
-            let sides = sides.iter().take(MAX_SIDES);
-            let sides: Vec<_> =
-                sides.map(|it| format!("{} on {}", show_value(&it.value), named(meta, &it.ranks))).collect();
+            let sides: Vec<_> = sides.iter().take(MAX_SIDES).map(|side| show_side(meta, side)).collect();
             format!("The {field} of {} #{seq} on {on} differs: {}.", kind.name(), sides.join(", "))
         }
         Detail::Message { sender, receiver, sent, received } => format!(

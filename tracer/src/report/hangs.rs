@@ -1,11 +1,11 @@
 //! Words for each shape of a hang.
 
 use super::findings::{culprits, field_name, with_stall};
-use super::json;
 use super::names::{absent, capital, named, named_communicator, subject};
 use super::places::place;
+use super::{history, json};
 use crate::analysis::Evidence;
-use crate::analysis::job::Ranks;
+use crate::analysis::job::{Rank, Ranks};
 use crate::analysis::rules::deadlock::Deadlock;
 use crate::analysis::rules::hang::{Awaited, CountsAre, Hang, Shape};
 use crate::analysis::rules::mismatch::Field;
@@ -22,6 +22,11 @@ pub fn word(evidence: &Evidence, hang: &Hang, finding: json::Finding) -> json::F
         && let Some(place) = place(evidence, first)
     {
         summary += &format!(" {}: {place}.", capital(named(evidence.meta, &[first])));
+    }
+    if !matches!(hang.shape, Shape::NotEntered | Shape::NotStarted | Shape::Deadlock(_))
+        && let Some(stuck) = history::stuck_calls(evidence, &hang.stall.waiting)
+    {
+        summary += &format!(" {stuck}");
     }
     let field = match &hang.shape {
         Shape::Deadlock(Deadlock::Calls(calls)) if calls.iter().all(|call| call.peer.is_some()) => {
@@ -47,7 +52,9 @@ fn summary(evidence: &Evidence, Hang { shape, culprits, stall, awaited }: &Hang)
     let Evidence { meta, job, .. } = evidence;
     let time = show_nanos(stall.nanos as f64);
     let waited = |ranks: &Ranks| format!("{} waited for at least {time}", subject(meta, ranks, "has", "have"));
-    let waited_in = |ranks: &Ranks| match ranks.first().and_then(|&rank| place(evidence, rank)) {
+    // The place of a rank in a dump is its stuck call, which the summary ends with.
+    let has_threads = |rank: &&Rank| !evidence.situation.look(rank.process).is_some_and(|look| look.is_dump);
+    let waited_in = |ranks: &Ranks| match ranks.first().filter(has_threads).and_then(|&rank| place(evidence, rank)) {
         Some(place) => format!("{} ({place})", waited(ranks)),
         None => waited(ranks),
     };
@@ -55,6 +62,11 @@ fn summary(evidence: &Evidence, Hang { shape, culprits, stall, awaited }: &Hang)
     let what = show_awaited(meta, awaited);
     match shape {
         Shape::NotEntered => format!("{culprits_have} not entered {what}; {}.", waited(&stall.waiting)),
+        Shape::NotStarted => format!(
+            "{culprits_have} enqueued {what}, and {} not started it; {}.",
+            if culprits.len() == 1 { "its device has" } else { "their devices have" },
+            waited(&stall.waiting)
+        ),
         Shape::Elsewhere => {
             format!("{}, while {} elsewhere.", waited_in(&stall.waiting), subject(meta, culprits, "is", "are"))
         }

@@ -47,6 +47,7 @@ pub fn word(meta: &Metadata, step: NextStep, invocation: &Invocation) -> String 
         NextStep::ReadLogOf(rank) => format!("read the log of {}, and that host's `dmesg`", on_its_host(rank)),
         NextStep::CompareCode => "find the branch or the data that makes these ranks' calls differ".into(),
         NextStep::LookAtDevices => "check each host's devices and links, and its `dmesg`".into(),
+        NextStep::LookAtDeviceOf(rank) => format!("check the device of {}, the last kernels that it was given, and that host's `dmesg`", on_its_host(rank)),
         NextStep::RecordFromStart => {
             format!("check each host's `dmesg`; next time, attach before the hang (`tracer attach {targets}`) to compare the calls")
         }

@@ -13,6 +13,8 @@ pub struct Report {
     pub collectives: Vec<CollectiveRow>,
     pub ranks: Vec<RankRow>,
     pub steps: Vec<StepRow>,
+    /// What each rank remembers of each of its groups.
+    pub history: Vec<HistoryRow>,
     pub caveats: Vec<String>,
     pub checks: BTreeMap<Kind, Check>,
     /// The checks that are clear.
@@ -151,6 +153,20 @@ pub struct RankRow {
     pub waiting_ms: f64,
     /// The time that its threads were measured to wait, for the device or inside collectives.
     pub blocked_ms: f64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct HistoryRow {
+    pub rank: Option<u32>,
+    pub process_group: String,
+    pub communicator: Option<String>,
+    pub calls: usize,
+    pub last_enqueued: String,
+    pub oldest_unfinished: Option<String>,
+    /// The last collectives that every recorded member remembers, over which the lateness is taken.
+    pub compared: u64,
+    pub late: u64,
+    pub lateness_ms: f64,
 }
 
 /// The mean over the ranks.

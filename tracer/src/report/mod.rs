@@ -5,6 +5,7 @@ mod checks;
 mod findings;
 mod hangs;
 mod hints;
+mod history;
 pub mod html;
 mod json;
 mod names;
@@ -38,6 +39,7 @@ impl Report {
             collectives: tables::collectives(evidence.facts, *baseline),
             ranks: tables::ranks(evidence),
             steps: tables::steps(evidence.facts),
+            history: history::rows(evidence),
             caveats,
             ruled_out: checks::listed(&checks, |state| state == json::State::Clear),
             checks,

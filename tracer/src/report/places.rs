@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use super::history::show_placed_call;
 use super::json::{ProcessRow, StackGroup};
 use super::names::{named, numbers};
 use crate::analysis::Evidence;
 use crate::analysis::job::{Rank, Ranks};
 use crate::analysis::situation::Helper;
-use crate::analysis::stacks::{Spot, acting_thread, is_installed, spots};
+use crate::analysis::stacks::{Spot, acting_thread, spots};
 use crate::analysis::waiting::threads;
 use crate::libraries::version1;
 use crate::timeline::snapshot::{Duty, Look, RunState, ThreadLook};
@@ -19,6 +20,9 @@ pub fn place(evidence: &Evidence, rank: Rank) -> Option<String> {
     let open = facts.of(process).open.first().map(|open| format!("in {}", open.name));
     if meta[process].exited.is_some() {
         return Some(open.map_or("exited".into(), |open| format!("exited {open}")));
+    }
+    if situation.look(process).is_some_and(|look| look.is_dump) {
+        return place_in_history(evidence, rank);
     }
     let Some(look) = situation.look(process).filter(|look| !look.threads.is_empty()) else { return open };
     if job.shares_process(rank) {
@@ -32,6 +36,15 @@ pub fn place(evidence: &Evidence, rank: Rank) -> Option<String> {
         Some(stuck) => format!("{}; {stuck}", describe_process(look)),
         None => describe_process(look),
     })
+}
+
+fn place_in_history(evidence: &Evidence, rank: Rank) -> Option<String> {
+    if let Some(stuck) = evidence.stuck_call(rank) {
+        return Some(format!("in {}", show_placed_call(evidence, stuck)));
+    }
+    let last_calls = evidence.job.members_of(rank).iter().filter_map(|&member| evidence.past_calls(member).next_back());
+    let last = last_calls.max_by_key(|past| past.call.created)?;
+    Some(format!("after {}", show_placed_call(evidence, last)))
 }
 
 /// What the processes of one group have in common.
@@ -156,8 +169,8 @@ fn describe(thread: &ThreadLook) -> String {
 
 /// The line of the user's script, or else the function that made the call.
 fn own_code(thread: &ThreadLook) -> Option<String> {
-    if let Some(frame) = thread.python.iter().find(|frame| !is_installed(frame)).or(thread.python.first()) {
-        return Some(format!("{}:{}", frame.file.rsplit('/').next().unwrap_or_default(), frame.line));
+    if let Some(frame) = thread.python.iter().find(|frame| !frame.is_installed()).or(thread.python.first()) {
+        return Some(frame.short_place());
     }
     spots(thread).into_iter().find_map(|spot| match spot {
         Spot::Native(name) if Some(name) != thread.inside.as_deref() && !name.contains("std::") => Some(name.into()),

@@ -56,6 +56,9 @@ pub fn snapshot(report: &Report) -> String {
         let header = &["rank", "pid", "what", "place", "state"];
         sections.push(Table { title: "Communicators and queues", header, rows }.show());
     }
+    if !report.history.is_empty() {
+        sections.push(history_table(report, MAX_ROWS).show());
+    }
     sections.extend(report.stacks.iter().take(MAX_ROWS).map(stack));
     around(report, sections)
 }
@@ -79,7 +82,9 @@ fn around(report: &Report, mut sections: Vec<String>) -> String {
 pub fn culprit(Culprit { rank, host, pid, place }: &Culprit) -> String {
     let rank = rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
     let place = place.as_ref().map(|place| format!(": {place}")).unwrap_or_default();
-    format!("{rank}host {host}, pid {pid}{place}")
+    // A dump names neither its host nor its process.
+    let process = if host.is_empty() && *pid == 0 { "from its dump".into() } else { format!("host {host}, pid {pid}") };
+    format!("{rank}{process}{place}")
 }
 
 fn finding(Finding { kind, summary, culprits, .. }: &Finding) -> String {
@@ -108,7 +113,12 @@ fn rank_cell(rank: Option<u32>) -> String {
 
 /// Those that have any row.
 pub fn tables(report: &Report, max_rows: usize) -> Vec<Table> {
-    let all = [collectives_table(report), ranks_table(report, max_rows), steps_table(report, max_rows)];
+    let all = [
+        collectives_table(report),
+        ranks_table(report, max_rows),
+        steps_table(report, max_rows),
+        history_table(report, max_rows),
+    ];
     all.into_iter().filter(|table| !table.rows.is_empty()).collect()
 }
 
@@ -169,6 +179,26 @@ fn steps_table(report: &Report, max_rows: usize) -> Table {
     Table { title: "The last steps, in ms", header, rows: rows.collect() }
 }
 
+fn history_table(report: &Report, max_rows: usize) -> Table {
+    let mut groups: Vec<_> = report.history.iter().collect();
+    if groups.len() > max_rows {
+        groups.sort_by(|a, b| b.lateness_ms.total_cmp(&a.lateness_ms));
+    }
+    let rows = groups.into_iter().take(max_rows).map(|row| {
+        vec![
+            rank_cell(row.rank),
+            row.process_group.clone(),
+            row.calls.to_string(),
+            row.oldest_unfinished.clone().unwrap_or("-".into()),
+            row.last_enqueued.clone(),
+            format!("{} of {}", row.late, row.compared),
+            figure(row.lateness_ms),
+        ]
+    });
+    let header = &["rank", "group", "calls", "oldest unfinished", "last enqueued", "late", "lateness ms"];
+    Table { title: "What the ranks remember", header, rows: rows.collect() }
+}
+
 fn stack(group: &StackGroup) -> String {
     let mut text = format!("{}: {}", group.who, one_line(&group.place));
     for frame in group.frames.iter().take(MAX_FRAMES) {
@@ -183,7 +213,9 @@ fn stack(group: &StackGroup) -> String {
 fn objects(ProcessRow { rank, pid, look, .. }: &ProcessRow) -> Vec<Vec<String>> {
     let row = |what, place, state| vec![rank_cell(*rank), pid.to_string(), what, place, state];
     let mut rows = Vec::new();
-    for member in &look.members {
+    // Where the communicators beneath a group have counts, those say as much.
+    let has_own_counts = look.members.iter().any(|member| member.series.iter().any(|it| it.collective.is_some()));
+    for member in look.members.iter().filter(|member| !(has_own_counts && is_wrapper(member))) {
         rows.push(row(communicator_title(member), format!("{} of {}", member.rank, member.size), member_state(member)));
     }
     for queue in &look.queues {
@@ -191,6 +223,10 @@ fn objects(ProcessRow { rank, pid, look, .. }: &ProcessRow) -> Vec<Vec<String>> 
         rows.push(row("task queue".into(), String::new(), format!("depth {}{oldest}", queue.depth)));
     }
     rows
+}
+
+fn is_wrapper(member: &Standing) -> bool {
+    libraries::comm_library(&member.library).is_some_and(|library| library.is_wrapper)
 }
 
 fn communicator_title(Standing { library, id, process_group, .. }: &Standing) -> String {
@@ -206,6 +242,7 @@ fn member_state(member: &Standing) -> String {
     for series in &member.series {
         match (series.enqueued, &series.collective) {
             (Some(count @ 1..), Some(name)) => parts.push(format!("{count} {name}")),
+            (Some(next), None) if is_wrapper(member) => parts.push(format!("next is #{next}")),
             (Some(count), None) => parts.push(format!("{count} collectives")),
             _ => {}
         }

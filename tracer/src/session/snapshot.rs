@@ -20,6 +20,7 @@ use crate::target::family::Family;
 use crate::target::process::Process;
 use crate::target::selection::Selector;
 use crate::timeline::Standing;
+use crate::timeline::history::History;
 use crate::timeline::snapshot::Look;
 
 /// However long the interval, the second look comes within this, and tells whether the rest needs probes.
@@ -106,7 +107,8 @@ fn undecided(records: &[Record]) -> Vec<ProcessRecord> {
         let may_have_moved =
             waiting.any(|it| first.threads.iter().all(|was| was.tid != it.tid || it.has_run_since(was)));
         let is_ahead = last_looks.iter().any(|peer| is_ahead_of(last, peer));
-        last.has_library && may_have_moved && first.counts() == last.counts() && !last.has_work_in_flight() && !is_ahead
+        let has_pending = last.has_work_in_flight() || last.histories().any(History::has_pending);
+        last.has_library && may_have_moved && first.counts() == last.counts() && !has_pending && !is_ahead
     };
     sightings.values().filter(is_undecided).map(|sighting| sighting.record.clone()).collect()
 }

@@ -121,6 +121,10 @@ pub struct CommLibrary {
     pub shows_completion: bool,
     /// Its calls join a device's queue, so the host may be far ahead of them.
     pub runs_on_device: bool,
+    /// Its communicators are a framework's groups around another library's, whose own are the ones to name.
+    pub is_wrapper: bool,
+    /// Some transfers add to the count that a look finds, so members may differ there by right.
+    pub may_count_transfers: bool,
 }
 
 impl CommLibrary {

@@ -154,6 +154,9 @@ impl Metadata {
         for snapshot in &mut self.snapshots {
             snapshot.time = shift(snapshot.process, snapshot.time);
             covered.push(snapshot.time);
+            for history in snapshot.look.members.iter_mut().filter_map(|member| member.history.as_mut()) {
+                history.shift(|time| shift(snapshot.process, time));
+            }
         }
         self.extent = None;
         for time in covered {

@@ -9,6 +9,7 @@ mod builder;
 mod clock;
 mod collective;
 mod coverage;
+pub mod history;
 mod id_map;
 mod item;
 mod metadata;

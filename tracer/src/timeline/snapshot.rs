@@ -5,7 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{CollectiveKind, MonotonicNanos, ProcessId, Series, Standing, UnixNanos};
+use super::history::History;
+use super::{CollectiveKind, MonotonicNanos, ProcessId, Standing, UnixNanos};
 
 /// One look at one process. `tracer snapshot` looks twice, to tell stuck from slow.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +26,9 @@ pub struct Look {
     pub has_library: bool,
     /// It maps MPI, whose calls cannot be traced unless they go through UCC.
     pub has_mpi: bool,
+    /// The job wrote it itself, so it has histories and no threads.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_dump: bool,
     /// The main thread comes first.
     pub threads: Vec<ThreadLook>,
     /// Its part in each communicator.
@@ -181,13 +185,41 @@ impl Look {
         self.threads.first().into_iter().chain(self.threads.iter().skip(1).filter(is_caller))
     }
 
-    /// How far each of its communicators has got.
-    pub fn counts(&self) -> Vec<&[Series]> {
-        self.members.iter().map(|member| &*member.series).collect()
+    /// How far the host has got in each series of its communicators.
+    pub fn counts(&self) -> Vec<Option<u64>> {
+        self.members.iter().flat_map(|member| &member.series).map(|series| series.enqueued).collect()
+    }
+
+    pub fn histories(&self) -> impl Iterator<Item = &History> {
+        self.members.iter().filter_map(|member| member.history.as_ref())
+    }
+
+    /// Lets go of the past calls that a later look at the same process has too.
+    pub fn drop_repeated_history(&mut self, later: &Self) {
+        for own in &mut self.members {
+            let same = later.members.iter().find(|it| it.library == own.library && it.address == own.address);
+            if let Some(history) = &mut own.history
+                && let Some(later) = same.and_then(|member| member.history.as_ref())
+            {
+                history.keep_only_before(later);
+            }
+        }
     }
 
     pub fn has_work_in_flight(&self) -> bool {
         self.members.iter().any(|member| !member.in_flight.is_empty())
+    }
+}
+
+impl PythonFrame {
+    /// Whether it is Python's own code or a package's, and not the user's.
+    pub fn is_installed(&self) -> bool {
+        ["/site-packages/", "/dist-packages/", "/lib/python", "<frozen"].iter().any(|part| self.file.contains(part))
+    }
+
+    /// As `train.py:91`.
+    pub fn short_place(&self) -> String {
+        format!("{}:{}", self.file.rsplit('/').next().unwrap_or_default(), self.line)
     }
 }
 

@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::history::History;
 use super::{CollectiveKind, MemberId, ProcessGroup};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -18,6 +19,7 @@ pub struct Standing {
     /// Where it lies in the process, which tells twins apart.
     pub address: u64,
     pub rank: u32,
+    /// Zero where it is not known, as of a subgroup of gloo in a dump.
     pub size: u32,
     /// Empty where the library keeps no count that members agree on.
     pub series: Vec<Series>,
@@ -28,6 +30,8 @@ pub struct Standing {
     pub device: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<AsyncError>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub history: Option<History>,
     /// Filled in when the recording is loaded.
     #[serde(skip)]
     pub member: Option<MemberId>,

@@ -82,7 +82,7 @@ impl Meetings {
     }
 
     /// Takes the arrivals of all members at one collective.
-    fn add(&mut self, meta: &Metadata, arrivals: &[Arrival], times: &mut Vec<UnixNanos>) {
+    pub fn add(&mut self, meta: &Metadata, arrivals: &[Arrival], times: &mut Vec<UnixNanos>) {
         times.clear();
         times.extend(arrivals.iter().map(|arrival| arrival.time));
         let (_, &mut median, later) = times.select_nth_unstable((arrivals.len() - 1) / 2);

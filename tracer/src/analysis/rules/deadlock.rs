@@ -34,7 +34,8 @@ pub fn find(evidence: &Evidence, graph: &WaitGraph) -> Option<(Deadlock, Ranks, 
     if let Some(calls) = graph.crossed_calls() {
         return Some(of_calls(calls));
     }
-    by_stacks(evidence).filter(|_| !graph.has_edges())
+    // A rank that is behind may be held up in another communicator, if there is one.
+    by_stacks(evidence).filter(|_| !graph.has_edges() || evidence.job.communicators.len() == 1)
 }
 
 fn of_calls(calls: Vec<Blocked>) -> (Deadlock, Ranks, Awaited) {

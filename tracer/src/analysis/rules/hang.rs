@@ -1,10 +1,13 @@
 //! `hang`: ranks wait, and nothing moves. The culprits are the sinks of the wait graph.
 
 use super::deadlock::{self, Deadlock};
+use super::unstarted;
 use crate::analysis::Evidence;
+use crate::analysis::history::Past;
 use crate::analysis::job::{Rank, Ranks};
 use crate::analysis::situation::{MIN_STALL_NANOS, Posture};
 use crate::analysis::waiting::{Split, WaitGraph, counts, threads};
+use crate::timeline::CollectiveKind;
 use crate::timeline::snapshot::RunState;
 
 /// A shorter stall may be one long step.
@@ -38,6 +41,8 @@ pub enum Shape {
     NotEntered,
     /// The stacks show that the culprits are in no library.
     Elsewhere,
+    /// The culprits' hosts have enqueued what their peers' devices have started, and their own have not.
+    NotStarted,
     /// These ranks wait for others to come.
     InSetup(Ranks),
     InKernel,
@@ -102,7 +107,8 @@ pub fn find(evidence: &Evidence, graph: &WaitGraph, doubts: &mut Vec<super::Doub
     if hang.stall.nanos < LONG_STALL_NANOS {
         doubt(Doubt::BrieflyWatched(hang.stall.nanos));
     }
-    if !graph.has_edges() && hang.stall.waiting.iter().any(|&rank| evidence.stance(rank).whole_since.is_none()) {
+    let is_unseen = |&rank: &Rank| evidence.stance(rank).whole_since.is_none() && evidence.stance(rank).stuck.is_none();
+    if !graph.has_edges() && hang.stall.waiting.iter().any(is_unseen) {
         doubt(Doubt::NoProbes);
     }
     Some(hang)
@@ -147,11 +153,16 @@ impl Case<'_> {
         {
             return Err(Some(Doubt::Waiting(stall)));
         }
+        if let Some((culprits, call)) = unstarted::find(self.evidence, &stall.waiting) {
+            let stall = Stall { waiting: &stall.waiting - &culprits, ..stall };
+            return Ok(Hang { shape: Shape::NotStarted, culprits, stall, awaited: awaited_call(self.evidence, call) });
+        }
         Ok(self.without_sink(suspects, stall))
     }
 
     fn stall(&self, waiting: Ranks) -> Stall {
-        let nanos = waiting.iter().filter_map(|&rank| self.evidence.stance(rank).quiet).min().unwrap_or(0);
+        let stances = waiting.iter().map(|&rank| self.evidence.stance(rank));
+        let nanos = stances.filter_map(|it| it.quiet.max(it.stuck.filter(|_| it.is_stalled))).min().unwrap_or(0);
         Stall { waiting, nanos }
     }
 
@@ -272,11 +283,18 @@ impl Case<'_> {
         } else {
             Shape::AllWait {
                 counts: self.counts_are(),
-                were_calls_seen: job.ranks().all(|rank| self.is_fully_counted(rank)),
+                were_calls_seen: job.ranks().all(|rank| self.is_fully_counted(rank) || self.is_met_by_all(rank)),
             }
         };
         let awaited = self.awaited_by(&stall.waiting);
         Hang { shape, culprits, stall, awaited }
+    }
+
+    /// Whether every member remembers the collective that it is stuck in. One with a root may differ in that.
+    fn is_met_by_all(&self, rank: Rank) -> bool {
+        let Some(stuck) = self.evidence.stuck_call(rank) else { return false };
+        stuck.operation.kind().is_some_and(CollectiveKind::synchronizes)
+            && self.evidence.meta[stuck.member].size == Some(self.evidence.counterparts(stuck).len() as u32)
     }
 
     fn counts_are(&self) -> CountsAre {
@@ -291,6 +309,10 @@ impl Case<'_> {
     }
 
     fn awaited_by(&self, waiting: &Ranks) -> Awaited {
+        let stuck = waiting.iter().filter_map(|&rank| self.evidence.stuck_call(rank));
+        if let Some(oldest) = stuck.min_by_key(|past| past.call.created) {
+            return awaited_call(self.evidence, oldest);
+        }
         for &member in waiting.iter().flat_map(|&rank| self.evidence.job.members_of(rank)) {
             if let Some(inside) = counts::inside(self.evidence, member).into_iter().next() {
                 let communicator = self.evidence.meta[member].communicator.clone();
@@ -355,6 +377,11 @@ impl Case<'_> {
 pub fn awaited(evidence: &Evidence, graph: &WaitGraph, split: Split) -> Awaited {
     let collective = counts::name_of(evidence, &graph.counts, split);
     Awaited { collective, seq: Some(split.seq), communicator: Some(split.series.communicator.into()) }
+}
+
+fn awaited_call(evidence: &Evidence, past: Past) -> Awaited {
+    let collective = past.operation.kind().map(|kind| kind.name().into());
+    Awaited { collective, seq: past.call.seq, communicator: evidence.meta[past.member].communicator.clone() }
 }
 
 pub fn only(ranks: &Ranks, is_wanted: impl Fn(Rank) -> bool) -> Ranks {

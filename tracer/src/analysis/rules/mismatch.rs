@@ -8,8 +8,10 @@ use crate::analysis::channels::{self, Channel};
 use crate::analysis::facts::Signature;
 use crate::analysis::facts::meetings::Disagreement;
 use crate::analysis::facts::rank::Message;
+use crate::analysis::history::{Past, meetings};
 use crate::analysis::job::{Rank, Ranks};
-use crate::timeline::{CollectiveKind, Metadata, Topic};
+use crate::timeline::snapshot::PythonFrame;
+use crate::timeline::{CollectiveKind, MemberId, Metadata, Topic, UnixNanos};
 
 /// Messages of so many sorts at most, each seen twice, are a pattern that would show wherever a recording began.
 const MAX_SORTS: usize = 8;
@@ -63,6 +65,8 @@ pub enum Detail {
 pub struct Side {
     pub value: Value,
     pub ranks: Ranks,
+    /// The line that made the first one's call, as `train.py:91`.
+    pub issuer: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,32 +90,79 @@ impl Field {
             Self::Unmatched => None,
         }
     }
+
+    fn of_past(self, Past { member, operation, .. }: &Past) -> Option<Passed> {
+        let kind = operation.kind()?;
+        let value = match self {
+            Self::Kind => Value::Name(kind.name().into()),
+            Self::Count => Value::Number(operation.common_elements()?),
+            Self::Dtype => Value::Name(operation.common_dtype()?.into()),
+            _ => return None,
+        };
+        Some(Passed { member: *member, kind, value, issuer: operation.issuer.as_ref().map(PythonFrame::short_place) })
+    }
+}
+
+/// What one member passed to a collective, in one field.
+struct Passed {
+    member: MemberId,
+    kind: CollectiveKind,
+    value: Value,
+    issuer: Option<String>,
 }
 
 /// The earliest comes first.
 pub fn find(evidence: &Evidence) -> Vec<Mismatch> {
-    let mut candidates = Vec::new();
+    let first_call = evidence.facts.activities().filter_map(|activity| activity.first).min();
+    let (before_probes, under_probes): (Vec<_>, Vec<_>) =
+        remembered(evidence).into_iter().partition(|it| first_call.is_none_or(|first| it.time < first));
+    let mut candidates: Vec<_> = before_probes.into_iter().map(|it| it.mismatch).collect();
     for disagreement in evidence.facts.meetings.disagreements.iter().chain(&in_flight(evidence)) {
-        candidates.extend(Field::OF_COLLECTIVES.into_iter().filter_map(|field| compare(evidence, disagreement, field)));
+        candidates.extend(Field::OF_COLLECTIVES.into_iter().filter_map(|field| probed(evidence, disagreement, field)));
     }
     for channel in channels::all(evidence) {
         candidates.extend(differing_message(evidence, &channel).or_else(|| unmatched(evidence, &channel)));
     }
+    candidates.extend(under_probes.into_iter().map(|it| it.mismatch));
 
     let mut found: Vec<Mismatch> = Vec::new();
     // After ranks have taken different turns, all that follows differs too.
     let mut derailed = BTreeSet::new();
     for mismatch in candidates {
         let is_known = found.iter().any(|known| known.field == mismatch.field && known.culprits == mismatch.culprits);
-        if is_known || derailed.contains(&mismatch.communicator) {
+        let group = evidence.meta.process_group(&mismatch.communicator);
+        let scope = group.map_or(&mismatch.communicator, |group| &group.name).clone();
+        if is_known || derailed.contains(&scope) {
             continue;
         }
         if matches!(mismatch.field, Field::Kind | Field::Order) {
-            derailed.insert(mismatch.communicator.clone());
+            derailed.insert(scope);
         }
         found.push(mismatch);
     }
     found
+}
+
+struct Dated {
+    time: UnixNanos,
+    mismatch: Mismatch,
+}
+
+/// The first collective of each group on which the members' histories disagree, the earliest first.
+fn remembered(evidence: &Evidence) -> Vec<Dated> {
+    let first_in = |members: &Vec<MemberId>| {
+        meetings::of(evidence, members).into_iter().find_map(|(seq, meeting)| {
+            if meeting.iter().all(|past| past.operation == meeting[0].operation) {
+                return None;
+            }
+            let passed = |field: Field| meeting.iter().filter_map(move |past| field.of_past(past));
+            let mismatch = Field::OF_COLLECTIVES.into_iter().find_map(|it| compare(evidence, seq, it, passed(it)))?;
+            Some(Dated { time: meeting.iter().map(|past| past.call.created).max()?, mismatch })
+        })
+    };
+    let mut all: Vec<_> = evidence.job.communicators.values().filter_map(first_in).collect();
+    all.sort_by_key(|dated| dated.time);
+    all
 }
 
 /// The collectives that stalled members were inside under each number, which may be of different kinds.
@@ -132,28 +183,33 @@ fn in_flight(Evidence { meta, situation, .. }: &Evidence) -> Vec<Disagreement> {
     meetings.into_iter().map(|((_, seq), members)| Disagreement { seq, members }).collect()
 }
 
-fn compare(
-    Evidence { meta, job, .. }: &Evidence,
-    Disagreement { seq, members }: &Disagreement,
-    field: Field,
-) -> Option<Mismatch> {
-    let mut by_value: BTreeMap<Value, Ranks> = BTreeMap::new();
-    for (member, signature) in members {
-        if let Some(value) = field.of(signature, meta) {
-            by_value.entry(value).or_default().insert(job.owner(*member));
-        }
+fn probed(evidence: &Evidence, Disagreement { seq, members }: &Disagreement, field: Field) -> Option<Mismatch> {
+    let passed = members.iter().filter_map(|&(member, signature)| {
+        Some(Passed { member, kind: signature.kind, value: field.of(&signature, evidence.meta)?, issuer: None })
+    });
+    compare(evidence, *seq, field, passed)
+}
+
+fn compare(evidence: &Evidence, seq: u64, field: Field, passed: impl Iterator<Item = Passed>) -> Option<Mismatch> {
+    let Evidence { meta, job, .. } = evidence;
+    let mut by_value: BTreeMap<Value, Vec<Passed>> = BTreeMap::new();
+    for one in passed {
+        by_value.entry(one.value.clone()).or_default().push(one);
     }
-    if by_value.len() < 2 {
-        return None;
-    }
-    let mut sides: Vec<_> = by_value.into_iter().map(|(value, ranks)| Side { value, ranks }).collect();
-    sides.sort_by_key(|side| std::cmp::Reverse(side.ranks.len()));
-    let (usual, signature) = members.iter().find(|(member, _)| sides[0].ranks.contains(&job.owner(*member)))?;
-    let communicator = meta[*usual].communicator.clone()?;
+    let mut alike: Vec<_> = by_value.into_values().collect();
+    alike.sort_by_key(|alike| std::cmp::Reverse(alike.len()));
+    let [usual, _, ..] = &alike[..] else { return None };
+    let communicator = meta[usual[0].member].communicator.clone()?;
+    let side = |alike: &Vec<Passed>| Side {
+        value: alike[0].value.clone(),
+        ranks: alike.iter().map(|one| job.owner(one.member)).collect(),
+        issuer: alike[0].issuer.clone(),
+    };
+    let sides: Vec<_> = alike.iter().map(side).collect();
     // With no majority, the evidence does not say which side is wrong.
     let has_majority = job.is_majority(&communicator, sides[0].ranks.len());
     let culprits = sides[1..].iter().flat_map(|side| &side.ranks).copied().filter(|_| has_majority).collect();
-    let detail = Detail::Collective { kind: signature.kind, seq: *seq, sides };
+    let detail = Detail::Collective { kind: usual[0].kind, seq, sides };
     Some(Mismatch { field, communicator, detail, culprits, stall: None })
 }
 

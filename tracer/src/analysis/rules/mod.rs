@@ -9,6 +9,7 @@ pub mod mismatch;
 pub mod queue_stall;
 pub mod slowdown;
 pub mod straggler;
+mod unstarted;
 
 use hang::{Hang, Shape};
 use serde::Serialize;
@@ -36,6 +37,7 @@ pub enum Kind {
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
     Host,
+    Device,
     /// A rendezvous, the making of a communicator, or a first connection.
     Setup,
     Deadlock,
@@ -61,7 +63,7 @@ pub enum Doubt {
     Straggler(straggler::Doubt),
     Slowdown(slowdown::Doubt),
     Exit(exit::Doubt),
-    /// Ranks fall behind one another as they run into a hang, a mismatch or an exit, which is that one fault.
+    /// It comes of a finding of that kind, as when ranks fall behind one another as they run into a hang.
     Beside(Kind, Finding),
 }
 
@@ -103,6 +105,7 @@ impl Finding {
             Self::Hang(hang) => match hang.shape {
                 Shape::InSetup(_) => Cause::Setup,
                 Shape::Deadlock(_) => Cause::Deadlock,
+                Shape::NotStarted => Cause::Device,
                 Shape::Unclear(_) | Shape::AmongAbsent | Shape::AllWait { .. } | Shape::InTeardown => Cause::Unknown,
                 Shape::NotEntered | Shape::Elsewhere | Shape::InKernel | Shape::Stopped => Cause::Host,
             },
@@ -146,12 +149,19 @@ pub fn judge(evidence: &Evidence, baseline: Option<&Facts>) -> Verdict {
     if let Some(straggler) = stragglers.first_mut().filter(|_| baseline.is_none()) {
         straggler.slowdown = slowdown.take();
     }
-    let host_bound = host_bound::find(evidence.meta, evidence.facts).map(Finding::HostBound);
+    let mut host_bound = host_bound::find(evidence.meta, evidence.facts).map(Finding::HostBound);
+    // The late rank sets the pace, however empty the other ranks' queues are.
+    if !stragglers.is_empty() {
+        doubts.extend(host_bound.take().map(|finding| Doubt::Beside(Kind::Straggler, finding)));
+    }
     let slowness =
         stragglers.into_iter().map(Finding::Straggler).chain(slowdown.map(Finding::Slowdown)).chain(host_bound);
     match breakdown {
         Some(kind) => doubts.extend(slowness.map(|finding| Doubt::Beside(kind, finding))),
         None => findings.extend(slowness),
+    }
+    if breakdown.is_some() {
+        doubts.extend(straggler::in_history(evidence).map(Doubt::Straggler));
     }
     Verdict { findings, doubts }
 }

@@ -27,6 +27,15 @@ pub struct Count {
     /// collective is not behind.
     pub can_wait: bool,
     pub can_be_awaited: bool,
+    pub source: Source,
+}
+
+/// Where a count comes from. Of several numbers for one collective, a finding gives that of the last here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    Calls,
+    Wrapper,
+    Library,
 }
 
 pub type Counts<'a> = BTreeMap<Series<'a>, Vec<Count>>;
@@ -42,7 +51,16 @@ pub fn at_end<'a>(evidence: &Evidence<'a>) -> Counts<'a> {
     let mut counts = Counts::new();
     for (&communicator, members) in &evidence.job.communicators {
         for &member in members {
-            let shows_completion = meta[member].library.shows_completion;
+            let library = meta[member].library;
+            let shows_completion = library.shows_completion;
+            let source = match evidence.standing(member) {
+                Some(_) if library.is_wrapper => Source::Wrapper,
+                Some(standing) if !standing.series.is_empty() => Source::Library,
+                _ => Source::Calls,
+            };
+            // Such a count may be low by right, so it cannot put a rank that waits into a cycle.
+            let may_be_low = library.may_count_transfers && source == Source::Library;
+            let is_excused = may_be_low && evidence.situation.of(meta[member].process).posture.waits();
             let is_inside = shows_completion && !inside(evidence, member).is_empty();
             for (kind, next) in of_member(evidence, member) {
                 counts.entry(Series { communicator, kind }).or_default().push(Count {
@@ -50,7 +68,8 @@ pub fn at_end<'a>(evidence: &Evidence<'a>) -> Counts<'a> {
                     member,
                     next,
                     can_wait: is_inside || !shows_completion,
-                    can_be_awaited: !is_inside,
+                    can_be_awaited: !is_inside && !is_excused,
+                    source,
                 });
             }
         }
@@ -116,6 +135,10 @@ pub fn name_of(evidence: &Evidence, counts: &Counts, split: Split) -> Option<Str
     });
     if let Some((_, kind)) = called {
         return Some(kind.name().into());
+    }
+    let mut remembered = ahead().flat_map(|count| evidence.past_calls(count.member));
+    if let Some(past) = remembered.find(|past| past.call.seq == Some(split.seq)) {
+        return past.operation.kind().map(|kind| kind.name().into());
     }
     let inside: Vec<_> = ahead().flat_map(|count| inside(evidence, count.member)).collect();
     inside.iter().find(|it| it.seq == Some(split.seq)).or(inside.first()).map(|it| it.name.clone())

@@ -7,17 +7,19 @@ pub mod counts;
 mod order;
 pub mod threads;
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 
-use counts::{Count, Counts, Series};
+use counts::{Count, Counts, Series, Source};
 use petgraph::algo::kosaraju_scc;
 use petgraph::graphmap::DiGraphMap;
 use petgraph::visit::{Dfs, NodeFiltered, Reversed};
 
+use super::history::transfers;
 use super::job::{Rank, Ranks};
 use super::situation::Posture;
 use super::{Evidence, channels};
-use crate::timeline::CollectiveKind;
+use crate::timeline::{CollectiveKind, MemberId};
 
 /// A collective that some members have entered and others have not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -108,8 +110,13 @@ impl<'a> WaitGraph<'a> {
     pub fn awaited_split(&self, behind: &Ranks) -> Option<Split<'a>> {
         let before =
             behind.iter().flat_map(|&rank| self.graph.neighbors_directed(Node::Rank(rank), petgraph::Incoming));
-        let splits: std::collections::BTreeSet<_> = splits_among(before).into_iter().collect();
-        splits.into_iter().max_by_key(|&split| (self.sides(split).0.len(), std::cmp::Reverse(split.seq)))
+        let splits: BTreeSet<_> = splits_among(before).into_iter().collect();
+        splits.into_iter().max_by_key(|&split| (self.sides(split).0.len(), self.source(split), Reverse(split.seq)))
+    }
+
+    fn source(&self, split: Split) -> Option<Source> {
+        let all = self.counts.iter().filter(|(series, _)| **series == split.series).flat_map(|(_, counts)| counts);
+        all.map(|count| count.source).max()
     }
 
     /// The ranks that have entered it, and those that have not.
@@ -181,22 +188,28 @@ impl<'a> WaitGraph<'a> {
     }
 
     fn add_transfers(&mut self) {
+        let evidence = self.evidence;
+        for channel in channels::all(evidence) {
+            self.add_transfer(channel.sender, channel.receiver, channel.waiting_end());
+        }
+        for pair in transfers::open_pairs(evidence) {
+            let sender_waits = self.posture(evidence.job.owner(pair.sender)).waits();
+            self.add_transfer(pair.sender, pair.receiver, pair.waiting_end(evidence, sender_waits));
+        }
+    }
+
+    fn add_transfer(&mut self, sender: MemberId, receiver: MemberId, waiting_end: Option<MemberId>) {
         let Evidence { meta, job, .. } = self.evidence;
-        for channel in channels::all(self.evidence) {
-            let Some(end) = channel.waiting_end() else { continue };
-            let (kind, other) = match end == channel.sender {
-                true => (CollectiveKind::Send, channel.receiver),
-                false => (CollectiveKind::Recv, channel.sender),
-            };
-            let rank = job.owner(end);
-            let peer = job.owner(other);
-            if self.posture(rank) == Posture::Unknown {
-                self.postures.insert(rank, Posture::Waiting);
-            }
-            if self.posture(rank).waits() && rank != peer {
-                let call = Blocked { rank, kind, peer: Some(peer), communicator: meta[end].communicator.clone() };
-                self.graph.add_edge(Node::Rank(rank), Node::Rank(peer), Some(call));
-            }
+        let Some(end) = waiting_end else { return };
+        let kind = if end == sender { CollectiveKind::Send } else { CollectiveKind::Recv };
+        let rank = job.owner(end);
+        let peer = job.owner(if end == sender { receiver } else { sender });
+        if self.posture(rank) == Posture::Unknown {
+            self.postures.insert(rank, Posture::Waiting);
+        }
+        if self.posture(rank).waits() && rank != peer && !self.graph.contains_edge(Node::Rank(rank), Node::Rank(peer)) {
+            let call = Blocked { rank, kind, peer: Some(peer), communicator: meta[end].communicator.clone() };
+            self.graph.add_edge(Node::Rank(rank), Node::Rank(peer), Some(call));
         }
     }
 }

@@ -30,6 +30,7 @@ pub const CATEGORY: &str = "privateuse1_runtime";
 
 pub const STREAM: Key = Key::new("stream");
 const BYTES: Key = Key::new("bytes");
+const COPIES: Key = Key::new("copies");
 const KIND: Key = Key::new("kind");
 const BLOCKS: Key = Key::new("blocks");
 const DEVICE: Key = Key::new("device");
@@ -39,7 +40,7 @@ const OPERATOR: Key = Key::new("operator");
 /// A function, its role, and the place of each argument that is recorded.
 type Row = (&'static str, &'static str, &'static [(Key, u8)]);
 
-const ROWS: [Row; 42] = [
+const ROWS: [Row; 47] = [
     ("aclrtSetDevice", "other", &[(DEVICE, 0)]),
     ("aclrtResetDevice", "other", &[(DEVICE, 0)]),
     ("aclrtSynchronizeDevice", "synchronize", &[]),
@@ -54,6 +55,9 @@ const ROWS: [Row; 42] = [
     ("aclrtMemcpy", "copy", &[(BYTES, 3), (KIND, 4)]),
     ("aclrtMemcpyAsync", "copy", &[(BYTES, 3), (KIND, 4), (STREAM, 5)]),
     ("aclrtMemcpyAsyncWithCondition", "copy", &[(BYTES, 3), (KIND, 4), (STREAM, 5)]),
+    ("aclrtMemcpyBatch", "copy", &[(COPIES, 4)]),
+    ("aclrtMemcpyBatchAsync", "copy", &[(COPIES, 4), (STREAM, 9)]),
+    ("aclrtValueWait", "other", &[(STREAM, 3)]),
     ("aclrtMemset", "fill", &[(BYTES, 3)]),
     ("aclrtMemsetAsync", "fill", &[(BYTES, 3), (STREAM, 4)]),
     ("aclmdlRIExecuteAsync", "graph_launch", &[(STREAM, 1)]),
@@ -79,6 +83,8 @@ const ROWS: [Row; 42] = [
     ("rtLaunchKernelByFuncHandle", "launch", &[(BLOCKS, 1), (STREAM, 3)]),
     ("rtLaunchKernelByFuncHandleV2", "launch", &[(BLOCKS, 1), (STREAM, 3)]),
     ("rtLaunchKernelByFuncHandleV3", "launch", &[(BLOCKS, 1), (STREAM, 3)]),
+    ("rtStarsTaskLaunch", "launch", &[(STREAM, 2)]),
+    ("rtsLaunchCpuKernel", "launch", &[(BLOCKS, 1), (STREAM, 2)]),
     ("rtsLaunchKernelWithHostArgs", "launch", &[(BLOCKS, 1), (STREAM, 2)]),
     ("rtsLaunchKernelWithConfig", "launch", &[(BLOCKS, 1), (STREAM, 2)]),
     ("rtsLaunchKernelWithDevArgs", "launch", &[(BLOCKS, 1), (STREAM, 2)]),
@@ -135,7 +141,7 @@ impl Decoder for Calls {
         body.queue_task = npu_queue::running_task(context).map(|task| task.number);
         let mut item = call.item(Body::Call(body));
         let output = &mut *context.output;
-        for key in [BYTES, BLOCKS, DEVICE, EVENT] {
+        for key in [BYTES, COPIES, BLOCKS, DEVICE, EVENT] {
             output.arg(&mut item, key.name, entry.u64(key).map(Value::Uint));
         }
         let kind = entry.u32(KIND).and_then(|kind| KINDS.get(kind as usize));

@@ -2,10 +2,10 @@
 
 use super::communicators::Identity;
 use super::decode::{Call, Context, Decoder, Event};
-use super::digest::Digest;
+use super::torch::backends::{self, GLOO};
 use super::torch::c10d::{self, Method, Share};
 use super::torch::groups::{self, Names};
-use super::torch::{self, after_result};
+use super::torch::{self, DTYPES, after_result};
 use super::{Groups, Library, Wanted, owner, unanimous};
 use crate::probe::{Description, Field, Key, Place, SiteDescription, Spec};
 use crate::target::binary::Binary;
@@ -20,21 +20,22 @@ pub const LIBRARY: Library = Library {
     shares: Some("torch"),
     takes,
     decoder: |_| Box::new(Calls),
+    reader: |module| torch::live::reader(module, &GLOO),
     frame_role,
     duty,
     ..Library::NONE
 };
 
-static COMMS: CommLibrary = CommLibrary {
+pub static COMMS: CommLibrary = CommLibrary {
     name: "gloo",
     title: "gloo",
     counts_each_kind: false,
     has_random_ids: false,
     shows_completion: false,
     runs_on_device: false,
+    is_wrapper: false,
+    may_count_transfers: false,
 };
-
-pub const CLASS: &str = "_ZN4c10d16ProcessGroupGloo";
 
 const GROUP: Key = Key::new("group");
 const NAME: Key = Key::new("name");
@@ -45,26 +46,6 @@ const COUNT: Key = Key::new("count");
 const DTYPE: Key = Key::new("dtype");
 const PEER: Key = Key::new("peer");
 const ROOT: Key = Key::new("root");
-
-/// `c10::ScalarType`, as far as it has been the same in every release.
-const DTYPES: [&str; 16] = [
-    "Byte",
-    "Char",
-    "Short",
-    "Int",
-    "Long",
-    "Half",
-    "Float",
-    "Double",
-    "ComplexHalf",
-    "ComplexFloat",
-    "ComplexDouble",
-    "Bool",
-    "",
-    "",
-    "",
-    "BFloat16",
-];
 
 #[derive(Debug, Default)]
 struct Layout {
@@ -79,18 +60,10 @@ struct Layout {
 impl Layout {
     fn derive(binary: &Binary) -> Self {
         let this = Value::argument(0);
-        let stores = |symbol| {
-            actions_of(binary, symbol).into_iter().filter_map(move |action| match action {
-                Action::Store { at, value, .. } => Some((at.field_of(this)?, value)),
-                _ => None,
-            })
-        };
-        let built: Vec<_> = stores("_ZN4c10d7BackendC2Eii").collect();
-        // After the table of methods and the reference counts, which start as constants.
-        let rank = built.iter().filter(|(at, value)| *at > 0 && value.as_constant().is_none()).map(|(at, _)| *at).min();
+        let backends::Layout { rank, count, .. } = backends::Layout::derive(binary, &GLOO);
         // An empty string points into itself.
-        let name = built.iter().filter(|(at, value)| value.field_of(this) == Some(at + 16)).map(|(at, _)| *at).min();
-        let count = unanimous(stores("_ZN4c10d16ProcessGroupGloo7nextTagEv").map(|(at, _)| at));
+        let built = backends::stores(binary, backends::CONSTRUCTOR).into_iter();
+        let name = built.filter(|(at, value)| value.field_of(this) == Some(at + 16)).map(|(at, _)| at).min();
         let loads = |symbol, wanted| {
             actions_of(binary, symbol).into_iter().filter_map(move |action| match action {
                 Action::Load { at, width } if width == wanted => at.field_of(at.base()),
@@ -150,7 +123,7 @@ fn find(binary: &Binary, wanted: &Wanted, groups: &mut Groups) {
     if !wanted.has(torch::RANGES) || !torch::is_in(binary) && !c10d::may_be_in(binary) {
         return;
     }
-    let methods = c10d::methods(binary, CLASS);
+    let methods = c10d::methods(binary, GLOO.prefix);
     if methods.is_empty() {
         return;
     }
@@ -172,7 +145,7 @@ fn find(binary: &Binary, wanted: &Wanted, groups: &mut Groups) {
 
 fn identity(call: &Event) -> Option<Identity> {
     let name = call.text(NAME).filter(|name| !name.is_empty());
-    let id = name.map(|name| name.parse().unwrap_or_else(|_| Digest::new().bytes(&*name).finish()));
+    let id = name.map(|name| backends::id_of(&name));
     let identity =
         Identity { library: &COMMS, address: call.u64(GROUP)?, id, rank: call.u32(RANK)?, size: call.u32(SIZE)? };
     (identity.rank < identity.size).then_some(identity)

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashMap;
 
+use super::layout::may_be_hash;
 use super::series::{Reading, Series};
 use super::{
-    ASYNC_ERROR, CAPTURED, COMM, COMM_LIST, COMMS, COUNT, COUNTED, DEVICE, DTYPE, ERROR, HASH, OP, PEER, PROXY_ERROR,
-    RANK, ROOT, SEQ, SIZE, STREAM,
+    ASYNC_ERROR, CAPTURED, COMM, COMM_LIST, COMMS, COUNT, COUNTED, DEVICE, DTYPE, ERROR, HASH, NO_HASH, OP, PEER,
+    PROXY_ERROR, RANK, ROOT, SEQ, SIZE, STREAM,
 };
 use crate::libraries::communicators::Identity;
 use crate::libraries::decode::{Call, Context, Decoder, Event, OWN, Output};
@@ -52,6 +53,8 @@ struct Comm {
     is_in_step: bool,
     /// Every call on it since it was made has been seen.
     is_seen_whole: bool,
+    /// The last number that was taken from PyTorch. A method may make several calls, and only the first gets it.
+    borrowed_seq: Option<u64>,
 }
 
 #[derive(Default)]
@@ -98,12 +101,16 @@ impl Calls {
 
     /// The communicator that an event names, and this rank's place in it if the object is sound.
     fn identify(&mut self, event: &Event, context: &mut Context) -> Option<(MemberId, Identity)> {
-        let (address, hash, rank, size) = (event.u64(COMM)?, event.u64(HASH)?, event.u32(RANK)?, event.u32(SIZE)?);
+        let address = event.u64(COMM)?;
+        let rank = event.u32(RANK)?;
+        let size = event.u32(SIZE)?;
+        let read_hash = event.u64(HASH);
         // A freed communicator has -1 in both, and one that is still being made has no hash yet.
-        if rank >= size || size > i32::MAX as u32 || hash == 0 {
+        if rank >= size || size > i32::MAX as u32 || read_hash == Some(0) {
             return None;
         }
-        let identity = Identity { library: &COMMS, address, id: Some(hash), rank, size };
+        let hash = read_hash.filter(|&hash| may_be_hash(hash));
+        let identity = Identity { library: &COMMS, address, id: hash, rank, size };
         let comm = self.comms.entry(address).or_default();
         let member =
             comm.member.filter(|_| comm.identity == Some(identity)).unwrap_or_else(|| context.member(identity));
@@ -112,10 +119,13 @@ impl Calls {
                 std::mem::take(comm).release(context.output);
             }
             (comm.member, comm.identity) = (Some(member), Some(identity));
+            if hash != read_hash {
+                context.output.builder.meta.warn(NO_HASH);
+            }
             let evidence = context.output.communicators.of(member);
             evidence.is_unique = self.has_unique_hashes;
             evidence.device = event.u32(DEVICE);
-            if comm.is_seen_whole {
+            if let Some(hash) = hash.filter(|_| comm.is_seen_whole) {
                 let namesakes = self.namesakes.entry(hash).or_default();
                 evidence.fingerprint = Some(*namesakes);
                 *namesakes += 1;
@@ -153,6 +163,9 @@ impl Calls {
 
         let comm = self.comms.entry(address).or_default();
         let series = COUNTED.iter().position(|&counted| counted == kind).filter(|_| known.is_some());
+        if series.is_some() && entry.u64(SEQ).is_none() && !comm.is_seen_whole && caller.depth == 0 {
+            comm.borrow_seq(&mut item, context);
+        }
         comm.unlaunched.push(Unlaunched { item, series, count: entry.u64(SEQ) });
         // Only a call outside any group launches by itself.
         comm.is_in_step |= !caller.launches.is_empty();
@@ -250,6 +263,19 @@ impl Calls {
 }
 
 impl Comm {
+    /// Numbers a call as its process group does, for a library that has no counts.
+    fn borrow_seq(&mut self, item: &mut Item, context: &mut Context) {
+        let seq = owner::of(context).group_call.and_then(|call| call.seq);
+        if let Body::Collective(collective) = &mut item.body
+            && let Some(member) = self.member
+            && seq > self.borrowed_seq
+        {
+            collective.seq = seq;
+            self.borrowed_seq = seq;
+            context.output.communicators.of(member).borrows_seq = true;
+        }
+    }
+
     fn launch(&mut self, is_captured: bool, mut launch: Option<&mut Item>, output: &mut Output) {
         let is_group = self.unlaunched.len() > 1;
         for (index, Unlaunched { item, series, .. }) in self.unlaunched.iter_mut().enumerate() {
@@ -257,6 +283,7 @@ impl Comm {
                 collective.grouped |= is_group;
                 collective.may_share_launch |= index > 0;
                 collective.captured = is_captured;
+                collective.seq = collective.seq.filter(|_| !is_captured);
             }
             *series = series.filter(|_| !is_captured);
             if let Some(launch) = launch.as_deref_mut().filter(|launch| item.end() < launch.start) {

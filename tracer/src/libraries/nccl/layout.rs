@@ -1,9 +1,12 @@
 //! Where a communicator and a kernel plan keep what we read, from the code that NCCL itself reads it with.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
+
 use super::ASYNC_ERROR;
 use crate::libraries::unanimous;
-use crate::target::binary::Binary;
-use crate::target::code::{Action, Value, actions_of};
+use crate::target::binary::{Address, Binary, Function};
+use crate::target::code::{Action, Value, actions, actions_of};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Layout {
@@ -30,26 +33,31 @@ pub struct ProxyError {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Identity {
-    pub hash: u32,
+    /// Older releases, and RCCL builds that come of them, have none.
+    pub hash: Option<u32>,
     pub rank: u32,
     pub size: u32,
     pub device: u32,
 }
 
+/// Before this, what lies before the rank is a pointer, or is not known to be a hash.
+const FIRST_WITH_HASH: u64 = 21800;
 /// Before this, the counts move only while a profiler plugin is loaded.
 const FIRST_WITH_COUNTS: u64 = 22600;
 /// Before this, two splits of one parent with one colour have one hash.
 const FIRST_WITH_UNIQUE_HASHES: u64 = 22400;
+/// A bound on the search through a file that has no symbols for its own functions.
+const MAX_SEARCHED: usize = 2000;
+const COMM_CHECK: &str = "_Z9CommCheckP8ncclCommPKcS2_";
 const TASK_EVENTS: &str = "_Z27ncclProfilerStartTaskEventsP14ncclKernelPlan";
 
 impl Layout {
     pub fn derive(binary: &Binary) -> Self {
-        let (version, identity) = (version(binary), identity(binary));
+        let version = version(binary);
+        let identity = identity(binary, version >= Some(FIRST_WITH_HASH));
         let magic = magic(binary).filter(|&(_, end)| identity.is_some_and(|identity| identity.size < end));
-        let counts = counts(binary).filter(|&counts| {
-            let is_inside = identity.is_some_and(|it| it.size < counts) && magic.is_none_or(|(_, end)| counts < end);
-            is_inside && version >= Some(FIRST_WITH_COUNTS)
-        });
+        let room = identity.map(|identity| identity.size..magic.map_or(u32::MAX, |(_, end)| end));
+        let counts = room.filter(|_| version >= Some(FIRST_WITH_COUNTS)).and_then(|room| counts(binary, room));
         let error = accessed(binary, ASYNC_ERROR);
         Self {
             version,
@@ -100,19 +108,27 @@ fn proxy_error(binary: &Binary) -> Option<ProxyError> {
     }))
 }
 
-/// Every release has had the hash, rank, size and device side by side. No accessor gives the hash, so it is taken to be
-/// in its place only where the other three are in theirs.
-fn identity(binary: &Binary) -> Option<Identity> {
+/// The hash, rank, size and device lie side by side. No accessor gives the hash, so it is taken to be in its place only
+/// where the other three are in theirs.
+fn identity(binary: &Binary, has_hash: bool) -> Option<Identity> {
     let rank = accessed(binary, "ncclCommUserRank")?;
     let (size, device) = (accessed(binary, "ncclCommCount")?, accessed(binary, "ncclCommCuDevice")?);
     let is_sound = rank % 8 == 0 && [size, device].map(|offset| offset.wrapping_sub(rank)) == [4, 8];
-    is_sound.then_some(Identity { hash: rank.checked_sub(8)?, rank, size, device })
+    is_sound.then_some(Identity { hash: rank.checked_sub(8).filter(|_| has_hash), rank, size, device })
 }
 
-/// The array that launching a plan adds one to.
-fn counts(binary: &Binary) -> Option<u32> {
+/// Whether what was read as a hash can be one. A pointer is aligned, and has its highest bits clear.
+pub fn may_be_hash(value: u64) -> bool {
+    value >> 48 != 0 || !value.is_multiple_of(8)
+}
+
+/// The array that launching a plan adds one to. In a stripped file, any function that a launch reaches may do that.
+fn counts(binary: &Binary, room: Range<u32>) -> Option<u32> {
+    let actions = match binary.function(TASK_EVENTS) {
+        Some(function) => actions(binary, &function),
+        None => actions_reached_from(binary, binary.function("ncclGroupEnd")?),
+    };
     let of_plan = |pointer: Value| pointer.source().and_then(|at| at.field_of(Value::argument(0))).is_some();
-    let actions = actions_of(binary, TASK_EVENTS);
     unanimous(actions.into_iter().filter_map(|action| {
         let at = match action {
             Action::Store { at, .. } => at,
@@ -120,12 +136,52 @@ fn counts(binary: &Binary) -> Option<u32> {
             Action::Call { arguments: [one, at, ..], .. } if one == Value::constant(1) => at,
             _ => return None,
         };
-        at.array_of(at.base(), 8).filter(|_| of_plan(at.base()))
+        at.array_of(at.base(), 8).filter(|offset| of_plan(at.base()) && room.contains(offset))
     }))
 }
 
+/// Those of the functions that it calls or takes the address of, and so on. Nothing if there are too many.
+fn actions_reached_from(binary: &Binary, start: Function) -> Vec<Action> {
+    let mut seen = BTreeSet::from([start.address]);
+    let mut pending = vec![start];
+    let mut all = Vec::new();
+    while let Some(function) = pending.pop() {
+        let own = actions(binary, &function);
+        pending.extend(own.iter().filter_map(|action| named(binary, action)).filter(|it| seen.insert(it.address)));
+        all.extend(own);
+        if seen.len() > MAX_SEARCHED {
+            return Vec::new();
+        }
+    }
+    all
+}
+
+/// The function that an action calls, or takes the address of.
+fn named(binary: &Binary, action: &Action) -> Option<Function> {
+    match *action {
+        Action::Call { callee, .. } => callee.function(binary),
+        Action::Constant(address) if binary.is_code(Address(address)) => {
+            binary.function_at(Address(address)).filter(|function| function.address.0 == address)
+        }
+        _ => None,
+    }
+}
+
+/// Every accessor has its communicator checked, which a stripped file has no symbol for.
 fn magic(binary: &Binary) -> Option<(u64, u32)> {
-    let (check, first) = (actions_of(binary, "_Z9CommCheckP8ncclCommPKcS2_"), Value::argument(0).load());
+    if let Some(check) = binary.function(COMM_CHECK) {
+        return magic_in(&actions(binary, &check));
+    }
+    let accessor = actions_of(binary, "ncclCommCount");
+    let checks = accessor.iter().filter_map(|action| match action {
+        Action::Call { callee, arguments, .. } if arguments[0] == Value::argument(0) => callee.function(binary),
+        _ => None,
+    });
+    unanimous(checks.filter_map(|check| magic_in(&actions(binary, &check)))).or_else(|| magic_in(&accessor))
+}
+
+fn magic_in(check: &[Action]) -> Option<(u64, u32)> {
+    let first = Value::argument(0).load();
     let compared_with = |wanted: Value| {
         check.iter().filter_map(move |action| match *action {
             Action::Compare(one, other) | Action::Compare(other, one) if one == wanted => Some(other),

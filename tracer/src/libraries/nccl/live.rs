@@ -1,6 +1,6 @@
 //! The communicators of a live process, found with no call to observe.
 
-use super::layout::Layout;
+use super::layout::{Layout, may_be_hash};
 use super::{ASYNC_ERROR, COMMS, COUNTED, failure};
 use crate::libraries::Reader;
 use crate::target::process::Process;
@@ -68,14 +68,15 @@ impl Finder {
         let at = |offset: u32| address.wrapping_add(offset.into());
         let is_live = |(magic, end)| [0, end].iter().all(|&offset| process.peek(at(offset)) == Some(magic));
         let identity = self.layout.identity.filter(|_| address != 0 && self.layout.magic.is_none_or(is_live))?;
-        let (id, rank, size) =
-            (process.peek(at(identity.hash))?, process.peek(at(identity.rank))?, process.peek(at(identity.size))?);
+        let id = process.peek(at(identity.hash?))?;
+        let rank = process.peek(at(identity.rank))?;
+        let size = process.peek(at(identity.size))?;
         let counts: Option<[u64; COUNTED.len()]> = self.layout.counts.and_then(|counts| process.peek(at(counts)));
         let counted = COUNTED.into_iter().zip(counts.into_iter().flatten());
         let mut series: Vec<_> = counted.map(|(kind, count)| Series::enqueued(Some(kind), count)).collect();
         series.sort_by(|a, b| a.collective.cmp(&b.collective));
         // A freed communicator has -1 in both, and one that is still being made has no hash yet.
-        let is_sound = rank < size && size <= i32::MAX as u32 && id != 0;
+        let is_sound = rank < size && size <= i32::MAX as u32 && may_be_hash(id);
         let library = COMMS.name.into();
         let is_unique = self.layout.has_unique_hashes();
         let device = process.peek(at(identity.device));

@@ -46,6 +46,8 @@ pub static COMMS: CommLibrary = CommLibrary {
     has_random_ids: true,
     shows_completion: false,
     runs_on_device: true,
+    is_wrapper: false,
+    may_count_transfers: false,
 };
 
 const CALLS: &str = "nccl";
@@ -70,6 +72,8 @@ const COMM_LIST: Key = Key::new("comms");
 
 /// It has no probe, since NCCL calls it for every collective. What it would give is read from the communicator.
 const ASYNC_ERROR: &str = "ncclCommGetAsyncError";
+const NO_HASH: &str = "this build of NCCL or RCCL has no hash that can be trusted in its communicators, so Communicator is \
+                       left out, and their calls are not compared across ranks";
 const LAUNCH: &str = "_Z16ncclLaunchKernelP8ncclCommP14ncclKernelPlan";
 
 /// Each takes its buffers, a count and a type, then these, then a communicator and a stream. `ncclBcast` calls
@@ -202,15 +206,13 @@ fn add_calls(binary: &Binary, wanted: &Wanted, group: &mut Group) {
 }
 
 fn identity(layout: &Layout, comm: &Place) -> Vec<Field> {
-    let fields = layout.identity.map(|at| {
-        [
-            comm.at(at.hash).u64(HASH),
-            comm.at(at.rank).u32(RANK),
-            comm.at(at.size).u32(SIZE),
-            comm.at(at.device).u32(DEVICE),
-        ]
-    });
-    fields.into_iter().flatten().chain([comm.u64(COMM)]).collect()
+    let mut fields = Vec::new();
+    if let Some(at) = layout.identity {
+        fields.extend(at.hash.map(|hash| comm.at(hash).u64(HASH)));
+        fields.extend([comm.at(at.rank).u32(RANK), comm.at(at.size).u32(SIZE), comm.at(at.device).u32(DEVICE)]);
+    }
+    fields.push(comm.u64(COMM));
+    fields
 }
 
 fn errors(layout: &Layout, comm: &Place) -> Vec<Field> {
@@ -220,7 +222,7 @@ fn errors(layout: &Layout, comm: &Place) -> Vec<Field> {
 
 fn describe(group: &mut Group, layout: &Layout) {
     group.offsets([
-        ("commHash", layout.identity.map(|it| it.hash)),
+        ("commHash", layout.identity.and_then(|it| it.hash)),
         ("rank", layout.identity.map(|it| it.rank)),
         ("nRanks", layout.identity.map(|it| it.size)),
         ("seqNumber", layout.counts),
@@ -238,9 +240,10 @@ fn describe(group: &mut Group, layout: &Layout) {
         let text =
             "its communicator's layout failed the checks, so Rank, Group size, Communicator and Seq are left out";
         group.warnings.push(text.into());
+    } else if layout.identity.is_some_and(|identity| identity.hash.is_none()) {
+        group.warnings.push(NO_HASH.into());
     } else if layout.counts.is_none() && layout.should_have_counts() {
-        let text =
-            "its counts of collectives were not found, so Seq is given only for communicators made while tracing";
+        let text = "its counts of collectives were not found, so Seq is given only for communicators made while tracing, or by PyTorch";
         group.warnings.push(text.into());
     }
 }

@@ -1,13 +1,16 @@
 //! PyTorch's process groups: the methods that every backend has, and the time that is spent around them.
 
 use super::after_result;
-use super::groups::Names;
-use crate::libraries::decode::{Call, Context};
-use crate::libraries::{Wanted, gloo};
-use crate::probe::{Field, Group, Spec};
+use super::backends::{self, Class, Layout};
+use super::groups::{self, Names};
+use super::threads::ThreadState;
+use crate::libraries::Wanted;
+use crate::libraries::communicators::Identity;
+use crate::libraries::decode::{Call, Context, Event};
+use crate::probe::{Field, Group, Key, Spec};
 use crate::target::binary::{Binary, Function};
 use crate::timeline::CollectiveKind::{self, *};
-use crate::timeline::{Body, CallRole};
+use crate::timeline::{Body, CallRole, MemberId};
 
 pub struct Method {
     pub name: &'static str,
@@ -55,12 +58,38 @@ pub const METHODS: [Method; 23] = [
 ];
 
 /// Their own libraries record their collectives, so these give only the time that PyTorch spends around them.
-const OTHER_BACKENDS: [&str; 4] =
-    [NCCL_BACKENDS[0], NCCL_BACKENDS[1], "_ZN4c10d15ProcessGroupUCC", "_ZN4c10d15ProcessGroupMPI"];
-pub const NCCL_BACKENDS: [&str; 2] = ["_ZN4c10d16ProcessGroupNCCL", "_ZN4c10d5nccl216ProcessGroupNCCL"];
+const PLAIN_BACKENDS: [&str; 2] = ["_ZN4c10d15ProcessGroupUCC", "_ZN4c10d15ProcessGroupMPI"];
+/// These also tell the library's calls what it may not know itself.
+static NUMBERING_BACKENDS: [&Class; 3] = [&backends::NCCL, &backends::NCCL2, &backends::HCCL];
+
+const BACKEND: Key = Key::new("backend");
+const RANK: Key = Key::new("group_rank");
+const SIZE: Key = Key::new("group_size");
+/// How many collectives came before. NCCL's groups start their `Seq` at one, and have a key of their own.
+const HCCL_COUNT: Key = Key::new("hccl_count");
+const NCCL_COUNT: Key = Key::new("nccl_count");
+const PEER: Key = Key::new("group_peer");
+
+/// What a process group says of the call that it is making.
+#[derive(Clone, Copy, PartialEq)]
+pub struct GroupCall {
+    /// For HCCL, whose own communicators show nothing.
+    pub member: Option<MemberId>,
+    /// Of the first collective that the call makes.
+    pub seq: Option<u64>,
+    /// By its rank in the group.
+    pub peer: Option<u32>,
+}
+
+fn has_class(binary: &Binary, prefix: &str) -> bool {
+    ["NS_", "N4c10d"]
+        .iter()
+        .any(|scope| binary.function(&format!("{prefix}7barrierERK{scope}14BarrierOptionsE")).is_some())
+}
 
 pub fn may_be_in(binary: &Binary) -> bool {
-    OTHER_BACKENDS.iter().any(|class| binary.function(&format!("{class}7barrierERKNS_14BarrierOptionsE")).is_some())
+    let mut prefixes = PLAIN_BACKENDS.into_iter().chain(NUMBERING_BACKENDS.map(|class| class.prefix));
+    prefixes.any(|prefix| has_class(binary, prefix))
 }
 
 /// The functions of a backend's class that are such methods.
@@ -83,14 +112,26 @@ pub fn group_fields(binary: &Binary, names: Option<Names>) -> Vec<Field> {
 pub(super) fn add(binary: &Binary, wanted: &Wanted, group: &mut Group) {
     let names = Names::derive(binary);
     group.offsets([("pg_uid_", names.map(|names| names.name))]);
+    let span =
+        |method: &Method| Spec::span("c10d").named(format!("c10d::{}", method.name)).with(group_fields(binary, names));
+    for class in NUMBERING_BACKENDS.into_iter().filter(|class| has_class(binary, class.prefix)) {
+        // Without these, HCCL's calls have no communicator at all.
+        if wanted.lean && class.library.is_wrapper {
+            continue;
+        }
+        let layout = Layout::derive(binary, class);
+        group.offsets([("backend.rank_", layout.rank), ("backend.seq_", layout.count)]);
+        for (function, method) in methods(binary, class.prefix) {
+            group.add(binary, &function, span(method).with(numbering_fields(binary, class, layout, method)));
+        }
+    }
     if wanted.lean {
         return;
     }
-    for (function, method) in OTHER_BACKENDS.into_iter().flat_map(|class| methods(binary, class)) {
-        let spec = Spec::span("c10d").named(format!("c10d::{}", method.name));
-        group.add(binary, &function, spec.with(group_fields(binary, names)));
+    for (function, method) in PLAIN_BACKENDS.into_iter().flat_map(|class| methods(binary, class)) {
+        group.add(binary, &function, span(method));
     }
-    if !methods(binary, gloo::CLASS).is_empty() {
+    if !methods(binary, backends::GLOO.prefix).is_empty() {
         let mut add = |prefix, name, role| group.add_starting(binary, prefix, name, Spec::span(role));
         add("_ZN4c10d16ProcessGroupGloo9AsyncWork7executeE", "gloo::execute", "c10d");
         add("_ZN4c10d4Work4waitE", "c10d::Work::wait", "c10d_wait");
@@ -98,7 +139,48 @@ pub(super) fn add(binary: &Binary, wanted: &Wanted, group: &mut Group) {
     }
 }
 
+fn numbering_fields(binary: &Binary, class: &Class, layout: Layout, method: &Method) -> Vec<Field> {
+    let this = after_result(binary, 0);
+    let count = layout.count.filter(|_| !method.kind.is_point_to_point());
+    if class.library.is_wrapper {
+        return count.map(|count| this.at(count).u64(NCCL_COUNT)).into_iter().collect();
+    }
+    let mut fields = vec![this.u64(BACKEND)];
+    fields.extend(layout.rank.into_iter().flat_map(|rank| [this.at(rank).u32(RANK), this.at(rank + 4).u32(SIZE)]));
+    fields.extend(count.map(|count| this.at(count).u64(HCCL_COUNT)));
+    if matches!(method.name, "send" | "recv") {
+        fields.push(after_result(binary, 2).u32(PEER));
+    }
+    fields
+}
+
+pub(super) fn enter(entry: &Event, context: &mut Context) {
+    let seq_of = |key, class: &Class| entry.u64(key).map(|count| class.next_seq(count));
+    let call = GroupCall {
+        member: hccl_member(entry, context),
+        seq: seq_of(NCCL_COUNT, &backends::NCCL).or_else(|| seq_of(HCCL_COUNT, &backends::HCCL)),
+        peer: entry.u32(PEER),
+    };
+    context.thread.states.get_or_default::<ThreadState>().group_calls.push(call);
+}
+
+fn hccl_member(entry: &Event, context: &mut Context) -> Option<MemberId> {
+    let address = entry.u64(BACKEND)?;
+    let group = groups::group_of(entry)?;
+    let size = entry.u32(SIZE)?;
+    let rank = entry.u32(RANK).filter(|&rank| rank < size)?;
+    let id = Some(backends::id_of(&group.name));
+    let member = context.member(Identity { library: backends::HCCL.library, address, id, rank, size });
+    let evidence = context.output.communicators.of(member);
+    evidence.is_unique = true;
+    evidence.process_group = Some(group);
+    Some(member)
+}
+
 pub(super) fn leave(call: Call, context: &mut Context) {
+    if call.entry.role() == "c10d" {
+        context.thread.states.get_or_default::<ThreadState>().group_calls.pop();
+    }
     let role = if call.entry.role() == "c10d_wait" { CallRole::Synchronize } else { CallRole::Other };
     let body = Body::Call(call.api(role, context.output));
     context.output.push(call.item(body));

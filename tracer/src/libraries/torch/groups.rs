@@ -1,23 +1,23 @@
 //! The names of PyTorch's process groups, and in a live process, the NCCL communicators that each one owns.
 
-use std::collections::BTreeMap;
-
-use super::c10d::NCCL_BACKENDS;
+use super::backends::{self, HCCL, NCCL};
 use crate::libraries::decode::{Context, Event};
-use crate::libraries::{Reader, nccl, unanimous};
+use crate::libraries::unanimous;
 use crate::probe::{Field, Key, Place};
 use crate::target::binary::Binary;
 use crate::target::code::{Action, Value, actions};
 use crate::target::process::Process;
-use crate::target::scan;
-use crate::target::symbolize::Module;
-use crate::timeline::snapshot::Look;
 use crate::timeline::{MemberId, ProcessGroup};
 
 /// On a call that makes collectives for a process group.
 const NAME: Key = Key::new("group_name");
 const DESCRIPTION: Key = Key::new("group_description");
 
+const STRING_BYTES: u32 = 32;
+/// In libstdc++'s old ABI a string is one pointer. In both, the pointer to the characters comes first.
+const OLD_STRING_BYTES: u32 = 8;
+/// The rank, the size and the level of debugging lie before the name.
+const RANK_TO_NAME: u32 = 16;
 const MAX_TEXT_BYTES: u16 = 256;
 /// Bounds on the search through a backend, one of its maps, and PyTorch's wrapper of a communicator.
 const BACKEND_BYTES: u64 = 4096;
@@ -32,16 +32,53 @@ pub struct Names {
 }
 
 impl Names {
-    /// The setter of the name passes that field on, to be assigned to.
     pub fn derive(binary: &Binary) -> Option<Self> {
+        Self::from_setter(binary)
+            .or_else(|| Self::from_constructor(binary))
+            .or_else(|| Self::from_log_prefix(binary))
+            .or_else(|| Self::in_older_torch_npu(binary))
+    }
+
+    /// The setter passes the field on, to be assigned to. Before 2.10 it is inlined.
+    fn from_setter(binary: &Binary) -> Option<Self> {
         let setter = binary.functions_starting("_ZN4c10d7Backend11setGroupUidE").pop()?;
         let name = unanimous(actions(binary, &setter).into_iter().filter_map(|action| match action {
-            Action::Call { arguments, .. } => arguments[0].field_of(Value::argument(0)),
+            Action::Call { arguments, .. } => arguments[0].field_of(Value::argument(0)).filter(|&field| field > 0),
             _ => None,
         }))?;
-        // In libstdc++'s old ABI a string is one pointer. In both, the pointer to the characters comes first.
-        let string_bytes = if setter.name.ends_with("RKSs") { 8 } else { 32 };
+        let string_bytes = if setter.name.ends_with("RKSs") { OLD_STRING_BYTES } else { STRING_BYTES };
         Some(Self { name, string_bytes })
+    }
+
+    /// An empty string points into itself, and a backend starts with two of them side by side.
+    fn from_constructor(binary: &Binary) -> Option<Self> {
+        let stores = backends::stores(binary, backends::CONSTRUCTOR);
+        let is_string = |&&(at, value): &&(u32, Value)| value.field_of(Value::argument(0)) == Some(at + 16);
+        let strings: Vec<_> = stores.iter().filter(is_string).map(|(at, _)| *at).collect();
+        let name = *strings.iter().min()?;
+        strings.contains(&(name + STRING_BYTES)).then_some(Self { name, string_bytes: STRING_BYTES })
+    }
+
+    /// The method that starts each line of NCCL's log must look at the description, to see whether it is empty.
+    fn from_log_prefix(binary: &Binary) -> Option<Self> {
+        let name = backends::rank(binary, &NCCL)? + RANK_TO_NAME;
+        let this = Value::argument(super::result_arguments(binary));
+        let reads = |method, field| backends::loads(binary, &NCCL.constant_method(method), this, 8).contains(&field);
+        if reads("15createLogPrefixB5cxx11Ev", name + STRING_BYTES + 8) {
+            Some(Self { name, string_bytes: STRING_BYTES })
+        } else if reads("15createLogPrefixEv", name + OLD_STRING_BYTES) {
+            Some(Self { name, string_bytes: OLD_STRING_BYTES })
+        } else {
+            None
+        }
+    }
+
+    /// Before 2.10 it has no code that touches the names. Its base class has had them in one place since it could split.
+    fn in_older_torch_npu(binary: &Binary) -> Option<Self> {
+        binary.function("_ZNK4c10d7Backend17supportsSplittingEv")?;
+        let has_new_strings = binary.function(&HCCL.constant_method("14getBackendNameB5cxx11Ev")).is_some();
+        let string_bytes = if has_new_strings { STRING_BYTES } else { OLD_STRING_BYTES };
+        Some(Self { name: backends::rank(binary, &HCCL)? + RANK_TO_NAME, string_bytes })
     }
 
     pub fn fields(self, backend: &Place) -> [Field; 2] {
@@ -51,7 +88,7 @@ impl Names {
         ]
     }
 
-    fn read(self, process: &Process, backend: u64) -> Option<ProcessGroup> {
+    pub fn read(self, process: &Process, backend: u64) -> Option<ProcessGroup> {
         let name = backend + u64::from(self.name);
         ProcessGroup::new(&string(process, name)?, &string(process, name + u64::from(self.string_bytes))?)
     }
@@ -85,63 +122,22 @@ fn words(process: &Process, address: u64, bytes: u64) -> Vec<u64> {
     words
 }
 
-/// Finds the NCCL backends of a live process by their table of methods, with no call to observe.
-struct Finder {
-    names: Names,
-    table: u64,
-    /// In order of address.
-    backends: Vec<u64>,
-    /// The communicators that there were when memory was last searched.
-    searched_for: Vec<u64>,
-}
-
-pub fn reader(module: &Module) -> Option<Box<dyn Reader>> {
-    let table = NCCL_BACKENDS.iter().find_map(|class| module.binary.data_symbol(&format!("_ZTV{}E", &class[2..])))?;
-    // An object points past the two words that the table starts with.
-    let table = module.in_process(table.plus(16));
-    let names = Names::derive(&module.binary)?;
-    Some(Box::new(Finder { names, table, backends: Vec::new(), searched_for: Vec::new() }))
-}
-
-impl Reader for Finder {
-    /// Gives the look's communicators their groups.
-    fn read(&mut self, process: &Process, look: &mut Look) {
-        let members = look.members.iter().filter(|member| member.library == nccl::COMMS.name);
-        let communicators: Vec<_> = members.map(|member| member.address).collect();
-        if communicators.iter().any(|address| !self.searched_for.contains(address)) {
-            let has_all =
-                |backends: &[u64]| self.owners(process, backends, &communicators).len() == communicators.len();
-            self.backends = scan::word_until(process, self.table, has_all).0;
-            self.searched_for.clone_from(&communicators);
-        }
-        let mut owners = self.owners(process, &self.backends, &communicators);
-        for comm in &mut look.members {
-            if let Some(claims) = owners.remove(&comm.address) {
-                comm.process_group = unanimous(claims);
-            }
-        }
-    }
-}
-
-impl Finder {
-    /// By communicator, the groups that hold it.
-    fn owners(&self, process: &Process, backends: &[u64], communicators: &[u64]) -> BTreeMap<u64, Vec<ProcessGroup>> {
-        let mut owners: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for &backend in backends.iter().filter(|&&backend| process.peek(backend) == Some(self.table)) {
-            let Some(group) = self.names.read(process, backend) else { continue };
-            // Its size is unknown, and another may lie right behind it.
-            let room = backends.iter().filter(|&&other| other > backend).map(|other| other - backend).min();
-            let fields = words(process, backend, room.unwrap_or(u64::MAX).min(BACKEND_BYTES));
-            let mut maps = fields.into_iter().map(|field| self.communicators_in_map(process, field, communicators));
-            for communicator in maps.find(|held| !held.is_empty()).unwrap_or_default() {
-                owners.entry(communicator).or_default().push(group.clone());
-            }
-        }
-        owners
+impl Names {
+    /// Those of `communicators` that an NCCL backend holds. No more than `room` bytes are the backend's.
+    pub fn communicators_of(
+        self,
+        process: &Process,
+        backend: u64,
+        room: Option<u64>,
+        communicators: &[u64],
+    ) -> Vec<u64> {
+        let fields = words(process, backend, room.unwrap_or(u64::MAX).min(BACKEND_BYTES));
+        let mut maps = fields.into_iter().map(|field| self.communicators_in_map(process, field, communicators));
+        maps.find(|held| !held.is_empty()).unwrap_or_default()
     }
 
     /// Reads `first` as the first node of a hash map from a device's key, such as `0` or `0:1`, to a wrapper.
-    fn communicators_in_map(&self, process: &Process, first: u64, communicators: &[u64]) -> Vec<u64> {
+    fn communicators_in_map(self, process: &Process, first: u64, communicators: &[u64]) -> Vec<u64> {
         let is_key = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit() || byte == b':');
         let mut held = Vec::new();
         let mut node = first;
@@ -150,7 +146,7 @@ impl Finder {
             if node == 0 || !string(process, key).is_some_and(|text| is_key(&text)) {
                 break;
             }
-            let Some(wrapper) = process.peek(key + u64::from(self.names.string_bytes)) else { break };
+            let Some(wrapper) = process.peek(key + u64::from(self.string_bytes)) else { break };
             held.extend(words(process, wrapper, WRAPPER_BYTES).into_iter().find(|word| communicators.contains(word)));
             node = process.peek(node).unwrap_or(0);
         }

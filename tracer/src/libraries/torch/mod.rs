@@ -2,9 +2,12 @@
 //! symbols are matched by their start.
 
 mod aten;
+pub mod backends;
 pub mod c10d;
 pub mod groups;
+pub mod live;
 mod ranges;
+pub mod recorder;
 mod threads;
 
 pub use groups::name_group;
@@ -25,6 +28,7 @@ pub const LIBRARY: Library = Library {
         ProbeSet { name: RANGES, default: SetDefault::On, shows_progress: true, marks_steps: true },
         ProbeSet { name: OPERATORS, default: SetDefault::Off, shows_progress: false, marks_steps: false },
     ],
+    comms: Some(&backends::GROUPS),
     find,
     takes: |description, site| !gloo::takes(description, site),
     filter: |description, wants_steps| {
@@ -36,7 +40,7 @@ pub const LIBRARY: Library = Library {
     },
     category: |_| "c10d",
     marks_a_job: is_in,
-    reader: groups::reader,
+    reader: |module| live::reader(module, &backends::NCCL).or_else(|| live::reader(module, &backends::NCCL2)),
     frame_role,
     duty: threads::duty,
     ..Library::NONE
@@ -44,6 +48,26 @@ pub const LIBRARY: Library = Library {
 
 pub const RANGES: &str = "torch";
 pub const OPERATORS: &str = "aten";
+
+/// `c10::ScalarType`, as far as it has been the same in every release.
+pub const DTYPES: [&str; 16] = [
+    "Byte",
+    "Char",
+    "Short",
+    "Int",
+    "Long",
+    "Half",
+    "Float",
+    "Double",
+    "ComplexHalf",
+    "ComplexFloat",
+    "ComplexDouble",
+    "Bool",
+    "",
+    "",
+    "",
+    "BFloat16",
+];
 
 /// Whether this is `libtorch_cpu`, or a program that has it linked in.
 pub fn is_in(binary: &Binary) -> bool {
@@ -82,7 +106,12 @@ fn frame_role(function: &str) -> Option<FrameRole> {
     Some(by_words(rest, &rows))
 }
 
-/// An argument of a function that returns an object. On x86 the place for that object comes first.
+/// An argument of a function that returns an object.
 pub fn after_result(binary: &Binary, index: u8) -> Place {
-    arg(index + u8::from(binary.arch() == Arch::X86_64))
+    arg(index + result_arguments(binary))
+}
+
+/// On x86 the place for the object that a function returns is its first argument.
+fn result_arguments(binary: &Binary) -> u8 {
+    u8::from(binary.arch() == Arch::X86_64)
 }

@@ -81,7 +81,9 @@ impl Ranges {
 
 impl Decoder for Ranges {
     fn enter(&mut self, entry: &Event, context: &mut Context) {
-        if entry.role() == "backward" {
+        if entry.role() == "c10d" {
+            c10d::enter(entry, context);
+        } else if entry.role() == "backward" {
             let range = RangeRef { id: context.output.new_external_id(), name: entry.site.name };
             let Backward(running) = context.states.get_or_default();
             // Checkpointing runs one backward pass inside another.

@@ -1,5 +1,6 @@
 //! What each of PyTorch's threads is doing: its open operators and ranges in a replay, and its duty in a look.
 
+use super::c10d::GroupCall;
 use crate::libraries::decode::Context;
 use crate::libraries::owner::Owner;
 use crate::timeline::snapshot::{Duty, NativeFrame, ThreadLook};
@@ -11,6 +12,8 @@ pub(super) struct ThreadState {
     /// The ids that a profiler in the job has pushed.
     pub profiler_ids: Vec<u64>,
     pub ranges: Vec<OpenRange>,
+    /// One for each method of a backend that is open.
+    pub group_calls: Vec<GroupCall>,
 }
 
 pub(super) struct OpenOperator {
@@ -42,11 +45,12 @@ pub(super) struct Backward(pub Option<RangeRef>);
 pub fn owner(context: &Context) -> Owner {
     let backward = context.states.get::<Backward>().and_then(|backward| backward.0);
     let Some(thread) = context.thread.states.get::<ThreadState>() else {
-        return Owner { operator: None, range: backward };
+        return Owner { range: backward, ..Owner::default() };
     };
     Owner {
         operator: thread.profiler_ids.last().copied().or(thread.operators.last().map(|operator| operator.id)),
         range: thread.ranges.last().map(|range| RangeRef { id: range.id, name: range.item.name }).or(backward),
+        group_call: thread.group_calls.last().copied(),
     }
 }
 

@@ -31,6 +31,8 @@ static COMMS: CommLibrary = CommLibrary {
     has_random_ids: false,
     shows_completion: false,
     runs_on_device: false,
+    is_wrapper: false,
+    may_count_transfers: false,
 };
 
 const ALL_REDUCE: &str = "toyAllReduce";

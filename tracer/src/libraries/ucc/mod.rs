@@ -36,6 +36,8 @@ pub static COMMS: CommLibrary = CommLibrary {
     has_random_ids: false,
     shows_completion: true,
     runs_on_device: false,
+    is_wrapper: false,
+    may_count_transfers: false,
 };
 
 const REQUEST: Key = Key::new("request");

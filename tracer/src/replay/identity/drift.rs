@@ -23,7 +23,10 @@ impl Drift {
         let mut drift = Self::default();
         for members in communicators.into_values() {
             let all: Vec<_> = members.iter().map(|id| &evidence[id]).collect();
-            if all.iter().any(|evidence| !evidence.transfers.is_empty()) {
+            // A member that was seen as it was made has a fingerprint, and counts its calls itself.
+            if all.iter().any(|it| it.borrows_seq) && all.iter().any(|it| it.fingerprint.is_some()) {
+                drift.0.extend(members.into_iter().map(|id| (id, Arc::default())));
+            } else if all.iter().any(|evidence| !evidence.transfers.is_empty()) {
                 let is_whole = meta[members[0]].size == Some(members.len() as u32);
                 let ranges: Arc<[_]> = level_ranges(&all, is_whole).into();
                 drift.0.extend(members.into_iter().map(|id| (id, ranges.clone())));

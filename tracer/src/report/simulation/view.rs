@@ -39,8 +39,10 @@ pub fn end_of(job: &Job, histories: &[History]) -> u64 {
     let last = histories.iter().map(|history| history.clock).max().unwrap();
     if histories.iter().all(|history| history.has_finished) {
         last + MS
+    } else if job.fault == Fault::Killed {
+        last + 300 * MS
     } else {
-        last + if job.fault == Fault::Killed { 300 } else { 30_000 } * MS
+        last + 30_000 * MS
     }
 }
 
@@ -218,10 +220,12 @@ impl Recorder<'_> {
         {
             return;
         }
-        let (mut until, mut ending) =
-            end.filter(|&end| end <= seat.end).map_or((seat.end, Ending::Unfinished), |end| (end, Ending::Seen));
+        let end = end.filter(|&end| end <= seat.end);
+        let mut until = end.unwrap_or(seat.end);
+        let mut ending = if end.is_some() { Ending::Seen } else { Ending::Unfinished };
         if let Some(cut) = seat.gaps.iter().map(|gap| gap.start).filter(|cut| (start..until).contains(cut)).min() {
-            (until, ending) = (cut, Ending::Unseen);
+            until = cut;
+            ending = Ending::Unseen;
         }
         let name = self.builder.meta.texts.intern("call");
         self.builder.meta.events += 1;

@@ -4,6 +4,7 @@ mod cost;
 mod pace;
 mod parts;
 mod peers;
+mod remembered;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,6 +13,7 @@ pub use cost::Cost;
 use pace::Pace;
 pub use parts::{Excess, StepPart};
 use peers::{PeerGroup, Peers};
+pub use remembered::in_history;
 
 use super::slowdown::Slowdown;
 use crate::analysis::Evidence;
@@ -63,6 +65,12 @@ pub enum Unproven {
     MayHaveWaited(f64),
     /// By this share of its time. Stages may differ by design.
     BusierStage(f64),
+    /// Only the histories show it, with this mean lateness.
+    Remembered {
+        late: u64,
+        meetings: u64,
+        nanos: f64,
+    },
 }
 
 /// The evidence against one rank from one group of peers, or from its pipeline.
