@@ -188,12 +188,12 @@ fn a_profiler_in_the_job_gives_its_own_ids_and_hccl_has_its_arguments() -> Resul
     has(2, serde_json::json!({"In split size": "[3, 4]", "Out msg nelems": 11, "dtype": "BFloat16", "Rank": 1}));
 
     let mut late = Capture::start(&mut attach(&job.pids()))?;
-    job.run("dist.all_reduce(tensors[0]); drain()")?;
+    job.run("dist.all_reduce(tensors[0]); drain(); exchange_again()")?;
     let trace = late.stop()?;
-    assert!(
-        trace.named("HcclAllReduce")[0].arg("Rank").is_null()
-            && trace.tracer.warnings.iter().any(|it| it.contains("HCCL communicator"))
-    );
+    assert_eq!(trace.named("HcclAllReduce")[0].arg("Seq"), 2);
+    // Nothing shows what a communicator is that the job made itself, before the attach.
+    assert!(trace.named("HcclAlltoAllV")[0].arg("Rank").is_null());
+    assert!(trace.tracer.warnings.iter().any(|it| it.contains("HCCL communicator")));
     Ok(())
 }
 

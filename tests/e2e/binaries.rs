@@ -92,3 +92,31 @@ fn every_site_in_every_function_is_an_instruction_boundary() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_stripped_nccl_gives_the_offsets_of_its_original() -> Result<()> {
+    let version = "2.27.5";
+    let derived = &groups(&assets::stripped_nccl(version)?, &[])?[0]["derived"];
+    let fields = ["commHash", "rank", "nRanks", "seqNumber", "endMagic"].map(|name| (name, "ncclComm", name));
+    assert_equals_dwarf(&assets::nccl(version, Arch::HOST)?, derived, &fields)
+}
+
+/// RCCL 5 comes of this release, and has the same pointer where later ones have their hash.
+#[test]
+fn a_build_with_no_hash_gets_none_and_a_warning() -> Result<()> {
+    let file = assets::nccl("2.14.3+cu11", Arch::X86_64)?;
+    let group = &groups(&file, &[])?[0];
+    assert!(group["derived"]["commHash"].is_null() && group["derived"]["rank"].is_u64(), "{}", group["derived"]);
+    assert!(group["warnings"].to_string().contains("no hash"), "{}", group["warnings"]);
+    Ok(())
+}
+
+/// The offsets are those of `Backend.hpp`: two pointers' worth of base class, then the rank, the size and an enum.
+#[test]
+fn a_torch_npu_with_no_setter_of_names_shows_its_groups() -> Result<()> {
+    let file = assets::wheel("torch-npu", "2.9.1", Arch::Aarch64)?.join("torch_npu/lib/libtorch_npu.so");
+    let groups = groups(&file, &[])?;
+    let derived = &groups.iter().find(|group| group["derived"]["backend.rank_"].is_u64()).unwrap()["derived"];
+    assert_eq!([&derived["backend.rank_"], &derived["pg_uid_"]], [16, 32], "{derived}");
+    Ok(())
+}

@@ -4,4 +4,5 @@
 
 mod double;
 mod hardware;
+mod history;
 mod tracing;

@@ -11,6 +11,7 @@ pub mod job;
 pub mod network;
 pub mod perfetto;
 pub mod process;
+pub mod recorder;
 pub mod trace;
 pub mod tracer;
 

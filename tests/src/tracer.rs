@@ -183,6 +183,8 @@ impl Capture {
     /// Ends it and reads `trace.json`.
     pub fn stop(&mut self) -> Result<Trace> {
         self.interrupt()?;
+        // The test harness shows this only if the test fails, and a warning may then be the reason.
+        eprintln!("{}", self.process.describe());
         Trace::read(self.path("trace.json")).with_context(|| self.process.describe())
     }
 }

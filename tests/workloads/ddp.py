@@ -1,5 +1,6 @@
 """Real DistributedDataParallel over gloo."""
 
+import itertools
 import os
 import time
 
@@ -16,6 +17,7 @@ WIDTH = int(os.environ.get("WIDTH", 16))
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.ReLU()))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 batch = torch.ones(WIDTH, WIDTH)
+numbers = itertools.count(1)
 
 
 class Samples(torch.utils.data.Dataset):
@@ -50,6 +52,22 @@ def collectives():
     dist.all_gather_into_tensor(torch.ones(3 * size), torch.ones(3))
     dist.barrier()
     (dist.recv if script.RANK else dist.send)(torch.ones(7), 1 - script.RANK)
+
+
+def varied(times):
+    """Collectives of many shapes and types, on the world and on a group of its own. Run it on two ranks."""
+    pair = dist.new_group([0, 1], backend="gloo", group_desc="a description too long to be kept inline")
+    for index in range(times):
+        dist.all_reduce(torch.ones(index + 1, 2, dtype=torch.float64))
+        dist.broadcast(torch.ones([1] * (index % 12), dtype=torch.int32), 0, group=pair)
+        dist.all_gather([torch.ones(3), torch.ones(3)], torch.ones(3), group=pair)
+        dist.barrier()
+
+
+def numbered():
+    """A collective whose tensor says which one it is, in more dimensions than an entry keeps inline."""
+    number = next(numbers)
+    dist.all_reduce(torch.ones([number % 7 + 1] + [1] * (number % 13)))
 
 
 def evaluate():

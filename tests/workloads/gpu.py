@@ -44,6 +44,10 @@ torch.cuda.set_device(DEVICE)
 if torch.cuda.device_count() < SIZE:
     # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
     os.environ["NCCL_HOSTID"] = f"rank{RANK}"
+# A test can ask for the dump that a timeout would give.
+os.environ["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] = f"{script.DIR}/dump-now"
+os.environ["TORCH_FR_DUMP_TEMP_FILE"] = f"{script.DIR}/dumps/trace_rank_"
+os.makedirs(f"{script.DIR}/dumps", exist_ok=True)
 
 
 class Settings:

@@ -11,6 +11,8 @@ import torch_npu  # noqa: F401
 
 cann = ctypes.CDLL("libascendcl.so")
 tensors = {}
+groups = {}
+own_comm = ctypes.c_void_p()
 
 
 def prepare(*devices):
@@ -67,10 +69,25 @@ def join():
     train()
 
 
-def train():
+def train(delay=0):
+    time.sleep(delay)
     step()
     dist.all_reduce(tensors[0])
     drain()  # waits for the task queue
+
+
+def split():
+    """Two pipelines of two stages: ranks 0 and 2, and ranks 1 and 3."""
+    both = [dist.new_group([first, first + 2], group_desc="pipeline") for first in range(2)]
+    groups["pipeline"] = both[script.RANK % 2]
+    pipeline()
+
+
+def pipeline():
+    transfer = dist.send if script.RANK < 2 else dist.recv
+    transfer(tensors[0], script.RANK ^ 2, group=groups["pipeline"])
+    dist.all_reduce(tensors[0], group=groups["pipeline"])
+    train()
 
 
 def update_graph():
@@ -83,9 +100,13 @@ def stay_away():
 
 def exchange():
     """Calls HCCL itself, as rank 1 of 2."""
-    comm, counts, none = ctypes.c_void_p(), ctypes.c_uint64 * 2, ctypes.c_void_p()
-    cann.HcclCommInitRootInfo(2, ctypes.create_string_buffer(b"meeting place", 4108), 1, ctypes.byref(comm))
-    cann.HcclAlltoAllV(none, counts(3, 4), none, 11, none, counts(5, 6), none, 11, comm, ctypes.c_void_p(77))
+    cann.HcclCommInitRootInfo(2, ctypes.create_string_buffer(b"meeting place", 4108), 1, ctypes.byref(own_comm))
+    exchange_again()
+
+
+def exchange_again():
+    counts, none = ctypes.c_uint64 * 2, ctypes.c_void_p()
+    cann.HcclAlltoAllV(none, counts(3, 4), none, 11, none, counts(5, 6), none, 11, own_comm, ctypes.c_void_p(77))
 
 
 script.run(globals())

@@ -1,20 +1,16 @@
-// A CANN double: enough of ACL, the runtime and HCCL for the real torch_npu to run with no device. Memory is host
+// A CANN double: enough of ACL and the runtime for the real torch_npu to run with no device. Memory is host
 // memory and operators compute nothing. Every other function that torch_npu names is generated, and returns 0.
 //
-// An allreduce blocks its caller until every rank has come. Each launch and collective is a line of $WORKLOAD_DIR/cann.jsonl, which is the answer key.
-#include <fcntl.h>
+// Each launch and collective is a line of $WORKLOAD_DIR/cann.jsonl, which is the answer key.
 #include <unistd.h>
 
 #include <atomic>
 #include <cstdint>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <string>
 
+#include "double.h"
 #include "msprof.h"
-
-#define API extern "C" __attribute__((noipa))
 
 namespace {
 
@@ -24,30 +20,7 @@ thread_local const char* current_operator = "";
 std::atomic<bool> is_stalled;
 std::atomic<int> launch_micros;
 
-template <class... Arguments>
-void log(const char* format, Arguments... arguments) {
-    static FILE* file = fopen((std::string(getenv("WORKLOAD_DIR")) + "/cann.jsonl").c_str(), "a");
-    fprintf(file, format, arguments...);
-    fflush(file);
-}
-
 int make(void** handle) { return *handle = new char[64](), 0; }
-
-// Returns once every rank of the job has come here as often. Each adds a byte to the meeting's file.
-void meet() {
-    static std::atomic<int> meetings;
-    std::string path = std::string(getenv("WORKLOAD_DIR")) + "/meeting-" + std::to_string(meetings++);
-    int file = open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND, 0600);
-    if (write(file, "x", 1) != 1) abort();
-    while (lseek(file, 0, SEEK_END) < atoi(getenv("WORLD_SIZE"))) usleep(1000);
-    close(file);
-}
-
-int collective(const char* name, uint64_t count, int type, int op, int root, void* stream) {
-    log("{\"call\":\"%s\",\"count\":%lu,\"type\":%d,\"op\":%d,\"root\":%d,\"stream\":%lu}\n", name, count, type, op, root,
-        reinterpret_cast<uintptr_t>(stream));
-    return 0;
-}
 
 }  // namespace
 
@@ -60,7 +33,7 @@ API void doubleSlowLaunches(int micros) { launch_micros = micros; }
 API const char* aclrtGetSocName() { return "Ascend910B1"; }
 API size_t aclGetCompileoptSize(int) { return sizeof "disable"; }
 API int aclGetCompileopt(int, char* value, size_t) { return strcpy(value, "disable"), 0; }
-API int aclrtGetDeviceCount(uint32_t* count) { return *count = 2, 0; }
+API int aclrtGetDeviceCount(uint32_t* count) { return *count = 4, 0; }
 API int aclrtSetDevice(int device) { return current_device = device, 0; }
 API int aclrtGetDevice(int* device) { return current_device < 0 ? kNoContext : (*device = current_device, 0); }
 API int aclrtGetCurrentContext(intptr_t* context) { return *context = 0x100 + current_device, 0; }
@@ -122,19 +95,3 @@ CREATOR(aclCreateIntArray)
 CREATOR(aclCreateTensorList)
 CREATOR(aclCreateTensorDesc)
 CREATOR(aclCreateDataBuffer)
-
-// The graph that is being replayed has a collective in it.
-API int aclmdlRICaptureTaskUpdateBegin(void*, void*) { return meet(), 0; }
-
-API int HcclCommInitRootInfo(uint32_t, const void*, uint32_t, void** comm) { return make(comm); }
-API int HcclCommInitRootInfoConfig(uint32_t, const void*, uint32_t, const void*, void** comm) { return make(comm); }
-API int HcclAllReduce(void*, void*, uint64_t count, int type, int op, void*, void* stream) {
-    meet();
-    return collective("HcclAllReduce", count, type, op, -1, stream);
-}
-API int HcclBroadcast(void*, uint64_t count, int type, uint32_t root, void*, void* stream) {
-    return collective("HcclBroadcast", count, type, -1, root, stream);
-}
-API int HcclAlltoAllV(void*, const uint64_t* counts, void*, int type, void*, void*, void*, int, void*, void* stream) {
-    return collective("HcclAlltoAllV", counts[0], type, -1, -1, stream);
-}

@@ -38,7 +38,9 @@ void check(bool ok, const char* what) {
 void doubleRedirectRuntime(void* library) {
     link_map* map;
     check(dlinfo(library, RTLD_DI_LINKMAP, &map) == 0, "dlinfo");
-    int file = open(map->l_name, O_RDONLY);
+    // A stripped library has its original beside it.
+    int file = open((std::string(map->l_name) + ".symbols").c_str(), O_RDONLY);
+    if (file < 0) file = open(map->l_name, O_RDONLY);
     // A uprobe is not placed in a mapping that is writable at that moment, so mprotect would race with a tracer.
     int memory = open("/proc/self/mem", O_WRONLY);
     check(file >= 0 && memory >= 0, map->l_name);

@@ -1,10 +1,12 @@
 //! The releases of the traced libraries that the tests run on.
 
 use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::{Arch, conda, wheel};
+use super::{Arch, cached, conda, system, wheel};
+use crate::command::CommandExt;
 
 pub const NCCL_NEWEST: &str = "2.32.7";
 pub const NCCL_ALL: [&str; 6] = ["2.18.3", "2.21.5", "2.26.2", "2.27.5", "2.28.9", NCCL_NEWEST];
@@ -32,6 +34,17 @@ pub fn nccl(version: &str, arch: Arch) -> Result<PathBuf> {
     let library = wheel(&format!("nvidia-nccl-{cuda}"), version, arch)?.join("nvidia/nccl/lib/libnccl.so.2");
     ensure!(library.exists(), "the wheel has no {}", library.display());
     Ok(library)
+}
+
+/// The same without its symbols, as distributions ship it. The double finds those in `libnccl.so.2.symbols`.
+pub fn stripped_nccl(version: &str) -> Result<PathBuf> {
+    let original = nccl(version, Arch::HOST)?;
+    let folder = cached(&format!("stripped-nccl-{version}"), |folder| {
+        system(&["binutils"])?;
+        Command::new("strip").arg("-o").arg(folder.join("libnccl.so.2")).arg(&original).read()?;
+        Ok(std::os::unix::fs::symlink(&original, folder.join("libnccl.so.2.symbols"))?)
+    })?;
+    Ok(folder.join("libnccl.so.2"))
 }
 
 /// The prefix of conda-forge's UCC of this version, with `lib/libucc.so.1`. The newest comes with Open MPI.

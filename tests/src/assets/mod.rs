@@ -15,7 +15,9 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
 pub use compile::Compile;
-pub use libraries::{NCCL_ALL, NCCL_NEWEST, UCC_ALL, UCC_NEWEST, nccl, nccl_versions, ucc, ucc_versions};
+pub use libraries::{
+    NCCL_ALL, NCCL_NEWEST, UCC_ALL, UCC_NEWEST, nccl, nccl_versions, stripped_nccl, ucc, ucc_versions,
+};
 pub use packages::{Arch, conda, debian, system, venv, wheel};
 pub use pytorch::{TORCH_NPU, pytorch, pytorch_cuda};
 

@@ -47,6 +47,7 @@ pub fn home(libtorch_npu: &Path) -> Result<PathBuf> {
         .collect();
     let double = Compile::new("libascendcl.so")
         .source("doubles/cann/runtime.cc")
+        .source("doubles/cann/hccl.cc")
         .source("doubles/cann/msprof.cc")
         .text("stubs.cc", &stubs);
     let double = double

@@ -89,6 +89,12 @@ impl Launch {
         Ok(Self::python("ddp.py", ranks)?.first_line("repeat(step, 3)").envs("GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1"))
     }
 
+    /// The same with the Flight Recorder on, which before 2.11 it is not by default.
+    pub fn remembering_ddp(ranks: usize) -> Result<Self> {
+        let launch = Self::ddp(ranks)?.env("TORCH_FR_BUFFER_SIZE", "2000");
+        Ok(launch.first_line("import dumps; dumps.serve_gloo(); repeat(step, 3)"))
+    }
+
     /// The first of two hosts' torchrun, each for two ranks. The second never comes, so no rank starts.
     pub fn lone_torchrun() -> Result<Self> {
         let mut launch = Self::python("ddp.py", 0)?;
@@ -147,6 +153,15 @@ impl Launch {
             .split(' ')
             .filter_map(|word| word.split_once('='))
             .fold(self, |launch, (key, value)| launch.env(key, value))
+    }
+
+    /// Loads a library after those that are preloaded already, in place of the one that has its name.
+    pub fn preloading(self, library: &Path) -> Self {
+        let preloaded = self.env.iter().rfind(|(key, _)| key == "LD_PRELOAD");
+        let mut list = preloaded.map(|(_, list)| list.clone()).unwrap_or_default();
+        list.push(":");
+        list.push(library);
+        self.env("LD_PRELOAD", list)
     }
 
     /// Replaces the line that `start` runs on every rank, which loads the library and makes `world`.

@@ -21,7 +21,7 @@ mod launch;
 use std::fs;
 use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -158,6 +158,20 @@ impl Job {
             Ok(calls)
         });
         logs.collect()
+    }
+
+    /// Has PyTorch dump its Flight Recorder on every rank, hung or not. Returns the folder of the dumps.
+    pub fn dump(&self) -> Result<PathBuf> {
+        const PICKLE_END: &[u8] = b".";
+        let folder = self.dir().join("dumps");
+        for rank in 0..self.size() {
+            fs::write(self.dir().join(format!("dump-now{rank}.pipe")), "1")?;
+        }
+        for rank in 0..self.size() {
+            let path = folder.join(format!("trace_rank_{rank}"));
+            wait_for("a dump", || Ok(fs::read(&path).is_ok_and(|bytes| bytes.ends_with(PICKLE_END)).then_some(())))?;
+        }
+        Ok(folder)
     }
 
     /// Lets every rank reach the end of its lines and exit, and fails unless all succeed.

@@ -1,12 +1,12 @@
-//! What the default probes and the sampling of waits cost the DDP job on PyTorch's CUDA build.
+//! The DDP job on PyTorch's CUDA build: what tracing costs it, and how soon its hang is judged.
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tracer_tests::job::{Job, Launch};
-use tracer_tests::tracer::{Capture, attach};
+use tracer_tests::tracer::{Capture, attach, tracer};
 
-use super::measure::{best_turn, cpu_seconds, events, median};
+use super::measure::{best_turn, cpu_seconds, events, median, usage};
 use super::table::Table;
 
 const ROUNDS: usize = 7;
@@ -58,5 +58,28 @@ pub fn run(table: &mut Table) -> Result<()> {
     let added_ns = median_of(&rounds, |round| round.traced_ns - round.plain_ns)?;
     table.row("DDP step: added to the host's time", added_ns / 1e3, "µs").note(format!("{:.0} hits", rounds[0].hits));
     table.row("DDP step: the same, if none of it were hidden", added_ns / step_ns * 100.0, "%").at_most(0.5);
+    Ok(())
+}
+
+/// One rank of four has skipped a collective, and each remembers 2,000 calls.
+pub fn history(table: &mut Table) -> Result<()> {
+    let mut job = Launch::gpu("ddp", 4)?.start()?;
+    job.run("repeat(lambda: dist.all_reduce(metrics), 2000); step()")?;
+    job.send(1, "Faults.skips_metrics = True")?;
+    job.send_all("repeat(step)")?;
+    std::thread::sleep(Duration::from_secs(2));
+    let launcher = job.launcher().to_string();
+    let dumps = job.dump()?.to_string_lossy().into_owned();
+    for (title, arguments) in [
+        ("snapshot of 4 hung ranks, with full rings", &["snapshot", "--tree", "--pid", &launcher][..]),
+        ("analyze of their dumps", &["analyze", &dumps]),
+    ] {
+        let seconds = median(3, || {
+            let used = usage(&mut tracer(arguments))?;
+            ensure!(used.stdout.starts_with("Mismatch") && used.stdout.contains(" 2000 "), "{}", used.stdout);
+            Ok(used.seconds)
+        })?;
+        table.row(title, seconds, "s").at_most(2.0);
+    }
     Ok(())
 }

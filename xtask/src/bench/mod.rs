@@ -30,6 +30,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("capture", "starting, stopping, losses, the budget and the path to disk", capture::run),
     ("export", "writing traces of 2 and 20 million spans", files::export),
     ("analyze", "a verdict on a hung job, and on 1,024 ranks", files::analyze),
+    ("history", "a verdict on a hung PyTorch job with full Flight Recorders", gpu::history),
     ("import", "reading and merging Kineto traces", files::kineto),
     ("correlate", "linking 1 and 10 million Ascend device tasks", files::correlate),
     ("agent", "the agent on 8 ranks", agent::host),

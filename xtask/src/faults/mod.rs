@@ -14,6 +14,7 @@ use tracer_tests::command::announce;
 use crate::root;
 use row::Row;
 use score::Score;
+use trial::{Moment, Truth};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -62,7 +63,9 @@ fn score_row(row: &Row, server: &ClickHouse, totals: &mut Totals) -> Result<()> 
     let trial = trial::play(row, server)?;
     for check in &row.checks {
         for verdict in trial.verdicts.iter().filter(|verdict| check.moments.contains(&verdict.moment)) {
-            let score = (check.score)(&verdict.report, &trial.truth, verdict.moment);
+            // A dump names no process.
+            let truth = if verdict.moment == Moment::Dumps { &Truth::default() } else { &trial.truth };
+            let score = (check.score)(&verdict.report, truth, verdict.moment);
             let source = if verdict.is_from_fleet { "ClickHouse" } else { "files" };
             let line = format!("{}: {}, {}, {source}", row.name, check.name, verdict.moment.name());
             let (word, why, total) = match &score {

@@ -7,10 +7,12 @@ use serde_json::Value;
 use tracer_tests::job::{Job, Launch};
 
 use super::score::{self, Fault, Score};
-use super::trial::Moment::{self, After, Agent, Before, Snapshot};
+use super::trial::Moment::{self, After, Agent, Before, Dumps, Look, Snapshot};
 use super::trial::Truth;
 
 pub const ALWAYS: &[Moment] = &[Before, After, Snapshot, Agent];
+/// For a job whose Flight Recorder is on.
+pub const REMEMBERED: &[Moment] = &[Before, After, Snapshot, Look, Dumps, Agent];
 /// For a job that hangs, or goes on.
 pub const LASTING: &[Moment] = &[Before, After, Snapshot];
 /// A snapshot says nothing of speed.
@@ -39,7 +41,7 @@ pub struct Row {
     pub recorder: Option<Recorder>,
     /// Other processes keep every CPU busy meanwhile.
     pub is_contended: bool,
-    /// No agent would ship such recordings.
+    /// Its recordings are not judged through ClickHouse.
     pub is_for_files_only: bool,
     pub is_quick: bool,
     pub checks: Vec<Check>,
@@ -107,7 +109,7 @@ pub struct Check {
 
 impl Check {
     pub fn new(name: &'static str, score: impl Fn(&Value, &Truth) -> Score + 'static) -> Self {
-        Self { name, score: Box::new(move |report, truth, _| score(report, truth)), moments: ALWAYS }
+        Self { name, score: Box::new(move |report, truth, _| score(report, truth)), moments: REMEMBERED }
     }
 
     pub fn at(self, moments: &'static [Moment]) -> Self {
@@ -115,7 +117,7 @@ impl Check {
     }
 
     pub fn healthy() -> Self {
-        Self { name: "no finding", score: Box::new(score::healthy), moments: ALWAYS }
+        Self { name: "no finding", score: Box::new(score::healthy), moments: REMEMBERED }
     }
 
     pub fn verdict(fault: Fault) -> Self {

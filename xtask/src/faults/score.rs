@@ -69,7 +69,7 @@ pub fn healthy(report: &Value, truth: &Truth, moment: Moment) -> Score {
 }
 
 pub fn only_true_ranks(report: &Value, truth: &Truth) -> Score {
-    for process in list(&report["processes"]) {
+    for process in list(&report["processes"]).iter().filter(|process| process["is_dump"] != true) {
         let true_rank = truth.pids.iter().position(|&pid| process["pid"] == pid).map(|rank| rank as u64);
         let has_objects = !list(&process["nccl"]).is_empty() || !list(&process["ucc"]).is_empty();
         if process["rank"].as_u64() != true_rank || true_rank.is_none() && has_objects {
@@ -92,8 +92,8 @@ pub fn names(report: &Value, truth: &Truth, fault: Fault) -> Score {
         return Score::Wrong(format!("a second finding, {}", said(second)));
     }
     let is_guilty = |culprit: &Value| {
-        let pid = |rank: u64| truth.pids.get(rank as usize).or(truth.pids.first()).copied();
-        fault.culprits.iter().any(|&rank| culprit["rank"] == rank && culprit["pid"] == Value::from(pid(rank)))
+        let pid = |rank: u64| truth.pids.get(rank as usize).or(truth.pids.first()).copied().unwrap_or(0);
+        fault.culprits.iter().any(|&rank| culprit["rank"] == rank && culprit["pid"] == pid(rank))
     };
     let culprits = list(&finding["culprits"]);
     let has_other_cause = fault.cause.is_some_and(|cause| !["", "unknown", cause].contains(&text(&finding["cause"])));

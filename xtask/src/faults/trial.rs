@@ -21,6 +21,10 @@ pub enum Moment {
     Before,
     After,
     Snapshot,
+    /// A snapshot with `--no-probes`.
+    Look,
+    /// It is given only the dumps that PyTorch writes.
+    Dumps,
     /// An agent is there all along.
     Agent,
 }
@@ -31,12 +35,15 @@ impl Moment {
             Self::Before => "attached before",
             Self::After => "attached after",
             Self::Snapshot => "snapshot",
+            Self::Look => "snapshot with no probes",
+            Self::Dumps => "PyTorch's dumps",
             Self::Agent => "agent",
         }
     }
 }
 
 /// What the job itself knows.
+#[derive(Default)]
 pub struct Truth {
     /// By rank. A process that holds all the ranks is there once.
     pub pids: Vec<u32>,
@@ -70,7 +77,14 @@ pub fn play(row: &Row, server: &ClickHouse) -> Result<Trial> {
         start(row, &mut job)?;
         recordings.push((Moment::Before, recorder(&mut job, folder.path())?));
     } else {
-        for (index, &moment) in row.moments.iter().enumerate().filter(|(_, moment)| **moment != Moment::Agent) {
+        if !row.moments.contains(&Moment::Before) {
+            start(row, &mut job)?;
+            sleep(Duration::from_secs(1));
+        }
+        for (index, &moment) in row.moments.iter().enumerate() {
+            if matches!(moment, Moment::Agent | Moment::Dumps) {
+                continue;
+            }
             let path = folder.path().join(format!("{index}.trec"));
             record(row, &mut job, moment, &path)?;
             recordings.push((moment, vec![path]));
@@ -81,6 +95,9 @@ pub fn play(row: &Row, server: &ClickHouse) -> Result<Trial> {
         agent.stop()?;
         verdicts.push(Verdict { moment: Moment::Agent, is_from_fleet: false, report: analyze(&[agent.data_dir()])? });
         verdicts.push(Verdict { moment: Moment::Agent, is_from_fleet: true, report: ask(server, row.name)? });
+    }
+    if row.moments.contains(&Moment::Dumps) {
+        verdicts.push(Verdict { moment: Moment::Dumps, is_from_fleet: false, report: analyze(&[job.dump()?])? });
     }
     let truth = Truth { pids: job.pids(), steps: take_steps(&mut job)?, healthy_step };
     drop((job, hogs));
@@ -125,9 +142,13 @@ fn start(row: &Row, job: &mut Job) -> Result<()> {
 
 fn record(row: &Row, job: &mut Job, moment: Moment, path: &Path) -> Result<()> {
     let pids = row.targets.map_or_else(|| roots(job), |ranks| ranks.iter().map(|&rank| job.pids()[rank]).collect());
-    let mut command = tracer([if moment == Moment::Snapshot { "snapshot" } else { "attach" }]);
+    let mut command = match moment {
+        Moment::Snapshot => tracer(["snapshot"]),
+        Moment::Look => tracer(["snapshot", "--no-probes"]),
+        _ => tracer(["attach"]),
+    };
     command.args(["--tree", "--pid", &pid_list(&pids), "-o"]).arg(path);
-    if moment == Moment::Snapshot {
+    if matches!(moment, Moment::Snapshot | Moment::Look) {
         return command.read().map(drop);
     }
     let mut capture = Capture::start(&mut command)?;

@@ -32,6 +32,7 @@ pub fn all() -> Vec<Row> {
             has_gap(),
         ),
         row("40 an agent restarted", restarted_agent, has_gap()),
+        // No agent would ship such recordings.
         Row {
             is_for_files_only: true,
             ..row(

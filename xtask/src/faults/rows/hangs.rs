@@ -12,7 +12,7 @@ use tracer_tests::job::{Job, Launch};
 use tracer_tests::tracer::{pid_list, tracer};
 
 use super::{BLOCKS_IN_BACKWARD, ascend, nccl, on_rank_1, train};
-use crate::faults::row::{ALWAYS, Check, Launcher, Line, Row};
+use crate::faults::row::{ALWAYS, Check, Launcher, Line, REMEMBERED, Row};
 use crate::faults::score::{self, Fault};
 use crate::faults::trial::Moment::{After, Agent, Before, Snapshot};
 
@@ -22,8 +22,11 @@ const ENQUEUES: &[&str] = &["cudaLaunch", "cublas", "cudaMem", "cudaEventRecord"
 const RANK_1_HANGS: Fault = Fault { kind: "hang", culprits: &[1], cause: Some("host"), ..Fault::NONE };
 
 pub fn all() -> Vec<Row> {
-    let mut rows: Vec<_> =
-        [stuck_workers(), setup_faults(), hard_to_see(), on_ascend()].into_iter().flatten().map(Row::hangs).collect();
+    let mut rows: Vec<_> = [stuck_workers(), vec![dead_device()], setup_faults(), hard_to_see(), on_ascend()]
+        .into_iter()
+        .flatten()
+        .map(Row::hangs)
+        .collect();
     rows.extend(endings());
     rows
 }
@@ -62,6 +65,16 @@ fn stuck_workers() -> Vec<Row> {
             &["on pt_autograd"],
         ),
     ]
+}
+
+fn dead_device() -> Row {
+    Row::new(
+        "49 a device never starts, and PyTorch times its calls",
+        || Ok(Launch::gpu("ddp", 2)?.env("TORCH_NCCL_ENABLE_TIMING", "1")),
+        |rank| train(rank, "step()", "double.doubleStopDevice()"),
+        vec![Check::verdict(Fault { cause: Some("device"), ..RANK_1_HANGS })],
+    )
+    .at(REMEMBERED)
 }
 
 /// NCCL is loaded, and has no communicator yet.

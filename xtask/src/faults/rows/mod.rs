@@ -1,6 +1,7 @@
 //! The faults, each with the job that it is planted in and what `tracer` must say. A line is Python, which
 //! `tests/workloads/script.py` runs among a workload's own names, or the verbs of `tests/workloads/script.h`.
 
+mod builds;
 mod disagreements;
 mod gaps;
 mod hangs;
@@ -17,10 +18,11 @@ const NEVER_WAITS: &str = "Settings.read = None";
 const BLOCKS_IN_BACKWARD: &str = "Settings.read = None; Faults.launches_in_backward = 1500";
 
 pub fn all() -> Vec<Row> {
-    let mut rows: Vec<_> = [healthy::all(), hangs::all(), slowness::all(), disagreements::all(), gaps::all()]
-        .into_iter()
-        .flatten()
-        .collect();
+    let mut rows: Vec<_> =
+        [healthy::all(), hangs::all(), slowness::all(), disagreements::all(), gaps::all(), builds::all()]
+            .into_iter()
+            .flatten()
+            .collect();
     rows.sort_by_key(|row| row.name);
     rows
 }
