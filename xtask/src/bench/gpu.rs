@@ -76,7 +76,7 @@ pub fn history(table: &mut Table) -> Result<()> {
     ] {
         let seconds = median(3, || {
             let used = usage(&mut tracer(arguments))?;
-            ensure!(used.stdout.starts_with("Mismatch") && used.stdout.contains(" 2000 "), "{}", used.stdout);
+            ensure!(used.stdout.starts_with("MISMATCH") && used.stdout.contains(" 2000 "), "{}", used.stdout);
             Ok(used.seconds)
         })?;
         table.row(title, seconds, "s").at_most(2.0);
