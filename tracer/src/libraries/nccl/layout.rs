@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::ASYNC_ERROR;
 use crate::libraries::unanimous;
 use crate::target::binary::{Address, Binary, Function};
-use crate::target::code::{Action, Value, actions, actions_of};
+use crate::target::code::{Action, Given, Value, actions, actions_of, first_actions};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Layout {
@@ -58,15 +58,15 @@ impl Layout {
         let magic = magic(binary).filter(|&(_, end)| identity.is_some_and(|identity| identity.size < end));
         let room = identity.map(|identity| identity.size..magic.map_or(u32::MAX, |(_, end)| end));
         let counts = room.filter(|_| version >= Some(FIRST_WITH_COUNTS)).and_then(|room| counts(binary, room));
-        let error = accessed(binary, ASYNC_ERROR);
+        let errors = error_sources(binary);
         Self {
             version,
             identity,
             counts,
             magic,
             persistent: persistent(binary),
-            error,
-            proxy_error: proxy_error(binary),
+            error: errors.first().and_then(|field| field.field_of(Value::argument(0))),
+            proxy_error: errors.get(1).copied().and_then(proxy_error),
         }
     }
 
@@ -96,16 +96,22 @@ fn accessed(binary: &Binary, accessor: &str) -> Option<u32> {
     }))
 }
 
-/// What the accessor of errors gives where the communicator itself has none.
-fn proxy_error(binary: &Binary) -> Option<ProxyError> {
-    unanimous(actions_of(binary, ASYNC_ERROR).into_iter().filter_map(|action| match action {
-        Action::Store { at, value, width: 4 } if at == Value::argument(1) => {
-            let field = value.source()?;
-            let proxy = field.base().source()?.field_of(Value::argument(0))?;
-            Some(ProxyError { proxy, error: field.field_of(field.base())? })
-        }
+/// Where the accessor of errors takes its answer from, in the order in which it tries them: the communicator, its proxy,
+/// and in newer releases others.
+fn error_sources(binary: &Binary) -> Vec<Value> {
+    let Some(accessor) = binary.function(ASYNC_ERROR) else { return Vec::new() };
+    let answers = first_actions(binary, &accessor, Given::default()).into_iter().filter_map(|action| match action {
+        Action::Store { at, value, width: 4 } if at == Value::argument(1) => value.source(),
         _ => None,
-    }))
+    });
+    let mut sources: Vec<_> = answers.collect();
+    sources.dedup();
+    sources
+}
+
+fn proxy_error(field: Value) -> Option<ProxyError> {
+    let proxy = field.base().source()?.field_of(Value::argument(0))?;
+    Some(ProxyError { proxy, error: field.field_of(field.base())? })
 }
 
 /// The hash, rank, size and device lie side by side. No accessor gives the hash, so it is taken to be in its place only

@@ -4,7 +4,7 @@ use smallvec::smallvec;
 use yaxpeax_arch::{Decoder, U8Reader};
 use yaxpeax_arm::armv8::a64::{self, InstDecoder, Opcode, Operand, SIMDSizeCode, ShiftStyle, SizeCode};
 
-use super::instruction::{Abi, Callee, Effect, Effects, Flow, Instruction, Register, Sum, Trap};
+use super::instruction::{Abi, Callee, Effect, Effects, Flow, Instruction, Operator, Register, Sum, Trap};
 use crate::target::binary::Address;
 
 const LINK: Register = Register(30);
@@ -206,6 +206,7 @@ fn described(raw: &a64::Instruction, address: Address) -> Option<Effects> {
     let [first, second, third, fourth] = raw.operands;
     let discards = matches!(first, Operand::Register(_, 31));
     let only = |effect| Some(smallvec![effect]);
+    let fold = |to, operator| Some(Effect::Fold { to, operator, left: value(second)?, right: value(third)? });
     let result = match raw.opcode {
         ADR => Sum::constant(relative(raw, address)?.0 as i64),
         ADRP => Sum::constant(relative(raw, Address(address.0 & !0xfff))?.0 as i64),
@@ -231,10 +232,18 @@ fn described(raw: &a64::Instruction, address: Address) -> Option<Effects> {
             let right = value(third)?;
             Sum { base: value(second)?.base, index: right.index.or(right.base.map(|index| (index, 1))), ..right }
         }
-        SUB | SUBS => {
-            let right = value(third).filter(|right| *right == Sum::constant(right.constant))?;
-            value(second)?.plus(right.constant.wrapping_neg())
+        SUB | SUBS => match value(third)? {
+            Sum { base: None, index: None, constant } => value(second)?.plus(constant.wrapping_neg()),
+            _ => return only(fold(register(first)?.0, Operator::Subtract)?),
+        },
+        AND => return only(fold(register(first)?.0, Operator::And)?),
+        MADD | SMADDL | UMADDL => {
+            let (to, width) = register(first)?;
+            let sum = Sum { index: Some((SCRATCH, 1)), ..value(fourth)? };
+            return Some(smallvec![fold(SCRATCH, Operator::Multiply)?, Effect::Set { to, value: sum, width }]);
         }
+        // `sxtw`.
+        SBFM if value(third)?.constant == 0 && value(fourth)?.constant == 31 => value(second)?,
         // `lsl`, `ubfiz` and `sbfiz`, which scale an index.
         UBFM | SBFM => {
             let (rotation, top) = (value(third)?.constant, value(fourth)?.constant);

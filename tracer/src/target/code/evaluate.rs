@@ -1,6 +1,6 @@
 //! Runs a function on symbolic arguments, along every path at once.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
 use super::{
     graph::{BlockId, Ending, Graph},
@@ -25,6 +25,41 @@ pub fn actions_given(binary: &Binary, function: &Function, first: u64) -> Vec<Ac
     let mut state = State::at_entry(abi);
     state.set(abi.arguments[0], Value::constant(first));
     actions_from(binary, function, state)
+}
+
+/// What is taken to be known of a call's arguments, each by its index.
+#[derive(Clone, Copy, Default)]
+pub struct Given<'a> {
+    pub numbers: &'a [(u8, u64)],
+    /// It points to a structure whose fields are all 0.
+    pub zeroed: Option<u8>,
+}
+
+/// What `function` does on the shortest path to each edge of its graph.
+///
+/// [`actions`] keeps only what holds on all paths, and so loses a loop's index. This keeps it: a loop's body is seen
+/// in its first turn, and its head in the second too.
+pub fn first_actions(binary: &Binary, function: &Function, given: Given) -> Vec<Action> {
+    let Some(graph) = Graph::new(binary, function).ok().filter(|graph| graph.blocks.len() <= MAX_BLOCKS) else {
+        return Vec::new();
+    };
+    let abi = Abi::of(binary.arch());
+    let mut entry = State::at_entry(abi);
+    entry.zeroed = given.zeroed.map_or(Value::UNKNOWN, Value::argument);
+    for &(index, number) in given.numbers {
+        entry.set_argument(abi, index, Value::constant(number));
+    }
+    let mut untaken = successors(&graph);
+    let mut pending = VecDeque::from([(graph.entry, entry)]);
+    let mut actions = Vec::new();
+    while let Some((id, state)) = pending.pop_front() {
+        let after = run(&graph, id, state, &mut |action| actions.push(action));
+        pending.extend(untaken[id].drain(..).map(|next| (next, after.clone())));
+        if pending.len() > MAX_BLOCKS || actions.len() > MAX_STEPS {
+            return Vec::new();
+        }
+    }
+    actions
 }
 
 fn actions_from(binary: &Binary, function: &Function, entry: State) -> Vec<Action> {

@@ -148,6 +148,13 @@ pub enum Effect {
         bits: u16,
         shift: u8,
     },
+    /// Arithmetic that is followed only where both operands are known numbers.
+    Fold {
+        to: Register,
+        operator: Operator,
+        left: Sum,
+        right: Sum,
+    },
     Load {
         to: Register,
         at: Sum,
@@ -168,12 +175,30 @@ pub enum Effect {
     Clobber(Register),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operator {
+    Subtract,
+    Multiply,
+    And,
+}
+
+impl Operator {
+    pub fn apply(self, left: u64, right: u64) -> u64 {
+        match self {
+            Self::Subtract => left.wrapping_sub(right),
+            Self::Multiply => left.wrapping_mul(right),
+            Self::And => left & right,
+        }
+    }
+}
+
 pub type Effects = SmallVec<[Effect; 4]>;
 
 impl Effect {
     pub fn written(self) -> Option<Register> {
         match self {
-            Self::Set { to, .. } | Self::Insert { to, .. } | Self::Load { to, .. } | Self::Clobber(to) => Some(to),
+            Self::Set { to, .. } | Self::Insert { to, .. } | Self::Fold { to, .. } | Self::Load { to, .. } => Some(to),
+            Self::Clobber(to) => Some(to),
             Self::Store { .. } | Self::Compare(..) | Self::Test { .. } => None,
         }
     }

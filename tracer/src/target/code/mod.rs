@@ -11,8 +11,8 @@ mod value;
 mod x86_64;
 
 pub use body::CodeError;
-pub use evaluate::{actions, actions_given, actions_of};
+pub use evaluate::{Given, actions, actions_given, actions_of, first_actions};
 pub use graph::{BlockId, Ending, Graph, Reach};
-pub use instruction::{Abi, Effect, Flow, Instruction, Trap, sweep};
+pub use instruction::{Abi, Callee, Effect, Flow, Instruction, Trap, sweep};
 pub use state::{Action, State};
 pub use value::Value;

@@ -41,11 +41,13 @@ pub struct State {
     registers: [Value; Register::COUNT],
     /// Offset from the entry's stack pointer, width and content.
     slots: Vec<(i64, u8, Value)>,
+    /// A pointer to a structure whose fields all read as 0.
+    pub(super) zeroed: Value,
 }
 
 impl State {
     pub fn unknown() -> Self {
-        Self { registers: [Value::UNKNOWN; Register::COUNT], slots: Vec::new() }
+        Self { registers: [Value::UNKNOWN; Register::COUNT], slots: Vec::new(), zeroed: Value::UNKNOWN }
     }
 
     pub fn at_entry(abi: &Abi) -> Self {
@@ -63,6 +65,17 @@ impl State {
 
     pub(super) fn set(&mut self, register: Register, value: Value) {
         self.registers[usize::from(register.0)] = value;
+    }
+
+    /// Those that have no register lie above the return address, if the stack has that.
+    pub(super) fn set_argument(&mut self, abi: &Abi, index: u8, value: Value) {
+        match abi.arguments.get(usize::from(index)) {
+            Some(&register) => self.set(register, value),
+            None => {
+                let before = i64::from(index) - abi.arguments.len() as i64 + i64::from(abi.link.is_none());
+                self.slots.push((8 * before, 8, value));
+            }
+        }
     }
 
     /// Keeps what both states agree on, and says whether that lost anything.
@@ -137,9 +150,17 @@ impl State {
                 let [mask, bits] = [u16::MAX, bits].map(|bits| u64::from(bits).wrapping_shl(shift.into()));
                 return self.get(to).as_constant().map_or(Value::UNKNOWN, |old| constant(old & !mask | bits));
             }
+            Effect::Fold { operator, left, right, .. } => {
+                if let [Some(left), Some(right)] = [left, right].map(|operand| self.evaluate(operand).as_constant()) {
+                    return Value::constant(operator.apply(left, right));
+                }
+            }
             Effect::Load { at, width, .. } => {
                 let at = self.evaluate(at);
                 observe(Action::Load { at, width });
+                if at.field_of(self.zeroed).is_some() {
+                    return Value::constant(0);
+                }
                 let offset = at.distance_from(Value::STACK);
                 let slot = self.slots.iter().find(|slot| Some(slot.0) == offset && slot.1 >= width);
                 return slot.map_or(at.load(), |slot| slot.2);

@@ -86,6 +86,11 @@ impl Value {
         self.root != Root::Unknown
     }
 
+    /// Whether it goes back to something that was not followed, such as an element of an array.
+    pub fn is_opaque(self) -> bool {
+        matches!(self.root, Root::Opaque(..))
+    }
+
     pub fn as_constant(self) -> Option<u64> {
         self.distance_from(Self::constant(0)).map(|constant| constant as u64)
     }

@@ -5,7 +5,7 @@ use iced_x86::{
 };
 use smallvec::smallvec;
 
-use super::instruction::{Abi, Callee, Effect, Effects, Flow, Instruction, Register, Sum, Trap};
+use super::instruction::{Abi, Callee, Effect, Effects, Flow, Instruction, Operator, Register, Sum, Trap};
 use crate::target::binary::Address;
 
 const RSP: Register = Register(4);
@@ -142,6 +142,11 @@ fn described(raw: &iced_x86::Instruction) -> Option<Effects> {
         Xor if raw.op0_kind() == OpKind::Register && raw.op0_register() == raw.op1_register() => Sum::constant(0),
         Inc => read(raw, 0, &mut effects)?.plus(1),
         Dec => read(raw, 0, &mut effects)?.plus(-1),
+        Sub if raw.op0_kind() == OpKind::Register && raw.op1_kind() == OpKind::Register => {
+            let to = register(raw.op0_register())?;
+            let right = register(raw.op1_register())?.into();
+            return Some(smallvec![Effect::Fold { to, operator: Operator::Subtract, left: to.into(), right }]);
+        }
         Add | Sub | Shl => {
             let (left, right) = (read(raw, 0, &mut effects)?, read(raw, 1, &mut effects)?);
             match (raw.mnemonic(), right.base) {
