@@ -62,9 +62,7 @@ impl Analysis<'_> {
             return Check::Found;
         } else if let Some(cause) = standstill.filter(|_| kind == Kind::Hang) {
             return Check::Explained(cause);
-        } else if kind == Kind::Slowdown
-            && findings.iter().any(|it| matches!(it, Finding::Straggler(it) if it.slowdown.is_some()))
-        {
+        } else if kind == Kind::Slowdown && findings.iter().any(Finding::has_slowdown) {
             return Check::Explained(Kind::Straggler);
         } else if let Some(doubt) = self.verdict.doubts.iter().find(|doubt| doubt.kind() == kind) {
             return Check::Doubt(doubt);

@@ -47,7 +47,7 @@ impl Evidence<'_> {
         }
         let causes = [GapCause::Lost, GapCause::Paused, GapCause::Debugger, GapCause::Blocked, GapCause::Damaged];
         limits.extend(causes.into_iter().filter_map(|cause| self.gaps(cause)));
-        let has_device_times = facts.totals().values().any(|totals| totals.device.calls > 0);
+        let has_device_times = facts.totals().values().any(|totals| totals.timed().is_some());
         if facts.activities().any(|activity| activity.has_enqueue_timing) && !has_device_times {
             limits.push(Limit::HostTimesOnly);
         }

@@ -8,6 +8,7 @@ pub mod facts;
 pub mod history;
 pub mod job;
 pub mod limits;
+pub mod links;
 pub mod next_step;
 pub mod rules;
 pub mod situation;

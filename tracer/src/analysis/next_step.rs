@@ -3,9 +3,12 @@
 use super::Analysis;
 use super::checks::{Blindness, Check};
 use super::job::Rank;
+use super::links::Link;
+use super::rules::below::Place;
 use super::rules::hang::{Hang, Shape};
+use super::rules::straggler::below::Measure;
 use super::rules::straggler::{self, Unproven};
-use super::rules::{Doubt, Finding, Kind};
+use super::rules::{Cause, Doubt, Finding, Kind};
 use crate::timeline::GapCause;
 
 pub enum NextStep {
@@ -25,6 +28,9 @@ pub enum NextStep {
     CompareCode,
     LookAtDevices,
     LookAtDeviceOf(Rank),
+    /// The node of this rank.
+    LookAtNodeOf(Rank),
+    LookAtLink(Link),
     /// Only a recording from before the hang tells a dead device from calls that differ.
     RecordFromStart,
     LookAtSetup,
@@ -42,6 +48,12 @@ impl Analysis<'_> {
             Finding::Mismatch(mismatch) if mismatch.culprits.is_empty() && has_absent => NextStep::RecordEveryRank,
             Finding::Mismatch(_) => NextStep::CompareCode,
             Finding::Straggler(straggler) => first(straggler.culprits.keys().next(), NextStep::LookAtRank),
+            Finding::Drag(drag) => match (&drag.evidence, drag.cause) {
+                (Measure::Links { links, .. }, _) => NextStep::LookAtLink(links[0].clone()),
+                (_, Cause::Device) => first(drag.culprits.first(), NextStep::LookAtDeviceOf),
+                (_, Cause::Node) => first(drag.culprits.first(), NextStep::LookAtNodeOf),
+                _ => first(drag.culprits.first(), NextStep::LookAtRank),
+            },
             Finding::QueueStall(stalls) => first(stalls.0.keys().next(), NextStep::LookAtRank),
             Finding::HostBound(bound) => first(bound.ranks.first(), NextStep::LookAtRank),
             Finding::Exit(exit) => first(exit.first.first(), NextStep::ReadLogOf),
@@ -55,7 +67,9 @@ impl Analysis<'_> {
         let has_look = |rank: Rank| self.evidence.situation.look(rank.process).is_some();
         match (&hang.shape, hang.culprits.first()) {
             (Shape::Deadlock(_), _) => NextStep::CompareCode,
-            (Shape::NotStarted, Some(&rank)) => NextStep::LookAtDeviceOf(rank),
+            (Shape::NotStarted | Shape::Below(Place::Device(_)), Some(&rank)) => NextStep::LookAtDeviceOf(rank),
+            (Shape::Below(Place::Node), Some(&rank)) => NextStep::LookAtNodeOf(rank),
+            (Shape::Below(Place::Links(links)), _) => NextStep::LookAtLink(links[0].clone()),
             (Shape::Stopped, _) => NextStep::Resume,
             (_, Some(&rank)) if self.evidence.meta[rank.process].exited.is_some() => NextStep::ReadLogOf(rank),
             (_, Some(&rank)) if has_look(rank) => NextStep::LookAtRank(rank),

@@ -9,6 +9,8 @@ use crate::timeline::{Coverage, Metadata, ProcessId, Topic, UnixNanos};
 
 /// Two looks closer than this say nothing of progress.
 const MIN_APART_NANOS: u64 = 200_000_000;
+/// Data that moved between two looks further apart than this may have stood still for long since.
+const MAX_FLOW_APART_NANOS: u64 = 3_000_000_000;
 /// A rank is stalled after this long with no call, and this many times the longest pause that it has recovered from.
 pub const MIN_STALL_NANOS: u64 = 800_000_000;
 const TIMES_USUAL: u64 = 3;
@@ -70,9 +72,13 @@ pub struct Situation<'a> {
 
 impl<'a> Situation<'a> {
     pub fn new(meta: &'a Metadata, facts: &Facts) -> Self {
-        let mut looks = vec![Vec::new(); meta.processes.len()];
+        let mut looks: Vec<Vec<&Snapshot>> = vec![Vec::new(); meta.processes.len()];
         for snapshot in &meta.snapshots {
             looks[snapshot.process.0 as usize].push(snapshot);
+        }
+        // Beside a whole look, one that has no stacks and no counts would pass for a change.
+        for own in looks.iter_mut().filter(|own| own.iter().any(|it| !it.look.is_given_up)) {
+            own.retain(|snapshot| !snapshot.look.is_given_up);
         }
         let job_ceased = facts.activities().filter_map(|activity| activity.last).max();
         let mut stances = Vec::new();
@@ -174,6 +180,14 @@ fn stance<'a>(
         } else if quiet.is_none() {
             quiet = Some(if moved == Some(true) { 0 } else { last.time.since(first.time) });
         }
+        // It may have stopped at any time after the first look, so only a short and recent interval shows that it gets on.
+        if last.look.has_flowed_since(&first.look) {
+            let since_look = watched.map_or(0, |watched| watched.to.since(last.time));
+            quiet = quiet.min(Some(since_look));
+            if since_look == 0 && last.time.since(first.time) <= MAX_FLOW_APART_NANOS {
+                moved = Some(true);
+            }
+        }
     }
     let unchanged = last.and_then(history_unchanged_for);
     if last.is_some_and(|last| last.look.is_dump) {
@@ -272,4 +286,45 @@ fn is_in_collective(look: &Look) -> bool {
 pub fn is_placed_outside(thread: &ThreadLook) -> bool {
     !thread.native_partial
         || thread.syscall.as_ref().is_some_and(|call| call.name != "futex" && call.name != "sched_yield")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::timeline::connections::{Connections, Hop};
+    use crate::timeline::{Host, Process, Series, Standing};
+
+    fn with_tail(tail: u64) -> Look {
+        let connections = Connections { hops: vec![Hop { tail, ..Hop::default() }], ..Connections::default() };
+        let series = vec![Series::enqueued(None, 7)];
+        Look {
+            members: vec![Standing { series, connections: Some(connections), ..Standing::default() }],
+            ..Look::default()
+        }
+    }
+
+    /// Whether the process has moved, and whether it is stalled, after these looks at these seconds.
+    fn judged(looks: Vec<(i64, Look)>) -> (Option<bool>, bool) {
+        let mut meta = Metadata::default();
+        let host = meta.add_host(Host::default());
+        let process = meta.add_process(Process::new(host, 1, ""));
+        for (second, look) in looks {
+            meta.snapshots.push(Snapshot { process, time: UnixNanos(second * 1_000_000_000), look });
+        }
+        let facts = Facts { ranks: vec![Default::default()], ..Facts::default() };
+        let situation = Situation::new(&meta, &facts);
+        (situation.of(process).moved, situation.of(process).is_stalled)
+    }
+
+    #[test]
+    fn a_look_that_was_given_up_is_no_sign_of_progress() {
+        let given_up = Look { is_given_up: true, ..Look::default() };
+        assert_eq!(judged(vec![(1, with_tail(4)), (2, with_tail(4)), (30, given_up)]), (Some(false), true));
+    }
+
+    #[test]
+    fn data_that_flows_is_no_stall_and_is_progress_only_between_close_looks() {
+        assert_eq!(judged(vec![(1, with_tail(4)), (2, with_tail(8))]), (Some(true), false));
+        assert_eq!(judged(vec![(1, with_tail(4)), (30, with_tail(8))]), (Some(false), false));
+    }
 }

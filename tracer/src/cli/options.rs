@@ -105,6 +105,9 @@ pub struct Capture {
     /// --function, and no limit for the rest]
     #[arg(long, value_name = "P%", value_parser = units::share)]
     max_overhead: Option<f64>,
+    /// Do not sample NCCL's connections, which give the times of collectives on the network
+    #[arg(long)]
+    no_network_samples: bool,
     /// The ring between the probes and the recording
     #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = units::ring_size)]
     buffer_size: u32,
@@ -140,6 +143,7 @@ impl Capture {
             wanted: self.probes.wanted(),
             max_overhead: self.max_overhead,
             window,
+            skips_network: self.no_network_samples,
             duration: self.duration,
             start_at: self.start_at,
             ring_bytes: self.buffer_size,

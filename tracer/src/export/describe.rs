@@ -1,5 +1,6 @@
 //! The category and arguments of each kind of item, in Kineto's words.
 
+use crate::timeline::network::Network;
 use crate::timeline::{
     Body, Collective, CollectiveKind, DeviceTaskKind, Ending, Item, MemberId, Metadata, QueueSide, Value,
 };
@@ -50,6 +51,11 @@ pub fn category<'a>(meta: &'a Metadata, item: &Item) -> &'a str {
             DeviceTaskKind::Memcpy => "gpu_memcpy",
             DeviceTaskKind::Memset => "gpu_memset",
             DeviceTaskKind::Communication => "collective_comm",
+        },
+        Body::Network(network) => match **network {
+            Network::Collective(_) => "collective_network",
+            Network::Leg(..) => "connection",
+            Network::Watch(..) => "connection_samples",
         },
         Body::Counter(_) => "counter",
         Body::Span { category } | Body::Instant { category } => &meta.texts[*category],
@@ -126,7 +132,31 @@ impl<F: FnMut(Key, Arg)> Args<'_, F> {
                     self.collective(collective);
                 }
             }
+            Body::Network(network) => self.network(network),
             Body::Function | Body::Counter(_) | Body::Span { .. } | Body::Instant { .. } => {}
+        }
+    }
+
+    fn micros(&mut self, key: &'static str, nanos: u64) {
+        self.put(key, Some(Arg::Float(nanos as f64 / 1e3)));
+    }
+
+    fn network(&mut self, network: &Network) {
+        match network {
+            Network::Collective(collective) => self.collective(collective),
+            Network::Leg(member, leg, _) => {
+                self.member(Some(*member));
+                self.uint("channel", Some(leg.end.channel));
+                self.uint("peer", Some(leg.end.peer));
+                self.text("nic", leg.nic.as_deref());
+                self.uint("steps", Some(leg.steps));
+                self.micros("sampling error (us)", leg.error_nanos.saturating_mul(2));
+            }
+            Network::Watch(member, watch) => {
+                self.member(Some(*member));
+                self.micros("held by its device (us)", watch.held_nanos);
+                self.micros("waited for peers (us)", watch.waited_nanos);
+            }
         }
     }
 

@@ -1,11 +1,14 @@
 //! What a library declares of itself.
 
+use super::communicators::Identity;
 use super::decode::{Call, Context, Decoder};
 use super::{Groups, Wanted};
 use crate::probe::{Description, Hit, SiteDescription, Value};
 use crate::target::binary::Binary;
+use crate::target::memory::Memory;
 use crate::target::process::Process;
 use crate::target::symbolize::Module;
+use crate::timeline::connections::Connections;
 use crate::timeline::snapshot::{Duty, FrameRole, Look, ThreadLook};
 use crate::timeline::{CommLibrary, Fault, ProbeSet};
 
@@ -38,6 +41,8 @@ pub struct Library {
     /// Whether a process that maps this file may be a rank.
     pub marks_a_job: fn(&Binary) -> bool,
     pub reader: fn(&Module) -> Option<Box<dyn Reader>>,
+    /// Its reader has [`Reader::gauges`].
+    pub has_gauges: bool,
     /// What a thread does inside a function of this name, if that is one of its API.
     pub frame_role: fn(&str) -> Option<FrameRole>,
     /// How the names of its files start. A stack that cannot be unwound far may show no more of it than that.
@@ -63,6 +68,7 @@ impl Library {
         failure: |code| (code != 0).then_some(Failure { fault: Fault::Own, meaning: None }),
         marks_a_job: |_| false,
         reader: |_| None,
+        has_gauges: false,
         frame_role: |_| None,
         file_names: &[],
         alias_prefix: None,
@@ -104,10 +110,22 @@ pub trait Reader: Send {
     /// The look has its threads already.
     fn read(&mut self, process: &Process, look: &mut Look);
 
+    /// One for each communicator that there is now, with the connections that it has now.
+    fn gauges(&mut self, _process: &Process) -> Vec<Box<dyn Gauge>> {
+        Vec::new()
+    }
+
     /// Whether each object has a thread that runs in the library's file. A fork gets the objects and not the threads.
     fn objects_have_threads(&self) -> bool {
         false
     }
+}
+
+/// Reads the connections of one communicator, quickly and over and over.
+pub trait Gauge: Send {
+    fn identity(&self) -> Identity;
+    /// Replaces the hops and the operations. `None` if they could not be read this time.
+    fn read(&mut self, memory: &mut Memory, into: &mut Connections) -> Option<()>;
 }
 
 /// Sees one group's hits in one process as they are captured, for the little that cannot wait for the replay.

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::Library;
 use super::communicators::{Communicators, Identity};
+use super::joins::Joins;
 use crate::probe::{Edge, Key, SiteDescription, Value};
 use crate::timeline::sorter::SpillError;
 use crate::timeline::{
@@ -220,6 +221,7 @@ pub struct Output {
     pub failure: Option<SpillError>,
     /// How many have been given out.
     pub external_ids: u64,
+    pub joins: Joins,
 }
 
 impl Output {
@@ -227,9 +229,17 @@ impl Output {
     pub fn push(&mut self, item: Item) {
         if let Body::Collective(collective) = &item.body {
             self.communicators.observe(&item, collective, &self.builder.meta.texts);
+            if let Some(member) = collective.member.filter(|_| collective.ticket.is_some()) {
+                return self.push_ticketed(member, collective.clone(), item);
+            }
         }
+        self.store(&item);
+    }
+
+    #[inline]
+    pub(super) fn store(&mut self, item: &Item) {
         if self.failure.is_none() {
-            self.failure = self.builder.push(&item).err();
+            self.failure = self.builder.push(item).err();
         }
     }
 

@@ -10,6 +10,7 @@ mod frames;
 pub mod function;
 mod gloo;
 pub mod hccl;
+pub mod joins;
 mod mpi;
 pub mod nccl;
 mod npu_queue;
@@ -25,7 +26,7 @@ mod wanted;
 use std::sync::LazyLock;
 
 pub use acl::LIBRARY as ACL;
-pub use declaration::{Driver, Failure, Filter, Library, Notice, Reader};
+pub use declaration::{Driver, Failure, Filter, Gauge, Library, Notice, Reader};
 pub use frames::{call_among, explain_threads, is_deputy};
 pub use wanted::{Choice, Wanted, set_named, set_names};
 

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::probe::Description;
+use crate::timeline::network::{Leg, Watch};
 use crate::timeline::snapshot::Look;
-use crate::timeline::{ClockReading, ExitStatus, GapCause, MonotonicNanos};
+use crate::timeline::{ClockReading, CollectiveKind, ExitStatus, GapCause, MonotonicNanos};
 
 /// Processes, groups of probes and attachments have numbers that hold within one capture.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,6 +85,7 @@ pub enum Record {
         process: u32,
     },
     Wait(WaitRecord),
+    Network(Box<NetworkRecord>),
     Plugin(Box<PluginTrace>),
     Warning {
         text: String,
@@ -128,6 +130,7 @@ impl Record {
             | Self::Wait(WaitRecord { process, .. })
             | Self::Exit { process, .. }
             | Self::Forget { process } => Some(process),
+            Self::Network(ref network) => Some(network.process),
             _ => None,
         }
     }
@@ -150,6 +153,7 @@ impl Record {
             | Self::Exit { time, .. }
             | Self::End { time, .. } => Some(time),
             Self::Loss { to, .. } | Self::Gap { to, .. } | Self::Wait(WaitRecord { to, .. }) => Some(to),
+            Self::Network(ref network) => Some(network.to),
             Self::Clock(reading) => Some(reading.monotonic),
             Self::Look { ref look, .. } => Some(look.at),
             _ => None,
@@ -214,6 +218,42 @@ pub struct WaitRecord {
     pub to: MonotonicNanos,
     /// False if the capture ended first.
     pub is_over: bool,
+}
+
+/// What samples of one member's connections showed over a stretch of time.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NetworkRecord {
+    pub process: u32,
+    /// This and the next four are as in a look's members.
+    pub library: String,
+    pub address: u64,
+    pub id: Option<u64>,
+    pub rank: u32,
+    pub size: u32,
+    pub from: MonotonicNanos,
+    pub to: MonotonicNanos,
+    pub watch: Watch,
+    /// Those that have ended since the last record, and lasted long enough to be timed.
+    pub collectives: Vec<Timed<SampledCollective>>,
+    pub legs: Vec<Timed<Leg>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timed<T> {
+    pub from: MonotonicNanos,
+    pub to: MonotonicNanos,
+    #[serde(flatten)]
+    pub what: T,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SampledCollective {
+    pub kind: CollectiveKind,
+    /// The number that its operations had.
+    pub number: u64,
+    /// The most that its length may be off by.
+    pub error_nanos: u64,
 }
 
 /// A batch of what one plugin reported.

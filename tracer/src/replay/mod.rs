@@ -4,6 +4,7 @@ mod calls;
 mod capture;
 pub mod identity;
 mod index;
+mod network;
 mod plugin;
 mod process;
 #[cfg(any(test, feature = "lab"))]

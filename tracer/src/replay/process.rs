@@ -5,6 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::calls::Calls;
+use super::network;
 use crate::libraries::communicators::Communicators;
 use crate::libraries::decode::{OWN, Output, Site};
 use crate::libraries::{self, version1};
@@ -117,6 +118,7 @@ impl ProcessReplay {
             Record::Look { look, .. } => self.add_look(clock.unix(look.at), *look),
             Record::Sampled { .. } => self.meta()[OWN].is_sampled = true,
             Record::Wait(wait) => self.add_sampled_wait(&wait, interval(wait.from, wait.to)),
+            Record::Network(record) => network::add(*record, clock, &mut self.output),
             _ => {}
         }
     }
@@ -141,6 +143,7 @@ impl ProcessReplay {
         for id in self.attachment_ids() {
             self.turn_off(id, time, None);
         }
+        self.output.settle_joins(UnixNanos(i64::MAX));
     }
 
     pub(super) fn exit(&mut self, time: UnixNanos, status: Option<ExitStatus>) {
@@ -160,6 +163,7 @@ impl ProcessReplay {
     /// Stops waiting for more evidence on what is older than this.
     pub fn settle(&mut self, before: UnixNanos) {
         self.calls.settle(before, &mut self.output);
+        self.output.settle_joins(before);
     }
 
     /// Of the calls that have entered and not left.

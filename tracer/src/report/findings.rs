@@ -2,10 +2,10 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::hangs;
 use super::json::{self, Culprit};
 use super::names::{capital, named, named_communicator, numbers, subject};
 use super::places::place;
+use super::{below, hangs};
 use crate::analysis::Evidence;
 use crate::analysis::facts::rank::{Failure, Message};
 use crate::analysis::job::Rank;
@@ -28,6 +28,7 @@ pub fn word(evidence: &Evidence, finding: &Finding) -> json::Finding {
         Finding::Hang(it) => hangs::word(evidence, it, plain),
         Finding::Mismatch(it) => mismatch(evidence, it, plain),
         Finding::Straggler(it) => straggler(meta, it, plain),
+        Finding::Drag(it) => below::drag(evidence, it, plain),
         Finding::Slowdown(it) => json::Finding { summary: slowdown(it), ..plain },
         Finding::HostBound(it) => host_bound(meta, it, plain),
         Finding::QueueStall(it) => queue_stall(meta, it, plain),
@@ -198,7 +199,7 @@ pub fn show_change(Change { old, new }: Change) -> String {
     format!("from {} to {} ({:.1} times)", show_nanos(old), show_nanos(new), new / old)
 }
 
-fn slowdown(slowdown: &Slowdown) -> String {
+pub fn slowdown(slowdown: &Slowdown) -> String {
     match *slowdown {
         Slowdown::Since { change, time, into } => {
             format!(

@@ -3,9 +3,10 @@
 use super::findings::{culprits, field_name, with_stall};
 use super::names::{absent, capital, named, named_communicator, subject};
 use super::places::place;
-use super::{history, json};
+use super::{below, history, json};
 use crate::analysis::Evidence;
 use crate::analysis::job::{Rank, Ranks};
+use crate::analysis::rules::below::Place;
 use crate::analysis::rules::deadlock::Deadlock;
 use crate::analysis::rules::hang::{Awaited, CountsAre, Hang, Shape};
 use crate::analysis::rules::mismatch::Field;
@@ -18,12 +19,13 @@ const MAX_CALLS: usize = 8;
 pub fn word(evidence: &Evidence, hang: &Hang, finding: json::Finding) -> json::Finding {
     let Awaited { collective, seq, communicator } = &hang.awaited;
     let mut summary = capital(summary(evidence, hang));
-    if let Some(&first) = hang.culprits.first()
+    let below = if let Shape::Below(place) = &hang.shape { Some(place) } else { None };
+    if let Some(&first) = hang.culprits.first().filter(|_| below.is_none())
         && let Some(place) = place(evidence, first)
     {
         summary += &format!(" {}: {place}.", capital(named(evidence.meta, &[first])));
     }
-    if !matches!(hang.shape, Shape::NotEntered | Shape::NotStarted | Shape::Deadlock(_))
+    if !matches!(hang.shape, Shape::NotEntered | Shape::NotStarted | Shape::Below(_) | Shape::Deadlock(_))
         && let Some(stuck) = history::stuck_calls(evidence, &hang.stall.waiting)
     {
         summary += &format!(" {stuck}");
@@ -38,7 +40,10 @@ pub fn word(evidence: &Evidence, hang: &Hang, finding: json::Finding) -> json::F
     };
     let finding = json::Finding {
         summary,
-        culprits: culprits(evidence.meta, &hang.culprits, |rank| place(evidence, rank)),
+        culprits: culprits(evidence.meta, &hang.culprits, |rank| {
+            below.map(|it| below::fault(it).into()).or_else(|| place(evidence, rank))
+        }),
+        links: if let Some(Place::Links(links)) = below { links.iter().map(below::link).collect() } else { Vec::new() },
         collective: collective.clone(),
         seq: *seq,
         communicator: communicator.clone(),
@@ -67,6 +72,11 @@ fn summary(evidence: &Evidence, Hang { shape, culprits, stall, awaited }: &Hang)
             if culprits.len() == 1 { "its device has" } else { "their devices have" },
             waited(&stall.waiting)
         ),
+        Shape::Below(place) => {
+            let what = if awaited.collective.is_some() { what } else { format!("a collective {what}") };
+            let waiting = if stall.waiting.is_empty() { culprits } else { &stall.waiting };
+            format!("{}; {}.", below::blockage(evidence, place, culprits, &what), waited(waiting))
+        }
         Shape::Elsewhere => {
             format!("{}, while {} elsewhere.", waited_in(&stall.waiting), subject(meta, culprits, "is", "are"))
         }
@@ -99,7 +109,7 @@ fn summary(evidence: &Evidence, Hang { shape, culprits, stall, awaited }: &Hang)
             waited_in(&stall.waiting),
             absent(&job.absent)
         ),
-        Shape::AllWait { counts, were_calls_seen } => {
+        Shape::AllWait { counts, were_calls_seen, uncovered } => {
             let counts = match counts {
                 CountsAre::Level => "and no rank is behind",
                 CountsAre::Uneven => "and those that have enqueued less wait too",
@@ -111,7 +121,8 @@ fn summary(evidence: &Evidence, Hang { shape, culprits, stall, awaited }: &Hang)
                     "The cause is in the devices and the network, or in calls that differ and could not be compared."
                 }
             };
-            format!("{}, {counts}. {advice}", waited_in(&stall.waiting))
+            let uncovered = uncovered.map(|it| format!(" {}", below::uncovered(it))).unwrap_or_default();
+            format!("{}, {counts}. {advice}{uncovered}", waited_in(&stall.waiting))
         }
     }
 }

@@ -48,6 +48,14 @@ pub fn word(meta: &Metadata, step: NextStep, invocation: &Invocation) -> String 
         NextStep::CompareCode => "find the branch or the data that makes these ranks' calls differ".into(),
         NextStep::LookAtDevices => "check each host's devices and links, and its `dmesg`".into(),
         NextStep::LookAtDeviceOf(rank) => format!("check the device of {}, the last kernels that it was given, and that host's `dmesg`", on_its_host(rank)),
+        NextStep::LookAtNodeOf(rank) => format!(
+            "check the devices of the node of {} (`nvidia-smi`, `dmesg`); a job that starts with `TORCH_NCCL_ENABLE_TIMING=1` \
+             shows which device has not started",
+            on_its_host(rank)
+        ),
+        NextStep::LookAtLink(link) => {
+            format!("check the NICs, cables and switch ports from {} to {}", on_its_host(link.from), on_its_host(link.to))
+        }
         NextStep::RecordFromStart => {
             format!("check each host's `dmesg`; next time, attach before the hang (`tracer attach {targets}`) to compare the calls")
         }

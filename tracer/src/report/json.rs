@@ -13,6 +13,8 @@ pub struct Report {
     pub collectives: Vec<CollectiveRow>,
     pub ranks: Vec<RankRow>,
     pub steps: Vec<StepRow>,
+    /// Those that samples saw at work.
+    pub links: Vec<LinkRow>,
     /// What each rank remembers of each of its groups.
     pub history: Vec<HistoryRow>,
     pub caveats: Vec<String>,
@@ -57,6 +59,7 @@ pub struct Finding {
     pub cause: Cause,
     pub summary: String,
     pub culprits: Vec<Culprit>,
+    pub links: Vec<Link>,
     /// They reported a failure that is not their own.
     pub witnesses: Vec<Culprit>,
     pub waiting_ranks: Vec<u32>,
@@ -100,6 +103,7 @@ impl Finding {
             cause,
             summary: String::new(),
             culprits: Vec::new(),
+            links: Vec::new(),
             witnesses: Vec::new(),
             waiting_ranks: Vec::new(),
             absent_ranks: Vec::new(),
@@ -125,12 +129,44 @@ pub struct Culprit {
     pub place: Option<String>,
 }
 
+/// By ranks in the job.
+#[derive(Debug, Serialize)]
+pub struct Link {
+    pub from: Option<u32>,
+    pub to: Option<u32>,
+    /// The sender's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nic: Option<String>,
+    /// The receiver's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peer_nic: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct LinkRow {
+    #[serde(flatten)]
+    pub link: Link,
+    pub communicator: String,
+    /// Those that were timed, each channel's apart.
+    pub operations: u64,
+    /// The median time that a step was on its way.
+    pub transit_ms: f64,
+    pub error_ms: f64,
+    pub steps_in_flight: f64,
+}
+
 #[derive(Debug, Serialize)]
 pub struct CollectiveRow {
     pub name: &'static str,
     pub calls: u64,
     pub bytes: u64,
     pub host_time_us: f64,
+    /// `device` or `network`: what the next four come from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timing: Option<&'static str>,
+    /// The calls that have such a time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timed_calls: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device_time_us: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -1,5 +1,6 @@
 //! Puts the results of an analysis into words, tables, JSON and HTML.
 
+mod below;
 mod caveats;
 mod checks;
 mod findings;
@@ -39,6 +40,7 @@ impl Report {
             collectives: tables::collectives(evidence.facts, *baseline),
             ranks: tables::ranks(evidence),
             steps: tables::steps(evidence.facts),
+            links: below::rows(evidence),
             history: history::rows(evidence),
             caveats,
             ruled_out: checks::listed(&checks, |state| state == json::State::Clear),

@@ -8,17 +8,17 @@ use crate::analysis::facts::meetings::{HEAT_COLUMNS, Lateness};
 use crate::analysis::facts::rank::{Activity, Totals};
 use crate::analysis::facts::steps::Step;
 use crate::analysis::job::Rank;
-use crate::timeline::{Metadata, ProcessId};
+use crate::timeline::{Metadata, ProcessId, Timing};
 
 fn milliseconds(nanos: u64) -> f64 {
     nanos as f64 / 1e6
 }
 
-fn nanos_a_call(totals: &Totals) -> f64 {
-    if totals.device.calls > 0 {
-        totals.device.nanos as f64 / totals.device.calls as f64
-    } else {
-        totals.host_nanos as f64 / totals.calls as f64
+/// `None` if it has no times of that sort. With no sort, they are the host's.
+fn nanos_a_call(totals: &Totals, timing: Option<Timing>) -> Option<f64> {
+    match totals.timed() {
+        Some((own, timed)) if Some(own) == timing => Some(timed.nanos as f64 / timed.calls as f64),
+        _ => (timing.is_none() && totals.device.is_empty()).then(|| totals.host_nanos as f64 / totals.calls as f64),
     }
 }
 
@@ -26,20 +26,23 @@ pub fn collectives(facts: &Facts, baseline: Option<&Facts>) -> Vec<CollectiveRow
     let baseline = baseline.map(Facts::totals).unwrap_or_default();
     let mut rows = Vec::new();
     for (kind, totals) in facts.totals() {
-        let device = &totals.device;
-        let usual = baseline.get(&kind).filter(|usual| (usual.device.calls > 0) == (device.calls > 0));
-        let bandwidth = |bytes: f64| (device.traffic_nanos > 0).then(|| bytes / device.traffic_nanos as f64);
+        let (timing, timed) = totals.timed().unzip();
+        let with_traffic = timed.filter(|timed| timed.traffic_nanos > 0);
+        let usual = baseline.get(&kind).and_then(|usual| nanos_a_call(usual, timing));
         rows.push(CollectiveRow {
             name: kind.name(),
             // A call that has both a host's side and a device's counts once.
-            calls: totals.calls.max(device.calls),
-            bytes: totals.bytes.max(device.bytes),
+            calls: totals.calls.max(timed.map_or(0, |timed| timed.calls)),
+            bytes: totals.bytes.max(timed.map_or(0, |timed| timed.bytes)),
             host_time_us: totals.host_nanos as f64 / 1e3,
-            device_time_us: (device.calls > 0).then(|| device.nanos as f64 / 1e3),
-            algbw_gbps: bandwidth(device.algorithm_bytes),
-            busbw_gbps: bandwidth(device.bus_bytes),
-            against_baseline: usual
-                .map(|usual| nanos_a_call(&totals) / nanos_a_call(usual))
+            timing: timing.map(Timing::name),
+            timed_calls: timed.map(|timed| timed.calls),
+            device_time_us: timed.map(|timed| timed.nanos as f64 / 1e3),
+            algbw_gbps: with_traffic.map(|timed| timed.algorithm_bytes / timed.traffic_nanos as f64),
+            busbw_gbps: with_traffic.map(|timed| timed.bus_bytes / timed.traffic_nanos as f64),
+            against_baseline: nanos_a_call(&totals, timing)
+                .zip(usual)
+                .map(|(own, usual)| own / usual)
                 .filter(|it| it.is_finite()),
         });
     }

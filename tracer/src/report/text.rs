@@ -1,5 +1,7 @@
 //! A report for a terminal.
 
+use std::collections::BTreeSet;
+
 use super::checks;
 use super::json::{Culprit, Finding, ProcessRow, Report, StackGroup, State};
 use super::names::kind_name;
@@ -7,7 +9,8 @@ use crate::analysis::rules::Kind;
 use crate::libraries;
 use crate::text::units::show_bytes;
 use crate::text::{one_line, table};
-use crate::timeline::Standing;
+use crate::timeline::connections::{Awaits, Connections};
+use crate::timeline::{Standing, Timing};
 
 const MAX_ROWS: usize = 16;
 const MAX_CULPRITS: usize = 8;
@@ -117,6 +120,7 @@ pub fn tables(report: &Report, max_rows: usize) -> Vec<Table> {
         collectives_table(report),
         ranks_table(report, max_rows),
         steps_table(report, max_rows),
+        links_table(report, max_rows),
         history_table(report, max_rows),
     ];
     all.into_iter().filter(|table| !table.rows.is_empty()).collect()
@@ -134,7 +138,10 @@ fn collectives_table(report: &Report) -> Table {
             figure(row.against_baseline),
         ]
     });
-    let header = &["name", "calls", "bytes", "host ms", "device ms", "bus GB/s", "× baseline"];
+    let header = match report.collectives.iter().any(|row| row.timing == Some(Timing::Network.name())) {
+        true => &["name", "calls", "bytes", "host ms", "network ms", "bus GB/s", "× baseline"],
+        false => &["name", "calls", "bytes", "host ms", "device ms", "bus GB/s", "× baseline"],
+    };
     Table { title: "Collectives, over all ranks", header, rows: rows.collect() }
 }
 
@@ -177,6 +184,28 @@ fn steps_table(report: &Report, max_rows: usize) -> Table {
     });
     let header = &["step", "time", "data", "forward", "backward", "optimizer", "sync", "run queue", "throttled"];
     Table { title: "The last steps, in ms", header, rows: rows.collect() }
+}
+
+fn links_table(report: &Report, max_rows: usize) -> Table {
+    let mut title = "Links";
+    let mut links: Vec<_> = report.links.iter().collect();
+    if links.len() > max_rows {
+        title = "The slowest links";
+        links.sort_by(|a, b| b.transit_ms.total_cmp(&a.transit_ms));
+    }
+    let rows = links.into_iter().take(max_rows).map(|row| {
+        vec![
+            rank_cell(row.link.from),
+            rank_cell(row.link.to),
+            row.link.nic.clone().unwrap_or("-".into()),
+            row.communicator.clone(),
+            row.operations.to_string(),
+            format!("{} ± {}", figure(row.transit_ms), figure(row.error_ms)),
+            figure(row.steps_in_flight),
+        ]
+    });
+    let header = &["from", "to", "nic", "communicator", "operations", "transit ms", "steps in flight"];
+    Table { title, header, rows: rows.collect() }
 }
 
 fn history_table(report: &Report, max_rows: usize) -> Table {
@@ -250,5 +279,21 @@ fn member_state(member: &Standing) -> String {
     for task in &member.in_flight {
         parts.push(format!("in {}{}", task.collective, task.seq.map(|seq| format!(" #{seq}")).unwrap_or_default()));
     }
+    parts.extend(member.connections.iter().flat_map(network_waits));
     parts.join(", ")
+}
+
+/// Of the operations that run on the network, each sort once.
+fn network_waits(connections: &Connections) -> BTreeSet<String> {
+    let mut waits = BTreeSet::new();
+    for operation in connections.running() {
+        let whom = match operation.waits_for {
+            Some(Awaits::Device) => "its device",
+            Some(Awaits::Peer) => "the peer",
+            Some(Awaits::Network) => "the network",
+            None => continue,
+        };
+        waits.insert(format!("{}→{} waits for {whom}", operation.end.sender(), operation.end.receiver()));
+    }
+    waits
 }

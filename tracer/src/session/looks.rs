@@ -100,6 +100,7 @@ impl Looks {
         for looker in self.lookers.iter_mut().filter(|looker| looker.owed > 0) {
             looker.owed = 0;
             let mut look = snapshot::glance(&looker.process);
+            look.is_given_up = true;
             look.notes.push("its stacks could not be read in time".into());
             records.push(Record::Look { process: looker.id, look: Box::new(look) });
         }

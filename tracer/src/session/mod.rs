@@ -11,6 +11,7 @@ pub mod launch;
 pub mod listing;
 pub mod looks;
 mod lulls;
+mod network;
 mod placer;
 pub mod preflight;
 pub mod recorder;
@@ -41,6 +42,7 @@ pub use traced::Traced;
 use crate::capture::{Attachment, Capture, CaptureError, Closing, Loaded, Totals, clock};
 use crate::os::task::Task;
 use crate::recording::{ProcessRecord, Record, Sink};
+use crate::snapshot::NetworkSampler;
 use crate::target::exit::ExitWatch;
 use crate::target::family::Family;
 use crate::target::maps::MappedFile;
@@ -76,6 +78,7 @@ pub struct Session<S> {
     lateness: HashMap<u32, Late>,
     /// What the samplers have opened, which looks can use too.
     pub symbolizer: Symbolizer,
+    network: NetworkSampler,
     naming: Option<Task<Vec<Record>>>,
     ids: u32,
     began: MonotonicNanos,
@@ -106,6 +109,7 @@ impl<S: Sink + 'static> Session<S> {
             surveyor: Surveyor::new(catalog),
             lateness: HashMap::default(),
             symbolizer: Symbolizer::default(),
+            network: NetworkSampler::new(),
             naming: None,
             ids: 0,
             began: now,
@@ -267,6 +271,7 @@ impl<S: Sink + 'static> Session<S> {
         self.switch();
         self.name_addresses(None);
         self.sample_waits();
+        self.sample_network();
         let is_gone = |it: &mut Traced| statuses.get(&it.id).is_none_or(Status::has_exited) && it.process.has_exited();
         let mut gone: Vec<_> = self.processes.extract_if(.., is_gone).collect();
         self.retire(&mut gone);
@@ -378,6 +383,7 @@ impl<S: Sink + 'static> Session<S> {
                 overhead: (traced.cost_nanos as f64 / now.0.saturating_sub(self.began.0).max(1) as f64).min(1.0),
             });
         }
+        self.stop_sampling_network(processes);
         self.stop_sampling(processes);
     }
 

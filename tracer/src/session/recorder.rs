@@ -60,6 +60,7 @@ pub enum Subject {
 
 #[derive(Clone, Default)]
 pub struct CaptureOptions {
+    pub skips_network: bool,
     pub wanted: Wanted,
     pub max_overhead: Option<f64>,
     pub window: Window,
@@ -222,6 +223,7 @@ impl Recorder {
             window: options.window,
             follow,
             samples_waits: true,
+            samples_network: !options.skips_network,
             ..Settings::default()
         };
         let mut writer = destination.open()?;

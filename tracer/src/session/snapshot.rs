@@ -56,7 +56,9 @@ pub fn take(
         looks.add(Family::now().descendants(&targets), &mut new_id);
         looks.ask_again();
         records.extend(looks.wait());
-        sleep(pause);
+        // A look is dated from its start, so the time that the last one took counts towards the pause.
+        let began = records.iter().filter_map(Record::time).max().unwrap_or_else(clock::now);
+        sleep(pause.saturating_sub(Duration::from_nanos(clock::now().0.saturating_sub(began.0))));
     }
     let mut writer = destination.open()?;
     for record in &records {
@@ -108,7 +110,8 @@ fn undecided(records: &[Record]) -> Vec<ProcessRecord> {
             waiting.any(|it| first.threads.iter().all(|was| was.tid != it.tid || it.has_run_since(was)));
         let is_ahead = last_looks.iter().any(|peer| is_ahead_of(last, peer));
         let has_pending = last.has_work_in_flight() || last.histories().any(History::has_pending);
-        last.has_library && may_have_moved && first.counts() == last.counts() && !has_pending && !is_ahead
+        let has_moved = first.counts() != last.counts() || last.has_flowed_since(first);
+        last.has_library && may_have_moved && !has_moved && !has_pending && !is_ahead
     };
     sightings.values().filter(is_undecided).map(|sighting| sighting.record.clone()).collect()
 }

@@ -47,7 +47,7 @@ impl<S: Sink + 'static> Session<S> {
         }
     }
 
-    fn record_sampled(&mut self, record: Record) {
+    pub(super) fn record_sampled(&mut self, record: Record) {
         match record {
             Record::Warning { text } => self.warn(text),
             record => self.record(record),

@@ -2,6 +2,7 @@
 
 mod modules;
 mod native;
+mod network;
 mod python;
 mod registers;
 mod syscall;
@@ -10,6 +11,7 @@ mod waits;
 use std::sync::Arc;
 
 use modules::Modules;
+pub use network::NetworkSampler;
 use registers::{Blocked, Unsampled};
 pub use waits::WaitSampler;
 

@@ -9,6 +9,7 @@ pub mod family;
 pub mod files;
 pub mod labels;
 pub mod maps;
+pub mod memory;
 pub mod process;
 pub mod rewrites;
 pub mod scan;

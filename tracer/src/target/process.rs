@@ -233,6 +233,20 @@ impl Process {
         usize::try_from(copied).unwrap_or(0)
     }
 
+    /// Reads each address and length, end to end, up to the first that cannot be read. Returns how many bytes that was.
+    pub fn read_pieces(&self, pieces: impl Iterator<Item = (u64, usize)>, into: &mut [u8]) -> usize {
+        if into.is_empty() {
+            return 0;
+        }
+        let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+        let remote: Vec<_> =
+            pieces.map(|(address, iov_len)| libc::iovec { iov_base: address as *mut _, iov_len }).collect();
+        // SAFETY: the kernel writes at most `into.len()` bytes to `into`, and checks the remote ranges itself.
+        let copied =
+            unsafe { libc::process_vm_readv(self.pid as i32, &local, 1, remote.as_ptr(), remote.len() as _, 0) };
+        usize::try_from(copied).unwrap_or(0)
+    }
+
     pub fn peek<T: bytemuck::Pod>(&self, address: u64) -> Option<T> {
         let mut value = T::zeroed();
         (self.read_memory(address, bytemuck::bytes_of_mut(&mut value)) == size_of::<T>()).then_some(value)

@@ -23,9 +23,10 @@ impl Collective {
         self.traffic_among(self.member.and_then(|member| meta[member].size))
     }
 
-    /// The bandwidth of a span of this length. Only device time has one.
+    /// The bandwidth of a span of this length. The host's times have none.
     pub fn bandwidth(&self, nanos: u64, meta: &Metadata) -> Option<Bandwidth> {
-        let traffic = self.traffic(meta).filter(|_| self.timing == Timing::Device && nanos > 0)?;
+        let traffic =
+            self.traffic(meta).filter(|_| matches!(self.timing, Timing::Device | Timing::Network) && nanos > 0)?;
         let nanos = nanos as f64;
         Some(Bandwidth { algorithm: traffic.algorithm / nanos, bus: traffic.bus.map(|bytes| bytes / nanos) })
     }

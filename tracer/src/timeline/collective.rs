@@ -39,6 +39,8 @@ pub struct Collective {
     pub memory: Memory,
     /// The range that issued it.
     pub range: Option<RangeRef>,
+    /// The low bits of the number that its operations on the network have, if it has any.
+    pub ticket: Option<u32>,
 }
 
 impl Collective {
@@ -64,6 +66,7 @@ impl Collective {
             captured: false,
             memory: Memory::Gpu,
             range: None,
+            ticket: None,
         }
     }
 
@@ -142,6 +145,8 @@ pub enum Timing {
     /// From the post until the host saw it complete.
     HostCompletion,
     Device,
+    /// From its first step on the network to its last, by samples.
+    Network,
 }
 
 impl Timing {
@@ -150,6 +155,7 @@ impl Timing {
             Self::HostEnqueue => "host enqueue",
             Self::HostCompletion => "host completion",
             Self::Device => "device",
+            Self::Network => "network",
         }
     }
 }

@@ -1,5 +1,6 @@
 //! A process is replayed with ids of its own. This turns them into those of the timeline that it joins.
 
+use super::network::Network;
 use super::{Body, Collective, FIRST_OWN_EXTERNAL_ID, Item, MemberId, Status, Text, TrackId};
 
 #[derive(Clone, Default)]
@@ -42,6 +43,10 @@ impl IdMap {
                     self.collective(collective);
                 }
             }
+            Body::Network(network) => match &mut **network {
+                Network::Collective(collective) => self.collective(collective),
+                Network::Leg(member, ..) | Network::Watch(member, _) => *member = self.members[member.0 as usize],
+            },
             Body::Span { category } | Body::Instant { category } => self.text(category),
             Body::Function | Body::Counter(_) => {}
         }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::network::Network;
 use super::{Collective, MemberId, Origin, Text, TrackId, UnixNanos};
 
 /// A span, or a point when its body says so.
@@ -79,6 +80,8 @@ pub enum Body {
     /// A `--function` match.
     Function,
     Device(DeviceTask),
+    /// Known from samples of a communicator's connections.
+    Network(Box<Network>),
     /// The value of the counter that the item names, from this moment on.
     Counter(f64),
     /// Any other span, shown under this category.

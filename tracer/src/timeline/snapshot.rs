@@ -29,6 +29,9 @@ pub struct Look {
     /// The job wrote it itself, so it has histories and no threads.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_dump: bool,
+    /// It was not done in time, so it has only what the kernel tells at once.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_given_up: bool,
     /// The main thread comes first.
     pub threads: Vec<ThreadLook>,
     /// Its part in each communicator.
@@ -188,6 +191,15 @@ impl Look {
     /// How far the host has got in each series of its communicators.
     pub fn counts(&self) -> Vec<Option<u64>> {
         self.members.iter().flat_map(|member| &member.series).map(|series| series.enqueued).collect()
+    }
+
+    /// Whether data has moved on a connection that both looks have read.
+    pub fn has_flowed_since(&self, earlier: &Self) -> bool {
+        let progress = |member: &Standing| Some(member.connections.as_ref()?.progress(|_| true));
+        self.members.iter().any(|own| {
+            let was = earlier.members.iter().find(|was| was.library == own.library && was.address == own.address);
+            progress(own).zip(was.and_then(progress)).is_some_and(|(now, then)| now != then)
+        })
     }
 
     pub fn histories(&self) -> impl Iterator<Item = &History> {

@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::connections::Connections;
 use super::history::History;
 use super::{CollectiveKind, MemberId, ProcessGroup};
 
@@ -32,6 +33,8 @@ pub struct Standing {
     pub error: Option<AsyncError>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub history: Option<History>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub connections: Option<Connections>,
     /// Filled in when the recording is loaded.
     #[serde(skip)]
     pub member: Option<MemberId>,

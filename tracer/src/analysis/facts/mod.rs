@@ -5,6 +5,7 @@
 pub mod beats;
 mod fold;
 pub mod meetings;
+pub mod network;
 pub mod numbering;
 pub mod queue;
 pub mod rank;
@@ -18,6 +19,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use fold::{fold, matters};
 use meetings::Meetings;
+use network::NetworkFacts;
 pub use rank::RankFacts;
 use rank::{Activity, MemberFacts, Totals};
 pub use signature::Signature;
@@ -52,6 +54,10 @@ impl Facts {
 
     pub fn member(&self, meta: &Metadata, member: MemberId) -> Option<&MemberFacts> {
         self.of(meta[member].process).members.get(&member)
+    }
+
+    pub fn network(&self, meta: &Metadata, member: MemberId) -> Option<&NetworkFacts> {
+        self.of(meta[member].process).network.get(&member)
     }
 
     pub fn members(&self) -> impl Iterator<Item = (MemberId, &MemberFacts)> {

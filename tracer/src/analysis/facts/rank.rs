@@ -7,10 +7,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::network::NetworkFacts;
 use super::queue::Queue;
 use super::recent::Recent;
 use super::steps::{self, Step};
-use crate::timeline::{CollectiveKind, Fault, Interval, MemberId, UnixNanos};
+use crate::timeline::{Collective, CollectiveKind, Fault, Interval, MemberId, Metadata, Timing, UnixNanos};
 
 /// The most sends or receives that are kept of one pair of ranks.
 pub const MAX_TRANSFERS: usize = 256;
@@ -33,6 +34,8 @@ pub struct RankFacts<M = MemberId> {
     pub failures: Vec<Failure>,
     pub steps: Vec<Step>,
     pub queue: Option<Queue>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub network: BTreeMap<M, NetworkFacts>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -43,11 +46,15 @@ pub struct Totals {
     pub host_nanos: u64,
     /// Only a profiler's trace has this.
     #[serde(skip)]
-    pub device: DeviceTotals,
+    pub device: TimedTotals,
+    /// Of those that samples of the network have timed.
+    #[serde(skip_serializing_if = "TimedTotals::is_empty")]
+    pub network: TimedTotals,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct DeviceTotals {
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TimedTotals {
     pub calls: u64,
     pub bytes: u64,
     pub nanos: u64,
@@ -168,6 +175,7 @@ impl<M> Default for RankFacts<M> {
             failures: Vec::new(),
             steps: Vec::new(),
             queue: None,
+            network: BTreeMap::new(),
         }
     }
 }
@@ -199,6 +207,9 @@ impl<M: Ord + Copy> RankFacts<M> {
         steps::coalesce(&mut self.steps, max_steps);
         if let Some(queue) = later.queue {
             self.queue.get_or_insert_default().merge(queue);
+        }
+        for (member, facts) in later.network {
+            self.network.entry(member).or_default().merge(facts);
         }
     }
 
@@ -232,6 +243,7 @@ impl<M: Ord + Copy> RankFacts<M> {
             failures: self.failures,
             steps: self.steps,
             queue: self.queue,
+            network: self.network.into_iter().filter_map(|(member, facts)| Some((rename(member)?, facts))).collect(),
         }
     }
 
@@ -245,6 +257,7 @@ impl<M: Ord + Copy> RankFacts<M> {
             && self.activity.blocked == 0
             && self.open.is_empty()
             && self.failures.is_empty()
+            && self.network.is_empty()
             && self.queue.as_ref().is_none_or(|queue| queue.tasks == 0)
     }
 }
@@ -254,12 +267,38 @@ impl Totals {
         self.calls = self.calls.saturating_add(other.calls);
         self.bytes = self.bytes.saturating_add(other.bytes);
         self.host_nanos = self.host_nanos.saturating_add(other.host_nanos);
-        self.device.calls += other.device.calls;
-        self.device.bytes = self.device.bytes.saturating_add(other.device.bytes);
-        self.device.nanos = self.device.nanos.saturating_add(other.device.nanos);
-        self.device.algorithm_bytes += other.device.algorithm_bytes;
-        self.device.bus_bytes += other.device.bus_bytes;
-        self.device.traffic_nanos = self.device.traffic_nanos.saturating_add(other.device.traffic_nanos);
+        self.device.add(&other.device);
+        self.network.add(&other.network);
+    }
+
+    /// The best times that there are of the work itself.
+    pub fn timed(&self) -> Option<(Timing, &TimedTotals)> {
+        [(Timing::Device, &self.device), (Timing::Network, &self.network)].into_iter().find(|(_, it)| !it.is_empty())
+    }
+}
+
+impl TimedTotals {
+    pub fn is_empty(&self) -> bool {
+        self.calls == 0
+    }
+
+    pub fn count(&mut self, meta: &Metadata, collective: &Collective, nanos: u64) {
+        let mut one = Self { calls: 1, bytes: collective.bytes().unwrap_or(0), nanos, ..Self::default() };
+        if let Some(traffic) = collective.traffic(meta)
+            && let Some(bus_bytes) = traffic.bus
+        {
+            one = Self { algorithm_bytes: traffic.algorithm, bus_bytes, traffic_nanos: nanos, ..one };
+        }
+        self.add(&one);
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.calls = self.calls.saturating_add(other.calls);
+        self.bytes = self.bytes.saturating_add(other.bytes);
+        self.nanos = self.nanos.saturating_add(other.nanos);
+        self.algorithm_bytes += other.algorithm_bytes;
+        self.bus_bytes += other.bus_bytes;
+        self.traffic_nanos = self.traffic_nanos.saturating_add(other.traffic_nanos);
     }
 }
 

@@ -10,6 +10,7 @@ use super::recent::{Recent, RecentCall};
 use super::steps::StepTally;
 use super::waits::{BRIEF_NANOS, MIN_BLOCKED_NANOS, Waits};
 use super::{RankFacts, Signature};
+use crate::timeline::network::Network;
 use crate::timeline::{
     Body, Call, CallRole, Collective, CollectiveKind, Coverage, DeviceTask, Ending, Interval, Item, MemberId, Metadata,
     QueueSide, Status, Timing, Topic, TrackId,
@@ -71,7 +72,10 @@ impl Tally {
     pub fn see(&mut self, meta: &Metadata, item: &Item) -> Option<Arrival> {
         match &item.body {
             Body::Call(call) => self.call(meta, item, call),
-            Body::Device(DeviceTask { collective: Some(collective), .. }) => self.on_device(meta, item, collective),
+            Body::Device(DeviceTask { collective: Some(collective), .. }) => {
+                self.facts.totals.entry(collective.kind).or_default().device.count(meta, collective, item.duration);
+            }
+            Body::Network(network) => self.on_network(meta, item, network),
             Body::Range { phase: Some(_), .. } => self.progress(item),
             Body::Queue(task) => {
                 self.queue.get_or_insert_default();
@@ -304,17 +308,19 @@ impl Tally {
         }
     }
 
-    fn on_device(&mut self, meta: &Metadata, item: &Item, collective: &Collective) {
-        let device = &mut self.facts.totals.entry(collective.kind).or_default().device;
-        device.calls += 1;
-        device.bytes = device.bytes.saturating_add(collective.bytes().unwrap_or(0));
-        device.nanos = device.nanos.saturating_add(item.duration);
-        if let Some(traffic) = collective.traffic(meta)
-            && let Some(bus_bytes) = traffic.bus
-        {
-            device.algorithm_bytes += traffic.algorithm;
-            device.bus_bytes += bus_bytes;
-            device.traffic_nanos = device.traffic_nanos.saturating_add(item.duration);
+    fn on_network(&mut self, meta: &Metadata, item: &Item, network: &Network) {
+        match network {
+            Network::Collective(collective) => {
+                self.facts.totals.entry(collective.kind).or_default().network.count(meta, collective, item.duration);
+                if let Some(member) = collective.member {
+                    let own = self.facts.network.entry(member).or_default();
+                    own.collective_nanos = own.collective_nanos.saturating_add(item.duration);
+                }
+            }
+            Network::Leg(member, leg, began) => {
+                self.facts.network.entry(*member).or_default().add_leg(leg, *began, item.duration)
+            }
+            Network::Watch(member, watch) => self.facts.network.entry(*member).or_default().watch.add(watch),
         }
     }
 }

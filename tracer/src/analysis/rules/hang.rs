@@ -1,5 +1,6 @@
 //! `hang`: ranks wait, and nothing moves. The culprits are the sinks of the wait graph.
 
+use super::below::{Below, Blockage, Place, Uncovered};
 use super::deadlock::{self, Deadlock};
 use super::unstarted;
 use crate::analysis::Evidence;
@@ -43,6 +44,8 @@ pub enum Shape {
     Elsewhere,
     /// The culprits' hosts have enqueued what their peers' devices have started, and their own have not.
     NotStarted,
+    /// The connections show where the data has stopped.
+    Below(Place),
     /// These ranks wait for others to come.
     InSetup(Ranks),
     InKernel,
@@ -57,6 +60,7 @@ pub enum Shape {
     AllWait {
         counts: CountsAre,
         were_calls_seen: bool,
+        uncovered: Option<Uncovered>,
     },
 }
 
@@ -130,6 +134,13 @@ impl Case<'_> {
         let stall = self.stall(stalled);
         let sinks = self.graph.sinks(&stall.waiting);
         let suspects = if sinks.is_empty() { self.suspects_by_stacks(&stall.waiting) } else { sinks.clone() };
+        let below = Below::new(self.evidence, self.graph);
+        // A host may be anywhere while its device is stuck.
+        if suspects.iter().all(|&rank| self.graph.posture(rank) == Posture::Elsewhere)
+            && let Some(blockage) = below.certain()
+        {
+            return Ok(self.blocked_below(blockage, stall));
+        }
         let working = only(&suspects, |rank| self.is_at_work(rank, &stall));
         if !working.is_empty() {
             return Err(Some(Doubt::AtWork { stall, working }));
@@ -153,11 +164,32 @@ impl Case<'_> {
         {
             return Err(Some(Doubt::Waiting(stall)));
         }
-        if let Some((culprits, call)) = unstarted::find(self.evidence, &stall.waiting) {
+        let blockage = below.certain().or_else(|| below.unstarted(|rank| self.are_calls_known(rank)));
+        let unstarted = unstarted::find(self.evidence, &stall.waiting);
+        // A history that has the devices' own times can tell which of a node's it is.
+        if let Some(blockage) = blockage.filter(|blockage| blockage.place != Place::Node || unstarted.is_none()) {
+            return Ok(self.blocked_below(blockage, stall));
+        }
+        if let Some((culprits, call)) = unstarted {
             let stall = Stall { waiting: &stall.waiting - &culprits, ..stall };
             return Ok(Hang { shape: Shape::NotStarted, culprits, stall, awaited: awaited_call(self.evidence, call) });
         }
-        Ok(self.without_sink(suspects, stall))
+        Ok(self.without_sink(suspects, stall, below.uncovered()))
+    }
+
+    fn blocked_below(&self, Blockage { place, culprits, member, collective }: Blockage, stall: Stall) -> Hang {
+        let communicator = self.evidence.meta[member].communicator.clone();
+        let by_calls = self.awaited_by(if culprits.is_empty() { &stall.waiting } else { &culprits });
+        let awaited = match by_calls.communicator == communicator {
+            true => by_calls,
+            false => Awaited { collective: collective.map(|kind| kind.name().into()), seq: None, communicator },
+        };
+        let stall = Stall { waiting: &stall.waiting - &culprits, ..stall };
+        Hang { shape: Shape::Below(place), culprits, stall, awaited }
+    }
+
+    fn are_calls_known(&self, rank: Rank) -> bool {
+        self.is_fully_counted(rank) || self.is_met_by_all(rank)
     }
 
     fn stall(&self, waiting: Ranks) -> Stall {
@@ -265,7 +297,7 @@ impl Case<'_> {
         places.all(|place| Some(place) == first)
     }
 
-    fn without_sink(&self, unclear: Ranks, mut stall: Stall) -> Hang {
+    fn without_sink(&self, unclear: Ranks, mut stall: Stall, uncovered: Option<Uncovered>) -> Hang {
         let job = &self.evidence.job;
         let in_setup = self.in_setup(&stall.waiting);
         let mut culprits = Ranks::new();
@@ -283,7 +315,8 @@ impl Case<'_> {
         } else {
             Shape::AllWait {
                 counts: self.counts_are(),
-                were_calls_seen: job.ranks().all(|rank| self.is_fully_counted(rank) || self.is_met_by_all(rank)),
+                were_calls_seen: job.ranks().all(|rank| self.are_calls_known(rank)),
+                uncovered,
             }
         };
         let awaited = self.awaited_by(&stall.waiting);

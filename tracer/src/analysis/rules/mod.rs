@@ -1,5 +1,6 @@
 //! A rule for each kind of finding, and how their results make one verdict.
 
+pub mod below;
 pub mod deadlock;
 pub mod error;
 pub mod exit;
@@ -11,6 +12,7 @@ pub mod slowdown;
 pub mod straggler;
 mod unstarted;
 
+use below::Place;
 use hang::{Hang, Shape};
 use serde::Serialize;
 
@@ -38,6 +40,9 @@ pub enum Kind {
 pub enum Cause {
     Host,
     Device,
+    /// A device among those of one host.
+    Node,
+    Link,
     /// A rendezvous, the making of a communicator, or a first connection.
     Setup,
     Deadlock,
@@ -49,6 +54,7 @@ pub enum Finding {
     Hang(Hang),
     Mismatch(mismatch::Mismatch),
     Straggler(straggler::Straggler),
+    Drag(straggler::below::Drag),
     Slowdown(slowdown::Slowdown),
     HostBound(host_bound::HostBound),
     QueueStall(queue_stall::QueueStall),
@@ -91,7 +97,7 @@ impl Finding {
         match self {
             Self::Hang(Hang { shape: Shape::Deadlock(_), .. }) | Self::Mismatch(_) => Kind::Mismatch,
             Self::Hang(_) => Kind::Hang,
-            Self::Straggler(_) => Kind::Straggler,
+            Self::Straggler(_) | Self::Drag(_) => Kind::Straggler,
             Self::Slowdown(_) => Kind::Slowdown,
             Self::HostBound(_) => Kind::HostBound,
             Self::QueueStall(_) => Kind::QueueStall,
@@ -105,14 +111,26 @@ impl Finding {
             Self::Hang(hang) => match hang.shape {
                 Shape::InSetup(_) => Cause::Setup,
                 Shape::Deadlock(_) => Cause::Deadlock,
-                Shape::NotStarted => Cause::Device,
+                Shape::NotStarted | Shape::Below(Place::Device(_)) => Cause::Device,
+                Shape::Below(Place::Node) => Cause::Node,
+                Shape::Below(Place::Links(_)) => Cause::Link,
                 Shape::Unclear(_) | Shape::AmongAbsent | Shape::AllWait { .. } | Shape::InTeardown => Cause::Unknown,
                 Shape::NotEntered | Shape::Elsewhere | Shape::InKernel | Shape::Stopped => Cause::Host,
             },
+            Self::Drag(drag) => drag.cause,
             Self::Mismatch(mismatch) if mismatch.stall.is_some() => Cause::Deadlock,
             Self::Straggler(straggler) if straggler.is_device_timed => Cause::Unknown,
             Self::Mismatch(_) | Self::Straggler(_) | Self::HostBound(_) | Self::Exit(_) => Cause::Host,
             Self::Slowdown(_) | Self::QueueStall(_) | Self::Error(_) => Cause::Unknown,
+        }
+    }
+
+    /// Whether it has taken in a slowdown that it caused.
+    pub fn has_slowdown(&self) -> bool {
+        match self {
+            Self::Straggler(straggler) => straggler.slowdown.is_some(),
+            Self::Drag(drag) => drag.slowdown.is_some(),
+            _ => false,
         }
     }
 
@@ -145,17 +163,20 @@ pub fn judge(evidence: &Evidence, baseline: Option<&Facts>) -> Verdict {
     findings.extend(error::find(evidence).into_iter().map(Finding::Error));
 
     let mut stragglers = straggler::find(evidence, &mut doubts);
+    let mut drags = straggler::below::find(evidence, &stragglers, &mut doubts);
     let mut slowdown = slowdown::find(evidence, baseline, &mut doubts);
     if let Some(straggler) = stragglers.first_mut().filter(|_| baseline.is_none()) {
         straggler.slowdown = slowdown.take();
+    } else if let Some(drag) = drags.first_mut().filter(|_| baseline.is_none()) {
+        drag.slowdown = slowdown.take();
     }
     let mut host_bound = host_bound::find(evidence.meta, evidence.facts).map(Finding::HostBound);
     // The late rank sets the pace, however empty the other ranks' queues are.
     if !stragglers.is_empty() {
         doubts.extend(host_bound.take().map(|finding| Doubt::Beside(Kind::Straggler, finding)));
     }
-    let slowness =
-        stragglers.into_iter().map(Finding::Straggler).chain(slowdown.map(Finding::Slowdown)).chain(host_bound);
+    let late = stragglers.into_iter().map(Finding::Straggler).chain(drags.into_iter().map(Finding::Drag));
+    let slowness = late.chain(slowdown.map(Finding::Slowdown)).chain(host_bound);
     match breakdown {
         Some(kind) => doubts.extend(slowness.map(|finding| Doubt::Beside(kind, finding))),
         None => findings.extend(slowness),

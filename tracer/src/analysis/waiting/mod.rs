@@ -6,6 +6,7 @@
 pub mod counts;
 mod order;
 pub mod threads;
+pub mod wires;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};

@@ -8,7 +8,7 @@ use super::layout::may_be_hash;
 use super::series::{Reading, Series};
 use super::{
     ASYNC_ERROR, CAPTURED, COMM, COMM_LIST, COMMS, COUNT, COUNTED, DEVICE, DTYPE, ERROR, HASH, NO_HASH, OP, PEER,
-    PROXY_ERROR, RANK, ROOT, SEQ, SIZE, STREAM,
+    PROXY_ERROR, RANK, ROOT, SEQ, SIZE, STREAM, TICKET,
 };
 use crate::libraries::communicators::Identity;
 use crate::libraries::decode::{Call, Context, Decoder, Event, OWN, Output};
@@ -151,6 +151,7 @@ impl Calls {
             stream: entry.u64(STREAM),
             grouped: caller.depth > 0 || is_blind,
             may_share_launch: follows_in_group || is_blind,
+            ticket: own_ticket(call),
             ..call.collective(kind, Timing::HostEnqueue, context.output)
         };
         let count = entry.u64(COUNT).unwrap_or(0);
@@ -314,6 +315,12 @@ impl Comm {
         self.series.iter_mut().for_each(|series| series.release(|item, seq| emit(item, seq, output)));
         (self.is_in_step, self.is_seen_whole) = (false, false);
     }
+}
+
+/// The calls of a group, and those that wait behind a graph, are handed to the proxy only after they have returned.
+fn own_ticket(call: &Call) -> Option<u32> {
+    let next = call.exit.as_ref()?.u32(TICKET)?;
+    call.entry.u32(TICKET).filter(|ticket| ticket.wrapping_add(1) == next)
 }
 
 /// Newer releases run a group of such broadcasts as one gather, which they do not count.

@@ -1,8 +1,12 @@
 //! The communicators of a live process, found with no call to observe.
 
+use std::sync::Arc;
+
 use super::layout::{Layout, may_be_hash};
+use super::transport::{self, Transports};
 use super::{ASYNC_ERROR, COMMS, COUNTED, failure};
-use crate::libraries::Reader;
+use crate::libraries::communicators::Identity;
+use crate::libraries::{Gauge, Reader};
 use crate::target::process::Process;
 use crate::target::scan;
 use crate::target::symbolize::Module;
@@ -10,12 +14,16 @@ use crate::timeline::snapshot::Look;
 use crate::timeline::{AsyncError, Series, Standing};
 
 const MAX_COMMUNICATORS: usize = 4096;
+const NO_TRANSPORTS: &str = "NCCL's connections cannot be read in this build, as in a stripped one, so a dead or slow device or \
+                             link is not named";
+const SHARED_PROXY: &str = "communicators that share their resources are not read below the host";
 
 struct Finder {
     layout: Layout,
     /// Where RAS keeps its array of communicators, and that array's length.
     registry: Option<(u64, u64)>,
     scanned: Option<Vec<u64>>,
+    transports: Option<Arc<Transports>>,
 }
 
 pub fn reader(module: &Module) -> Option<Box<dyn Reader>> {
@@ -24,16 +32,35 @@ pub fn reader(module: &Module) -> Option<Box<dyn Reader>> {
     }
     let place = |symbol| module.binary.data_symbol(symbol).map(|address| module.in_process(address));
     let registry = place("ncclComms").zip(place("nNcclComms"));
-    Some(Box::new(Finder { layout: Layout::derive(&module.binary), registry, scanned: None }))
+    Some(Box::new(Finder {
+        layout: Layout::derive(&module.binary),
+        registry,
+        scanned: None,
+        transports: Transports::new(module),
+    }))
 }
 
 impl Reader for Finder {
     fn read(&mut self, process: &Process, look: &mut Look) {
-        let addresses = self.registered(process).unwrap_or_else(|| self.scan(process, look));
-        let new: Vec<_> = addresses.into_iter().filter_map(|address| self.standing(process, address)).collect();
+        let mut new = self.standings(process, &mut look.notes);
+        let readers = self.readers(process, &new, &mut look.notes);
+        for (standing, reader) in new.iter_mut().zip(readers) {
+            standing.connections = reader.and_then(|reader| reader.look(process));
+        }
         // Another copy of the library may have found the same ones.
         look.members.retain(|known| new.iter().all(|comm| comm.address != known.address));
         look.members.extend(new);
+    }
+
+    fn gauges(&mut self, process: &Process) -> Vec<Box<dyn Gauge>> {
+        // A search of its memory is worth its cost only once there is something to find.
+        let may_find = self.scanned.is_some() || self.registered(process).is_some() || has_connected(process);
+        if self.transports.is_none() || !may_find {
+            return Vec::new();
+        }
+        let standings = self.standings(process, &mut Vec::new());
+        let readers = self.readers(process, &standings, &mut Vec::new());
+        readers.into_iter().flatten().map(|reader| Box::new(reader) as _).collect()
     }
 
     fn objects_have_threads(&self) -> bool {
@@ -41,7 +68,34 @@ impl Reader for Finder {
     }
 }
 
+/// A proxy gets its operations through shared memory, as do the ranks of a node their data.
+fn has_connected(process: &Process) -> bool {
+    process.text("maps").is_some_and(|maps| maps.contains("/nccl-"))
+}
+
 impl Finder {
+    fn standings(&mut self, process: &Process, notes: &mut Vec<String>) -> Vec<Standing> {
+        let addresses = self.registered(process).unwrap_or_else(|| self.scan(process, notes));
+        addresses.into_iter().filter_map(|address| self.standing(process, address)).collect()
+    }
+
+    /// For each communicator, what reads its connections.
+    fn readers(&self, process: &Process, all: &[Standing], notes: &mut Vec<String>) -> Vec<Option<transport::Reader>> {
+        let Some(transports) = &self.transports else {
+            notes.extend(all.iter().any(|standing| standing.size > 1).then(|| NO_TRANSPORTS.into()));
+            return Vec::new();
+        };
+        let proxies: Vec<_> = all.iter().map(|standing| transports.proxy_of(process, standing.address)).collect();
+        // A shared proxy does not say which communicator an operation is of.
+        let is_shared = |proxy: &Option<u64>| proxies.iter().filter(|&other| other == proxy).count() > 1;
+        notes.extend(proxies.iter().any(is_shared).then(|| SHARED_PROXY.into()));
+        let reader = |(&Standing { address, id, rank, size, .. }, proxy)| {
+            let identity = Identity { library: &COMMS, address, id: Some(id), rank, size };
+            (size > 1 && !is_shared(proxy)).then(|| transport::Reader::new(transports, process, identity))?
+        };
+        all.iter().zip(&proxies).map(reader).collect()
+    }
+
     fn registered(&self, process: &Process) -> Option<Vec<u64>> {
         let (array, length) = self.registry?;
         let array: u64 = process.peek(array).filter(|&array| array != 0)?;
@@ -50,14 +104,14 @@ impl Finder {
         Some(pointers)
     }
 
-    fn scan(&mut self, process: &Process, look: &mut Look) -> Vec<u64> {
+    fn scan(&mut self, process: &Process, notes: &mut Vec<String>) -> Vec<u64> {
         let Some((magic, _)) = self.layout.magic else {
-            look.notes.push("this NCCL does not mark its communicators, so they cannot be found".into());
+            notes.push("this NCCL does not mark its communicators, so they cannot be found".into());
             return Vec::new();
         };
         let found = self.scanned.get_or_insert_with(|| {
             let (mut found, is_whole) = scan::word(process, magic);
-            look.notes.extend((!is_whole).then(|| "not all memory was searched for NCCL communicators".into()));
+            notes.extend((!is_whole).then(|| "not all memory was searched for NCCL communicators".into()));
             found.truncate(MAX_COMMUNICATORS);
             found
         });

@@ -5,8 +5,10 @@ mod layout;
 mod live;
 mod net;
 mod series;
+mod transport;
 
 use layout::Layout;
+use transport::Tickets;
 
 use super::frames::{after_prefix, by_words};
 use super::{Failure, Groups, Library, Wanted};
@@ -33,6 +35,7 @@ pub const LIBRARY: Library = Library {
     failure,
     marks_a_job: is_in,
     reader: live::reader,
+    has_gauges: true,
     frame_role,
     alias_prefix: Some("p"),
     duty,
@@ -67,6 +70,7 @@ const DEVICE: Key = Key::new("device");
 const ERROR: Key = Key::new("error");
 const PROXY_ERROR: Key = Key::new("proxy_error");
 const SEQ: Key = Key::new("seq");
+const TICKET: Key = Key::new("ticket");
 const CAPTURED: Key = Key::new("captured");
 const COMM_LIST: Key = Key::new("comms");
 
@@ -169,6 +173,8 @@ fn find(binary: &Binary, wanted: &Wanted, groups: &mut Groups) {
 fn add_calls(binary: &Binary, wanted: &Wanted, group: &mut Group) {
     let layout = Layout::derive(binary);
     describe(group, &layout);
+    let tickets = Tickets::derive(binary);
+    describe_transports(binary, tickets, group);
     let call = |role| Spec::call(role).may_probe_return(wanted.return_probes);
     let hot = |spec: Spec| if wanted.lean { spec.entry_only() } else { spec };
     let identity = |comm: &Place| identity(&layout, comm);
@@ -177,7 +183,10 @@ fn add_calls(binary: &Binary, wanted: &Wanted, group: &mut Group) {
         let count = if kind.is_point_to_point() { 1 } else { 2 };
         let comm = count + 2 + between.len() as u8;
         let counter = layout.counts.zip(COUNTED.iter().position(|&counted| counted == kind));
-        let spec = hot(call(kind.name()))
+        // What the call adds to this count shows which of the proxy's operations are its own.
+        let ticket = tickets.filter(|_| COUNTED.contains(&kind) && !wanted.lean);
+        let ticket = ticket.map(|at| arg(comm).at(at.shared).at(at.count).u32(TICKET));
+        let spec = hot(call(kind.name()).with(ticket.clone()).with_at_exit(ticket))
             .with([arg(count).u64(COUNT), arg(count + 1).u32(DTYPE), arg(comm + 1).u64(STREAM)])
             .with(between.iter().zip(count + 2..).map(|(&key, index)| arg(index).u32(key)))
             .with(identity(&arg(comm)))
@@ -245,5 +254,17 @@ fn describe(group: &mut Group, layout: &Layout) {
     } else if layout.counts.is_none() && layout.should_have_counts() {
         let text = "its counts of collectives were not found, so Seq is given only for communicators made while tracing, or by PyTorch";
         group.warnings.push(text.into());
+    }
+}
+
+/// Only `tracer probes` shows most of these: a look derives them for itself.
+fn describe_transports(binary: &Binary, tickets: Option<Tickets>, group: &mut Group) {
+    group.offsets([("sharedRes", tickets.map(|at| at.shared)), ("shared.collOpCount", tickets.map(|at| at.count))]);
+    if let Some(layout) = transport::Layout::derive(binary) {
+        group.offsets(layout.offsets());
+    }
+    group.offsets([("progress counters", transport::ProgressBlock::derive(binary).map(|block| block.pointer))]);
+    for table in transport::nic_tables(binary) {
+        group.fact(&format!("{} device size", table.plugin), table.stride);
     }
 }

@@ -1,5 +1,6 @@
 //! `straggler`: a rank keeps holding the others up, and not because it had to wait itself.
 
+pub mod below;
 mod cost;
 mod pace;
 mod parts;
