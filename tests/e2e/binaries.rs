@@ -55,6 +55,51 @@ fn nccl_offsets_equal_the_dwarf() -> Result<()> {
 }
 
 #[test]
+fn the_offsets_of_nccls_connections_equal_the_dwarf() -> Result<()> {
+    let fields = [
+        ("proxyState", "ncclComm", "proxyState"),
+        ("asyncResult", "ncclComm", "asyncResult"),
+        ("proxyAsyncResult", "ncclProxyState", "asyncResult"),
+        ("sharedRes", "ncclComm", "sharedRes"),
+        ("shared.collOpCount", "ncclSharedResources", "collOpCount"),
+        ("proxy.active", "ncclProxyState", "progressState.active"),
+        ("proxy.ncclNet", "ncclProxyState", "ncclNet"),
+        ("args.nsubs", "ncclProxyArgs", "nsubs"),
+        ("args.opCount", "ncclProxyArgs", "opCount"),
+        ("args.pattern", "ncclProxyArgs", "pattern"),
+        ("args.protocol", "ncclProxyArgs", "protocol"),
+        ("args.state", "ncclProxyArgs", "state"),
+        ("args.next", "ncclProxyArgs", "next"),
+        ("args.subs[1]", "ncclProxyArgs", "subs[1]"),
+        ("sub.channelId", "ncclProxySubArgs", "channelId"),
+        ("sub.base", "ncclProxySubArgs", "base"),
+        ("connection.transportResources", "ncclProxyConnection", "transportResources"),
+        ("channels[0].ring.prev", "ncclComm", "channels[0].ring.prev"),
+        ("channels[1].tree.up", "ncclComm", "channels[1].tree.up"),
+        ("peer.send[1]", "ncclChannelPeer", "send[1]"),
+        ("connector.transportComm", "ncclConnector", "transportComm"),
+        ("connector.conn.tail", "ncclConnector", "conn.tail"),
+        ("send.tpRank", "sendNetResources", "tpRank"),
+        ("send.netDev", "sendNetResources", "netDev"),
+        ("recv.tpRank", "recvNetResources", "tpRank"),
+        ("recv.netDev", "recvNetResources", "netDev"),
+    ];
+    let releases =
+        nccl_versions().into_iter().filter(|version| version.as_str() >= "2.21").map(|version| (version, Arch::X86_64));
+    for (version, arch) in releases.chain([("2.27.5".into(), Arch::Aarch64)]) {
+        let file = assets::nccl(&version, arch)?;
+        let derived = &groups(&file, &["--probes=nccl"])?[0]["derived"];
+        for fact in fields.map(|field| field.0).into_iter().chain(["Socket device size", "IB device size"]) {
+            assert!(derived[fact].is_u64(), "{fact} is not derived of {}", file.display());
+        }
+        if version != NCCL_NEWEST {
+            assert_equals_dwarf(&file, derived, &fields)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn ucc_offsets_equal_the_dwarf() -> Result<()> {
     let fields = [
         ("task.args", "ucc_coll_task", "bargs.args"),

@@ -24,7 +24,9 @@ fn a_wrapped_ring_equals_the_jobs_own_dump_and_gives_earlier_calls_to_the_trace(
     let trace = capture.stop()?;
     let past = trace.spans(|span| span.cat == "history" && span.pid == job.pids()[0]);
     let traced = trace.collectives(job.pids()[0]);
-    assert_eq!((past.len(), traced.len()), (90, 1));
+    assert_eq!(traced.len(), 1);
+    // On a busy host the first look may come after the new call, which takes the place of the oldest.
+    assert!([89, 90].contains(&past.len()), "{} past calls", past.len());
     assert!(past.iter().all(|span| span.arg("history") == true && span.ts < traced[0].ts));
     let last = past.iter().rfind(|span| span.arg("collective") == "allreduce").unwrap();
     assert_eq!((last.arg("input_sizes"), last.arg("input_dtypes")), (&json!([[40, 2]]), &json!(["Double"])));

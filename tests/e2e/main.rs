@@ -16,6 +16,7 @@ mod history;
 mod imports;
 mod layout;
 mod nccl;
+mod network;
 mod plugins;
 mod privilege;
 mod pytorch;

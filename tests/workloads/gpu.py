@@ -41,8 +41,8 @@ end_with_parent()
 torch.set_num_threads(1)
 DEVICE = torch.device("cuda", RANK % torch.cuda.device_count())
 torch.cuda.set_device(DEVICE)
-if torch.cuda.device_count() < SIZE:
-    # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+if torch.cuda.device_count() < SIZE or os.environ.get("WORKLOAD_OVER_NETWORK"):
+    # NCCL then takes the ranks to be on different hosts. Without that, it refuses two on one GPU.
     os.environ["NCCL_HOSTID"] = f"rank{RANK}"
 # A test can ask for the dump that a timeout would give.
 os.environ["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] = f"{script.DIR}/dump-now"

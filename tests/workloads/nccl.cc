@@ -12,12 +12,19 @@
 //   sync, capture_begin, capture_end, replay, graph_destroy [stream=main]
 //   jam [frees]                             make the next kernel, or freeing memory, never end
 //   pump bytes=N                            finish the steps of network connections
+//   ring [comm=world] [loops=1] [slice_us=1000] [slice_bytes=16384]
+//                                           an allreduce that the device plays on NCCL's connections, and logs as `kernel`
+//   device [late_ms=N] [stop] [stop_after=SLICES]
+//   link [drop] [bytes_a_second=N]          lose all that comes over the rings' sockets, or pace what goes out
 //   cut                                     shut this process's TCP connections down, as a dead link would
 //   await_error [comm=]                     poll for an asynchronous error, as a watchdog does
 //   profile [path=FILE]                     start or end a Kineto trace of the launches
 //
 // A call that fails ends the process, unless it has the word `fails`.
 #include <dlfcn.h>
+#include <linux/filter.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
 
 #include "../doubles/cuda/cuda.h"
 #include "script.h"
@@ -151,6 +158,33 @@ void cut_connections() {
     }
 }
 
+// The sockets of a ring that has run are those that have carried far more than any message of NCCL's own.
+void impair_links(const Words& words) {
+    constexpr uint64_t kMuch = 64 << 10;
+    sock_filter drop = BPF_STMT(BPF_RET | BPF_K, 0);
+    sock_fprog filter{1, &drop};
+    unsigned rate = words.number("bytes_a_second");
+    int impaired = 0;
+    for (int fd = 0; fd < 1024; fd++) {
+        tcp_info info;
+        socklen_t size = sizeof info;
+        if (getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &size) != 0) continue;
+        if (words.has("drop") && info.tcpi_bytes_received > kMuch) {
+            impaired += setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter) == 0;
+        }
+        if (rate && info.tcpi_bytes_acked > kMuch) {
+            impaired += setsockopt(fd, SOL_SOCKET, SO_MAX_PACING_RATE, &rate, sizeof rate) == 0;
+        }
+    }
+    if (impaired == 0) fail("no ring has used a socket");
+}
+
+void impair_device(const Words& words) {
+    doubleStartRingsLate(words.number("late_ms") * 1'000'000);
+    if (words.has("stop")) doubleStopDevice();
+    if (words.has("stop_after")) doubleStopInRing(words.number("stop_after"));
+}
+
 void await_error(const Comm& comm) {
     for (int error = 0; !error; usleep(1000)) call(comm.library, "ncclCommGetAsyncError", comm.handle, &error);
 }
@@ -219,7 +253,7 @@ Fields describe(const Collective& kind, const Comm& comm, const Words& words) {
     return args;
 }
 
-Action collective(const Collective& kind, const Words& words) {
+Action collective(const Collective& kind, const Words& words, Ring ring = {}) {
     Comm& comm = comm_of(words);
     Lane& lane = lane_of(words);
     string symbol = string(kind.symbol) + (words.has("config") ? "Config" : "");
@@ -239,7 +273,9 @@ Action collective(const Collective& kind, const Words& words) {
     return [=, &kind, &comm, &lane, &calls = comm.calls, a = arguments]() mutable {
         if (!entry) entry = function<long, long, long, long, long, long, long, long, long>(comm.library, symbol);
         bool launches = comm.size > 1 && count > 0 && !fails;
-        if (launches) doubleExpect(meeting_of(kind, comm, peer));
+        Meeting meeting = launches ? meeting_of(kind, comm, peer) : Meeting{};
+        meeting.ring = ring;
+        if (launches) doubleExpect(meeting);
         a[comm_at] = reinterpret_cast<long>(comm.handle);
         int64_t start = script.logging ? now() : 0;
         int result = entry(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8]);
@@ -255,6 +291,21 @@ Action collective(const Collective& kind, const Words& words) {
     };
 }
 
+Action ring_allreduce(Words words) {
+    Comm& comm = comm_of(words);
+    // As NCCL cuts it up, with two channels and a buffer of 1 MiB.
+    constexpr int kChannels = 2, kSliceSteps = 2, kChunkSteps = 4, kChunkBytes = 512 << 10;
+    long loops = words.number("loops", 1), loop_steps = 2 * (comm.size - 1) * kChunkSteps;
+    Ring ring{{}, 0, words.number("slice_bytes", 16384), int(words.number("slice_us", 1000))};
+    for (int channel = 0; channel < kChannels; channel++) {
+        ring.passes.push_back({channel, true, true, loops * loop_steps, kSliceSteps, kChunkSteps, loop_steps});
+    }
+    call(comm.library, "ncclGetVersion", &ring.nccl_version);
+    ring.finished = [](int64_t nanos) { script.log("kernel", now() - nanos, "", Fields()); };
+    words.values["count"] = to_string(loops * comm.size * kChannels * kChunkBytes / sizeof(float));
+    return collective(kCollectives.at("allreduce"), words, ring);
+}
+
 }  // namespace
 
 int main() {
@@ -263,6 +314,9 @@ int main() {
     for (auto& [verb, kind] : kCollectives) {
         script.verbs[verb] = [&kind = kind](const Words& words) { return collective(kind, words); };
     }
+    script.verbs["ring"] = ring_allreduce;
+    script.on("device", impair_device);
+    script.on("link", impair_links);
     script.on("load", [](const Words& words) {
         newest_library = dlopen(words.text("path").c_str(), RTLD_NOW | RTLD_LOCAL);
         if (!newest_library) fail(dlerror());

@@ -9,9 +9,32 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 struct Stream;
 struct Graph;
+
+// One channel's part of a collective that is played on NCCL's own connections.
+struct RingPass {
+    int channel;
+    bool receives, sends;
+    // On each connection.
+    long steps;
+    int slice_steps, chunk_steps;
+    // Each loop of so many steps starts with a chunk that is only sent, and ends with one that is only received. A chain
+    // has no loops, and passes on what it gets.
+    long loop_steps;
+};
+
+struct Ring {
+    std::vector<RingPass> passes;
+    int nccl_version = 0;
+    // What really crosses a socket of each slice, and how long the device takes over one.
+    int64_t slice_bytes = 0;
+    int slice_micros = 0;
+    // It is told how long the kernel took from its first step.
+    void (*finished)(int64_t nanos) = [](int64_t) {};
+};
 
 // The n-th kernel that names `key` ends once each of `parties` (one bit a member) has started its own n-th.
 struct Meeting {
@@ -27,6 +50,8 @@ struct Meeting {
     uint32_t sources = 0;
     const void* input = nullptr;
     void* output = nullptr;
+    // If it has any pass, the kernel plays that first.
+    Ring ring = {};
 };
 
 constexpr int kDevices = 8;
@@ -47,6 +72,10 @@ int64_t doubleWaitedNanos();
 void doubleSlowDevice(int times);
 // From now on, this process's device starts nothing.
 void doubleStopDevice();
+// From now on, each ring starts this long after the work before it has ended.
+void doubleStartRingsLate(int64_t nanos);
+// This process's device stops for good, after so many more slices of rings.
+void doubleStopInRing(long slices);
 // From now on, freeing memory never returns, as when the device is stuck.
 void doubleJamFrees();
 // From now on, every network connection always has a step of this size to send.

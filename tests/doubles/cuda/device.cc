@@ -20,17 +20,6 @@ std::atomic<Nanos> waited;
 std::mutex& queues_mutex = *new std::mutex;
 std::vector<Queue*>& queues = *new std::vector<Queue*>;
 
-Nanos now() {
-    timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
-}
-
-void sleep_until(Nanos end) {
-    timespec time{end / 1'000'000'000, end % 1'000'000'000};
-    while (now() < end) clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, nullptr);
-}
-
 // One turn of a host's wait for `word` to change.
 void wait_on_host(const std::atomic<uint32_t>& word, uint32_t seen) {
     Nanos start = now();
@@ -44,6 +33,17 @@ void wait_on_host(const std::atomic<uint32_t>& word, uint32_t seen) {
 }
 
 }  // namespace
+
+Nanos now() {
+    timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
+}
+
+void sleep_until(Nanos end) {
+    timespec time{end / 1'000'000'000, end % 1'000'000'000};
+    while (now() < end) clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, nullptr);
+}
 
 void Mark::wait_on_host() const {
     while (!is_reached) ::wait_on_host(is_reached, 0);

@@ -13,6 +13,10 @@
 // Of CLOCK_MONOTONIC.
 using Nanos = int64_t;
 
+// Hidden, since a workload may have functions of these names.
+[[gnu::visibility("hidden")]] Nanos now();
+[[gnu::visibility("hidden")]] void sleep_until(Nanos end);
+
 // Does a piece of work that starts at the given time, and returns when it ends. Work starts when it was enqueued or
 // when the work before it ended, whichever is later, so the device's time does not drift when its thread runs late.
 using Work = std::function<Nanos(Nanos start)>;
@@ -58,10 +62,14 @@ Work compute(Nanos duration);
 // Work that ends when all these meetings have.
 Work communicate(std::vector<Meeting> meetings);
 
+// Work that takes the device's part in a ring on the connections of this communicator.
+Work play(Ring ring, void* device_comm, const volatile uint32_t* abort_flag);
+
 // What the files of the double tell each other.
 int launch(Stream* stream, Work work);
 int submit(Stream* stream, std::function<void(Queue&)> enqueue);
 std::vector<Meeting> meetings_of_launch(void** extra);
 void note_first_use();
 void note_launch();
+void note_collective();
 void note_host_allocation(void* pointer, size_t size);

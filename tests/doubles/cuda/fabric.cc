@@ -120,6 +120,7 @@ Work communicate(std::vector<Meeting> meetings) {
             start = attend(meetings[i], turns[i], start);
             bytes += meetings[i].bytes;
         }
+        note_collective();
         return start + static_cast<Nanos>(bytes / kBytesPerNano);
     };
 }

@@ -28,6 +28,9 @@ std::mutex& mutex = *new std::mutex;
 auto& allocations = *new std::map<const char*, Allocation>;
 volatile bool are_frees_jammed;
 thread_local int current_device;
+// Under NCCL_PROGRESS_COUNTERS=1, the block that NCCL keeps copying to the host.
+constexpr size_t kProgressBytes = 768;
+std::atomic<uint64_t*> progress_block;
 
 void remember(const void* pointer, Allocation allocation) {
     std::lock_guard lock(mutex);
@@ -83,6 +86,10 @@ struct PointerAttributes {
 
 }  // namespace
 
+void note_collective() {
+    if (uint64_t* block = progress_block) ++*block;
+}
+
 extern "C" {
 
 void doubleJamFrees() { are_frees_jammed = true; }
@@ -120,6 +127,9 @@ int double_cudaHostUnregister(void* pointer) { return forget(pointer), 0; }
 int double_cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned) { return *on_device = on_host, 0; }
 
 int double_cudaMemcpyAsync(void* to, const void* from, size_t size, int direction, Stream* stream) {
+    if (direction == kDeviceToHost && size == kProgressBytes && getenv("NCCL_PROGRESS_COUNTERS")) {
+        progress_block = static_cast<uint64_t*>(const_cast<void*>(from));
+    }
     if (kind_of(from) == kPageable) {
         // The caller may reuse its buffer at once.
         auto staged = std::make_shared<std::string>(static_cast<const char*>(from), size);

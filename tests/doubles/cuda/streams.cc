@@ -56,9 +56,17 @@ Stream& resolve(Stream* stream) {
     return reinterpret_cast<uintptr_t>(stream) > 2 ? *stream : fallback;
 }
 
-int launch_kernel(Stream* stream, void** extra) {
+int launch_kernel(Stream* stream, void** arguments, void** extra) {
     note_launch();
     std::vector<Meeting> meetings = meetings_of_launch(extra);
+    if (!meetings.empty() && !meetings[0].ring.passes.empty()) {
+        // NCCL's arguments start with its communicator. From 2.22 they are one block, which `extra` points to.
+        void* device_comm = *static_cast<void**>(extra ? extra[1] : arguments[0]);
+        Work ring = play(meetings[0].ring, device_comm, meetings[0].abort_flag);
+        // A ring carries no data, so the members of a collective that does meet afterwards.
+        Work meeting = communicate(meetings);
+        return launch(stream, meetings[0].sources ? [=](Nanos start) { return meeting(ring(start)); } : ring);
+    }
     return launch(stream, meetings.empty() ? compute(kSmallKernel) : communicate(std::move(meetings)));
 }
 
@@ -93,13 +101,13 @@ int cuEventSynchronize(Event* event) {
     return 0;
 }
 
-int cuLaunchKernelEx(const LaunchConfig* config, const void*, void**, void** extra) {
-    return launch_kernel(config->stream, extra);
+int cuLaunchKernelEx(const LaunchConfig* config, const void*, void** arguments, void** extra) {
+    return launch_kernel(config->stream, arguments, extra);
 }
 
 int cuLaunchKernel(const void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream* stream,
-                   void**, void** extra) {
-    return launch_kernel(stream, extra);
+                   void** arguments, void** extra) {
+    return launch_kernel(stream, arguments, extra);
 }
 
 int double_cudaStreamCreate(Stream** stream) { return create(stream); }

@@ -16,8 +16,8 @@ from pathlib import Path
 from checks import Check, Failed, Undecided, all_checks
 from jobs import TRACER, Job
 
-# For each workload. Together they stay under 8 minutes.
-SECONDS = {"ddp": 300, "fsdp": 70, "pipeline": 70}
+# For each workload. Together they stay under 10 minutes.
+SECONDS = {"ddp": 300, "fsdp": 70, "pipeline": 70, "ring": 120}
 DESCRIBE = """import torch
 print(torch.cuda.device_count())
 print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, NCCL", *torch.cuda.nccl.version())"""

@@ -189,6 +189,37 @@ def forward_time_is_the_jobs_own(job: Job) -> str:
     return expect(0.8 * own <= told <= own, f"{told:.1f} ms, where the job timed {own:.1f} ms")
 
 
+def network_times_are_the_devices_own(job: Job) -> str:
+    job.take_log(0)
+    with job.traced("ring-healthy") as trace:
+        job.run(f"repeat(step, {2 * STEPS})")
+    spans = [it for it in json.loads(trace.read_text())["traceEvents"] if it.get("cat") == "collective_network"]
+    timed = [it["dur"] / 1e3 for it in spans if it["pid"] == job.pids[0] and "busbw_gbps" in it["args"]]
+    expect(len(timed) >= STEPS, f"{len(timed)} of {2 * STEPS} allreduces have a time and a bandwidth")
+    told = statistics.median(timed)
+    own = statistics.median(call["args"]["allreduce_ns"] / 1e6 for call in job.take_log(0) if call["name"] == "step")
+    return expect(abs(told / own - 1) <= 0.1, f"{told:.1f} ms, where the device's events give {own:.1f} ms")
+
+
+def device_of_rank_1_is_named(kind: str, report: Any) -> str:
+    findings = report["findings"]
+    named = [(it["kind"], it["cause"], [culprit["rank"] for culprit in it["culprits"]]) for it in findings]
+    return expect(named == [(kind, "device", [1])], " ".join(it["summary"] for it in findings) or "no finding")
+
+
+def late_device_is_named(job: Job) -> str:
+    job.run("pass", f"be_late({job.step_seconds})")
+    with job.traced("ring-late") as trace:
+        job.run(f"repeat(step, {2 * STEPS})")
+    return device_of_rank_1_is_named("straggler", analyze(trace))
+
+
+def stuck_device_is_named(job: Job) -> str:
+    job.send("step()", "stop_device()")
+    time.sleep(2)
+    return device_of_rank_1_is_named("hang", job.snapshot("ring-stuck"))
+
+
 class Check(NamedTuple):
     workload: str
     title: str
@@ -212,3 +243,6 @@ def all_checks() -> Iterator[Check]:
     yield Check("fsdp", "collectives equal the job's own log", collectives_equal_the_log)
     yield Check("fsdp", "steps have their forward time", forward_time_is_the_jobs_own)
     yield Check("pipeline", "collectives equal the job's own log", collectives_equal_the_log)
+    yield Check("ring", "times on the network are the device's own", network_times_are_the_devices_own)
+    yield Check("ring", "a late device is named", late_device_is_named)
+    yield Check("ring", "a device that does not start is named", stuck_device_is_named)

@@ -13,7 +13,7 @@ use crate::repository;
 pub const NAME: &str = "tracer-hardware";
 const MAX_BYTES: u64 = 60_000_000;
 
-const SCRIPTS: [&str; 8] = [
+const SCRIPTS: [&str; 9] = [
     "src/hardware/check.py",
     "src/hardware/checks.py",
     "src/hardware/jobs.py",
@@ -22,6 +22,7 @@ const SCRIPTS: [&str; 8] = [
     "workloads/gpu_ddp.py",
     "workloads/gpu_fsdp.py",
     "workloads/gpu_pipeline.py",
+    "workloads/gpu_ring.py",
 ];
 
 /// Returns the path of the archive, which it makes in `folder`.

@@ -12,12 +12,14 @@ use super::launch::CPP;
 use crate::assets::{self, Compile, cached};
 use crate::command::CommandExt;
 
-const CORE: [&str; 8] = ["device", "fabric", "memory", "network", "profile", "properties", "redirect", "streams"];
+const CORE: [&str; 9] =
+    ["device", "fabric", "memory", "network", "profile", "properties", "redirect", "ring", "streams"];
 
 /// The fields of NCCL's structures that `pytorch/plans.cc` reads.
-const NCCL_FIELDS: [(&str, &[&str]); 4] = [
+const NCCL_FIELDS: [(&str, &[&str]); 5] = [
     ("ncclComm", &["commHash", "rank", "nRanks", "abortFlagDev"]),
-    ("ncclKernelPlan", &["comm", "kernelArgsSize", "collTaskQueue", "p2pTaskQueue"]),
+    ("ncclKernelPlan", &["comm", "kernelArgsSize", "collTaskQueue", "p2pTaskQueue", "proxyOpQueue"]),
+    ("ncclProxyOp", &["enqNext", "channelId", "nsteps", "sliceSteps", "chunkSteps", "pattern", "root"]),
     ("ncclTaskColl", &["next", "func", "sendbuff", "recvbuff", "count", "root", "datatype"]),
     ("ncclTaskP2p", &["next", "func", "root", "bytes"]),
 ];

@@ -18,6 +18,8 @@ pub struct Launch {
     /// One process starts all the ranks.
     pub(super) has_launcher: bool,
     pub(super) first_line: String,
+    /// A line that can be read only once the first has run.
+    pub(super) warm_up: &'static str,
     argv: Vec<OsString>,
     env: Vec<(String, OsString)>,
 }
@@ -37,6 +39,15 @@ impl Launch {
         let mut launch = Self::new(workload.arg("-ldl").build()?, ranks);
         launch.env.extend(nccl_settings());
         Ok(launch.first_line(&format!("load path={}; init", library.display())))
+    }
+
+    /// The same, on nodes of this many ranks that reach each other over sockets, after one `ring`.
+    pub fn ring(version: &str, ranks: usize, per_node: usize) -> Result<Self> {
+        let launch = Self::nccl(version, ranks)?;
+        // NCCL takes ranks that differ in this for ranks of different hosts.
+        let on_node = format!(r#"NCCL_HOSTID=node$((RANK / {per_node})) exec "$@""#);
+        let settings = "NCCL_ALGO=Ring NCCL_PROTO=Simple NCCL_MIN_NCHANNELS=2 NCCL_MAX_NCHANNELS=2";
+        Ok(Self { warm_up: "ring; sync", ..launch.under(["sh", "-c", &on_node, "sh"]).envs(settings) })
     }
 
     /// `workloads/gpu_NAME.py` under torchrun, on PyTorch's CUDA build, the real libnccl and the CUDA double.
@@ -139,7 +150,7 @@ impl Launch {
     /// Any program that obeys `workloads/script.h`.
     pub fn new(program: impl AsRef<OsStr>, ranks: usize) -> Self {
         let argv = vec![program.as_ref().to_owned()];
-        Self { ranks, has_launcher: false, first_line: String::new(), argv, env: Vec::new() }
+        Self { ranks, has_launcher: false, first_line: String::new(), warm_up: "", argv, env: Vec::new() }
     }
 
     pub fn env(mut self, key: &str, value: impl AsRef<OsStr>) -> Self {

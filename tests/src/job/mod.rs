@@ -78,7 +78,11 @@ impl Job {
         }
         ranks.sort_by_key(|(number, _)| *number);
         self.ranks = ranks.into_iter().map(|(_, rank)| rank).collect();
-        self.run(&self.launch.first_line.clone()).map(drop)
+        self.run(&self.launch.first_line.clone())?;
+        if !self.launch.warm_up.is_empty() {
+            self.run(self.launch.warm_up)?;
+        }
+        Ok(())
     }
 
     fn accept(&mut self) -> Result<(usize, Rank)> {

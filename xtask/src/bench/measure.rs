@@ -71,10 +71,18 @@ pub fn memory_mb(pid: u32, key: &str) -> Result<f64> {
 
 /// The CPU time of a process's live threads.
 pub fn cpu_seconds(pid: u32) -> Result<f64> {
+    threads_cpu_seconds(pid, |_| true)
+}
+
+/// Of those whose names are wanted.
+pub fn threads_cpu_seconds(pid: u32, is_wanted: impl Fn(&str) -> bool) -> Result<f64> {
     let mut nanos = 0.0;
     for thread in fs::read_dir(format!("/proc/{pid}/task"))? {
-        let schedstat = fs::read_to_string(thread?.path().join("schedstat"))?;
-        nanos += schedstat.split(' ').next().unwrap_or_default().parse::<f64>()?;
+        let folder = thread?.path();
+        if is_wanted(fs::read_to_string(folder.join("comm"))?.trim_end()) {
+            let schedstat = fs::read_to_string(folder.join("schedstat"))?;
+            nanos += schedstat.split(' ').next().unwrap_or_default().parse::<f64>()?;
+        }
     }
     Ok(nanos / 1e9)
 }

@@ -8,6 +8,7 @@ mod capture;
 mod files;
 mod gpu;
 pub mod measure;
+mod network;
 mod pytorch;
 mod table;
 
@@ -31,6 +32,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("export", "writing traces of 2 and 20 million spans", files::export),
     ("analyze", "a verdict on a hung job, and on 1,024 ranks", files::analyze),
     ("history", "a verdict on a hung PyTorch job with full Flight Recorders", gpu::history),
+    ("network", "sampling NCCL's connections: its cost, and its error", network::run),
     ("import", "reading and merging Kineto traces", files::kineto),
     ("correlate", "linking 1 and 10 million Ascend device tasks", files::correlate),
     ("agent", "the agent on 8 ranks", agent::host),

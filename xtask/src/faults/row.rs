@@ -25,10 +25,10 @@ pub type Line = fn(usize) -> String;
 pub type Recorder = fn(&mut Job, &Path) -> Result<Vec<PathBuf>>;
 
 pub struct Row {
-    pub name: &'static str,
-    pub launch: Launcher,
+    pub name: String,
+    pub launch: Box<dyn Fn() -> Result<Launch>>,
     /// What a rank runs from the first attach on. `FIFO` stands for a path that blocks whoever opens it.
-    pub line: Line,
+    pub line: Box<dyn Fn(usize) -> String>,
     /// In place of the lines.
     pub start: Option<fn(&mut Job) -> Result<()>>,
     pub moments: &'static [Moment],
@@ -39,6 +39,10 @@ pub struct Row {
     pub targets: Option<&'static [usize]>,
     /// In place of the moments.
     pub recorder: Option<Recorder>,
+    /// Each half of its ranks is recorded by itself, as on a host of its own.
+    pub has_two_hosts: bool,
+    /// More of its agent's settings, as TOML.
+    pub agent_settings: &'static str,
     /// Other processes keep every CPU busy meanwhile.
     pub is_contended: bool,
     /// Its recordings are not judged through ClickHouse.
@@ -48,17 +52,24 @@ pub struct Row {
 }
 
 impl Row {
-    pub fn new(name: &'static str, launch: Launcher, line: Line, checks: Vec<Check>) -> Self {
+    pub fn new(
+        name: &str,
+        launch: impl Fn() -> Result<Launch> + 'static,
+        line: impl Fn(usize) -> String + 'static,
+        checks: Vec<Check>,
+    ) -> Self {
         Self {
-            name,
-            launch,
-            line,
+            name: name.into(),
+            launch: Box::new(launch),
+            line: Box::new(line),
             start: None,
             moments: LASTING,
             seconds: Some(4),
             hangs: false,
             targets: None,
             recorder: None,
+            has_two_hosts: false,
+            agent_settings: "",
             is_contended: false,
             is_for_files_only: false,
             is_quick: false,

@@ -247,6 +247,27 @@ pub fn plain_mpi(report: &Value, truth: &Truth) -> Score {
     no_finding(report).and(|| only_true_ranks(report, truth))
 }
 
+/// The finding has this link over loopback, and no other.
+pub fn names_link(report: &Value, from: usize, to: usize) -> Score {
+    let links = &report["findings"][0]["links"];
+    match list(links) {
+        [only] if only["from"] == from && only["to"] == to && only["nic"] == "lo" => Score::Right,
+        [] => Score::Silent("no link is named".into()),
+        _ => Score::Wrong(format!("the links are given as {links}")),
+    }
+}
+
+/// Collectives were timed on the network, and each of a ring's links was measured.
+pub fn has_links(report: &Value, count: usize) -> Score {
+    let measured = list(&report["links"]).len();
+    let timing = &report["collectives"][0]["timing"];
+    if measured == count && timing == "network" {
+        Score::Right
+    } else {
+        Score::Silent(format!("{measured} links, timing {timing}"))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;

@@ -10,7 +10,7 @@ use tracer_tests::agent::Agent;
 use tracer_tests::clickhouse::ClickHouse;
 use tracer_tests::command::CommandExt;
 use tracer_tests::job::{Call, Job, Launch};
-use tracer_tests::process::wait_for;
+use tracer_tests::process::{Signal, wait_for};
 use tracer_tests::tracer::{Capture, json, pid_list, tracer};
 
 use super::row::Row;
@@ -66,11 +66,12 @@ pub struct Trial {
 
 pub fn play(row: &Row, server: &ClickHouse) -> Result<Trial> {
     let folder = tracer_tests::scratch("faults")?;
-    let mut job = (row.launch)()?.env("TRACER_JOB", row.name).start()?;
+    let mut job = (row.launch)()?.env("TRACER_JOB", &row.name).start()?;
     std::process::Command::new("mkfifo").arg(job.dir().join("fifo")).read()?;
     let healthy_step = take_steps(&mut job)?.into_iter().next().and_then(|mut steps| steps.pop());
     let hogs = row.is_contended.then(keep_cpus_busy).transpose()?;
-    let agent = row.moments.contains(&Moment::Agent).then(|| start_agent(&job, server)).transpose()?;
+    let agent =
+        row.moments.contains(&Moment::Agent).then(|| start_agent(&job, server, row.agent_settings)).transpose()?;
 
     let mut recordings = Vec::new();
     if let Some(recorder) = row.recorder {
@@ -85,16 +86,14 @@ pub fn play(row: &Row, server: &ClickHouse) -> Result<Trial> {
             if matches!(moment, Moment::Agent | Moment::Dumps) {
                 continue;
             }
-            let path = folder.path().join(format!("{index}.trec"));
-            record(row, &mut job, moment, &path)?;
-            recordings.push((moment, vec![path]));
+            recordings.push((moment, record(row, &mut job, moment, &folder.path().join(index.to_string()))?));
         }
     }
     let mut verdicts = Vec::new();
     if let Some(mut agent) = agent {
         agent.stop()?;
         verdicts.push(Verdict { moment: Moment::Agent, is_from_fleet: false, report: analyze(&[agent.data_dir()])? });
-        verdicts.push(Verdict { moment: Moment::Agent, is_from_fleet: true, report: ask(server, row.name)? });
+        verdicts.push(Verdict { moment: Moment::Agent, is_from_fleet: true, report: ask(server, &row.name)? });
     }
     if row.moments.contains(&Moment::Dumps) {
         verdicts.push(Verdict { moment: Moment::Dumps, is_from_fleet: false, report: analyze(&[job.dump()?])? });
@@ -123,8 +122,9 @@ fn roots(job: &Job) -> Vec<u32> {
     job.processes.iter().map(|process| process.pid()).collect()
 }
 
-fn start_agent(job: &Job, server: &ClickHouse) -> Result<Agent> {
-    let agent = Agent::start(&roots(job), &format!("stall_after = 2\nclickhouse.url = \"{}\"", server.url(0)))?;
+fn start_agent(job: &Job, server: &ClickHouse, more: &str) -> Result<Agent> {
+    let settings = format!("stall_after = 2\nclickhouse.url = \"{}\"\n{more}", server.url(0));
+    let agent = Agent::start(&roots(job), &settings)?;
     wait_for(
         "the agent's probes",
         || Ok((agent.metric("tracer_agent_processes")? >= job.size() as f64).then_some(())),
@@ -140,27 +140,51 @@ fn start(row: &Row, job: &mut Job) -> Result<()> {
     (0..job.size()).try_for_each(|rank| job.send(rank, &(row.line)(rank).replace("FIFO", &fifo.to_string_lossy())))
 }
 
-fn record(row: &Row, job: &mut Job, moment: Moment, path: &Path) -> Result<()> {
+/// The processes that each tracer is given.
+fn targets(row: &Row, job: &Job) -> Vec<Vec<u32>> {
     let pids = row.targets.map_or_else(|| roots(job), |ranks| ranks.iter().map(|&rank| job.pids()[rank]).collect());
-    let mut command = match moment {
-        Moment::Snapshot => tracer(["snapshot"]),
-        Moment::Look => tracer(["snapshot", "--no-probes"]),
-        _ => tracer(["attach"]),
-    };
-    command.args(["--tree", "--pid", &pid_list(&pids), "-o"]).arg(path);
+    pids.chunks(if row.has_two_hosts { pids.len() / 2 } else { pids.len() }).map(Vec::from).collect()
+}
+
+/// Returns the recordings, whose names start with `stem`.
+fn record(row: &Row, job: &mut Job, moment: Moment, stem: &Path) -> Result<Vec<PathBuf>> {
+    let mut paths = Vec::new();
+    let mut commands = Vec::new();
+    for (host, pids) in targets(row, job).iter().enumerate() {
+        let mut command = match moment {
+            Moment::Snapshot => tracer(["snapshot"]),
+            Moment::Look => tracer(["snapshot", "--no-probes"]),
+            _ => tracer(["attach"]),
+        };
+        let path = stem.with_extension(format!("{host}.trec"));
+        command.args(["--tree", "--pid", &pid_list(pids), "-o"]).arg(&path);
+        commands.push(command);
+        paths.push(path);
+    }
     if matches!(moment, Moment::Snapshot | Moment::Look) {
-        return command.read().map(drop);
+        commands.iter_mut().try_for_each(|command| command.read().map(drop))?;
+    } else {
+        let mut captures = commands.iter_mut().map(Capture::start).collect::<Result<Vec<_>>>()?;
+        if moment == Moment::Before {
+            start(row, job)?;
+        }
+        match row.seconds.map(Duration::from_secs) {
+            Some(time) if moment == Moment::After && row.hangs => sleep(time.min(Duration::from_secs(2))),
+            Some(time) => sleep(time),
+            None => _ = job.wait_all()?,
+        }
+        for capture in &captures {
+            // One that has ended already says why when it is waited for.
+            let _ = capture.process.signal(Signal::INT);
+        }
+        captures.iter_mut().try_for_each(Capture::wait)?;
     }
-    let mut capture = Capture::start(&mut command)?;
-    if moment == Moment::Before {
-        start(row, job)?;
+    for path in &mut paths[1..] {
+        let moved = path.with_extension("moved.trec");
+        tracer(["lab", "skew", "--host=second", "--offset-ms=7"]).arg(&*path).arg(&moved).read()?;
+        *path = moved;
     }
-    match row.seconds.map(Duration::from_secs) {
-        Some(time) if moment == Moment::After && row.hangs => sleep(time.min(Duration::from_secs(2))),
-        Some(time) => sleep(time),
-        None => _ = job.wait_all()?,
-    }
-    capture.interrupt()
+    Ok(paths)
 }
 
 fn analyze(paths: &[PathBuf]) -> Result<Value> {

@@ -55,6 +55,31 @@ Meeting transfer(const char* comm, const char* task) {
     return meeting;
 }
 
+// A job that is held to rings, with each rank on a host of its own, has them played.
+bool plays_rings() { return getenv("NCCL_ALGO") && getenv("NCCL_HOSTID"); }
+
+// From what NCCL is about to hand its proxy.
+Ring ring_of(const char* comm, const char* plan) {
+    // As ncclPattern_t has them.
+    enum Pattern { kRing, kRingTwice, kChainFromRoot };
+    int rank = field<int>(comm, ncclComm_rank), ranks = field<int>(comm, ncclComm_nRanks);
+    Ring ring{{}, 0, 1, 100};
+    for (const char* op = pointer(plan, ncclKernelPlan_proxyOpQueue); op; op = pointer(op, ncclProxyOp_enqNext)) {
+        int pattern = field<uint8_t>(op, ncclProxyOp_pattern), root = field<int>(op, ncclProxyOp_root);
+        RingPass pass{field<uint8_t>(op, ncclProxyOp_channelId), true, true, field<int>(op, ncclProxyOp_nsteps)};
+        pass.slice_steps = field<uint8_t>(op, ncclProxyOp_sliceSteps);
+        pass.chunk_steps = field<uint8_t>(op, ncclProxyOp_chunkSteps);
+        if (pattern == kChainFromRoot) {
+            pass.receives = rank != root;
+            pass.sends = (rank + 1) % ranks != root;
+        } else {
+            pass.loop_steps = (pattern == kRingTwice ? 2 : 1) * (ranks - 1) * pass.chunk_steps;
+        }
+        ring.passes.push_back(pass);
+    }
+    return ring;
+}
+
 }  // namespace
 
 // PyTorch has loaded NCCL by the time that it first asks about devices, and has not called it.
@@ -62,7 +87,8 @@ void note_first_use() {
     static std::once_flag once;
     std::call_once(once, [] {
         doubleRedirectRuntime(dlopen("libnccl.so.2", RTLD_NOW | RTLD_NOLOAD));
-        if (const char* bytes = getenv("CUDA_DOUBLE_PUMP")) doublePump(atol(bytes));
+        const char* bytes = getenv("CUDA_DOUBLE_PUMP");
+        if (bytes && !getenv("NCCL_ALGO")) doublePump(atol(bytes));
     });
 }
 
@@ -75,6 +101,7 @@ std::vector<Meeting> meetings_of_launch(void** extra) {
     for (const char* task = pointer(plan, ncclKernelPlan_collTaskQueue); task; task = pointer(task, ncclTaskColl_next)) {
         meetings.push_back(collective(comm, task));
     }
+    if (plays_rings() && !meetings.empty()) meetings[0].ring = ring_of(comm, plan);
     for (const char* task = pointer(plan, ncclKernelPlan_p2pTaskQueue); task; task = pointer(task, ncclTaskP2p_next)) {
         meetings.push_back(transfer(comm, task));
     }

@@ -1,6 +1,7 @@
 //! The faults, each with the job that it is planted in and what `tracer` must say. A line is Python, which
 //! `tests/workloads/script.py` runs among a workload's own names, or the verbs of `tests/workloads/script.h`.
 
+mod below;
 mod builds;
 mod disagreements;
 mod gaps;
@@ -19,11 +20,11 @@ const BLOCKS_IN_BACKWARD: &str = "Settings.read = None; Faults.launches_in_backw
 
 pub fn all() -> Vec<Row> {
     let mut rows: Vec<_> =
-        [healthy::all(), hangs::all(), slowness::all(), disagreements::all(), gaps::all(), builds::all()]
+        [healthy::all(), hangs::all(), slowness::all(), disagreements::all(), gaps::all(), builds::all(), below::all()]
             .into_iter()
             .flatten()
             .collect();
-    rows.sort_by_key(|row| row.name);
+    rows.sort_by(|a, b| a.name.cmp(&b.name));
     rows
 }
 
