@@ -114,8 +114,8 @@ fn read_once(process: &Process, address: u64) -> Option<Contents> {
 
 /// The newest entries, oldest first. Those that fail their checks are `None`.
 fn copy_entries(process: &Process, head: Head) -> Option<Vec<Option<Entry>>> {
-    // A ring that is not full ends at its next slot.
-    [head.limit, head.next].into_iter().filter(|&slots| slots > 0).find_map(|slots| {
+    // A ring that is not full ends at its next slot. Before 2.10 that stays 0 until it is full, and the id tells.
+    [head.limit, head.next, head.id].into_iter().filter(|slots| (1..=head.limit).contains(slots)).find_map(|slots| {
         let entry_bytes = (head.end - head.begin) / slots;
         if entry_bytes * slots != head.end - head.begin || !entry_bytes.is_multiple_of(8) {
             return None;
