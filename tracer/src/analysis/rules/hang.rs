@@ -135,9 +135,10 @@ impl Case<'_> {
         let sinks = self.graph.sinks(&stall.waiting);
         let suspects = if sinks.is_empty() { self.suspects_by_stacks(&stall.waiting) } else { sinks.clone() };
         let below = Below::new(self.evidence, self.graph);
+        let mut certain = below.certain();
         // A host may be anywhere while its device is stuck.
         if suspects.iter().all(|&rank| self.graph.posture(rank) == Posture::Elsewhere)
-            && let Some(blockage) = below.certain()
+            && let Some(blockage) = certain.take()
         {
             return Ok(self.blocked_below(blockage, stall));
         }
@@ -164,7 +165,7 @@ impl Case<'_> {
         {
             return Err(Some(Doubt::Waiting(stall)));
         }
-        let blockage = below.certain().or_else(|| below.unstarted(|rank| self.are_calls_known(rank)));
+        let blockage = certain.or_else(|| below.unstarted(|rank| self.are_calls_known(rank)));
         let unstarted = unstarted::find(self.evidence, &stall.waiting);
         // A history that has the devices' own times can tell which of a node's it is.
         if let Some(blockage) = blockage.filter(|blockage| blockage.place != Place::Node || unstarted.is_none()) {

@@ -63,7 +63,9 @@ impl Comms {
             _ => CallRole::Teardown,
         };
         let mut body = call.api(role, context.output);
-        if let Some(address) = call.exit.as_ref().and_then(|exit| exit.u64(COMM)).filter(|_| call.result() == Some(0)) {
+        if let Some(address) = call.exit.as_ref().and_then(|exit| exit.u64(COMM))
+            && call.result() == Some(0)
+        {
             context.output.communicators.forget(OWN, address);
             let comm = match owner::of(context).group_call.and_then(|call| call.member) {
                 Some(member) => Comm { member: Some(member), is_of_group: true, ..Comm::default() },
@@ -86,7 +88,8 @@ impl Comms {
         }
         let peer = match group_call {
             Some(group_call) => group_call.peer.or(entry.u32(PEER)),
-            None => entry.u32(PEER).filter(|_| !comm.is_of_group),
+            None if comm.is_of_group => None,
+            None => entry.u32(PEER),
         };
         let counts = |key| entry.array(key, true);
         let mut collective = Collective {
@@ -123,7 +126,9 @@ impl Comms {
         let mut item = call.item(Body::Collective(collective));
         let task = npu_queue::running_task(context);
         let output = &mut *context.output;
-        output.arg(&mut item, "count", entry.u64(COUNT).filter(|_| is_unsized).map(Value::Uint));
+        if is_unsized {
+            output.arg(&mut item, "count", entry.u64(COUNT).map(Value::Uint));
+        }
         output.arg(&mut item, "items", entry.u64(ITEMS).map(Value::Uint));
         output.arg(&mut item, "correlation_id", task.map(|task| Value::Uint(task.number)));
         owner::tie(&mut item, context);

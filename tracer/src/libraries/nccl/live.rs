@@ -82,13 +82,17 @@ impl Finder {
     /// For each communicator, what reads its connections.
     fn readers(&self, process: &Process, all: &[Standing], notes: &mut Vec<String>) -> Vec<Option<transport::Reader>> {
         let Some(transports) = &self.transports else {
-            notes.extend(all.iter().any(|standing| standing.size > 1).then(|| NO_TRANSPORTS.into()));
+            if all.iter().any(|standing| standing.size > 1) {
+                notes.push(NO_TRANSPORTS.into());
+            }
             return Vec::new();
         };
         let proxies: Vec<_> = all.iter().map(|standing| transports.proxy_of(process, standing.address)).collect();
         // A shared proxy does not say which communicator an operation is of.
         let is_shared = |proxy: &Option<u64>| proxies.iter().filter(|&other| other == proxy).count() > 1;
-        notes.extend(proxies.iter().any(is_shared).then(|| SHARED_PROXY.into()));
+        if proxies.iter().any(is_shared) {
+            notes.push(SHARED_PROXY.into());
+        }
         let reader = |(&Standing { address, id, rank, size, .. }, proxy)| {
             let identity = Identity { library: &COMMS, address, id: Some(id), rank, size };
             (size > 1 && !is_shared(proxy)).then(|| transport::Reader::new(transports, process, identity))?

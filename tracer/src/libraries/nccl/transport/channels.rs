@@ -1,13 +1,11 @@
 //! A communicator's neighbours in each channel's ring and tree, and what connects it to each.
 
-use super::{Transports, offset};
+use super::{TABLE_BYTES, Transports, offset};
 use crate::libraries::communicators::Identity;
 use crate::target::memory::Memory;
 use crate::target::process::Process;
 use crate::timeline::connections::{End, Hop, Kin, Medium, Side};
 
-/// More than an `ncclTransport` takes.
-const TABLE_BYTES: u64 = 512;
 /// A sender is at most this many steps ahead of its receiver.
 pub const WINDOW: u64 = 8;
 /// The ranks of one node are taken to lie within this many of each other.

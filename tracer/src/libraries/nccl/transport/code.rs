@@ -2,11 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use super::TABLE_BYTES;
 use crate::target::binary::{Binary, Function};
 use crate::target::code::{Action, Callee, Given, Value, first_actions};
-
-/// More than an `ncclTransport` takes.
-const TABLE_BYTES: u64 = 512;
 
 /// What one function does.
 pub struct Code(pub Vec<Action>);

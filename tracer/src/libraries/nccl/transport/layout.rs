@@ -4,6 +4,7 @@
 //! uses it. Each step of the derivation gives `None` if its check fails.
 
 use super::code::Code;
+use super::proxy::{IN_PROGRESS, SIMPLE_PROTOCOL};
 use crate::libraries::unanimous;
 use crate::target::binary::Binary;
 use crate::target::code::{Given, Value};
@@ -163,15 +164,13 @@ impl Tickets {
 
 /// Returns the proxy's list of them too.
 fn operation(binary: &Binary, printer: &Code, sender: &Code) -> Option<(u32, OperationLayout)> {
-    const IN_PROGRESS: u64 = 2;
-    const SIMPLE_PROTOCOL: u64 = 2;
     let printed = Value::argument(0);
     let pattern = unanimous(printer.loads(printed, 1))?;
-    let state = unanimous(printer.compared_with(printed, IN_PROGRESS))?;
+    let state = unanimous(printer.compared_with(printed, IN_PROGRESS.into()))?;
     let part_count = *printer.loads(printed, 4).range(..pattern).next_back()?;
     let number = unanimous(printer.loads(printed, 8).range(part_count..pattern).copied())?;
     let protocol =
-        unanimous(sender.compared_with(Value::argument(1), SIMPLE_PROTOCOL).range(pattern + 2..state).copied())?;
+        unanimous(sender.compared_with(Value::argument(1), SIMPLE_PROTOCOL.into()).range(pattern + 2..state).copied())?;
 
     // The proxy's loop has each operation make progress, and then unlinks it or goes on to the next.
     let thread = Code::named(binary, "_Z17ncclProxyProgressPv")?;

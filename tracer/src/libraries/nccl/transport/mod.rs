@@ -24,6 +24,9 @@ use crate::target::process::Process;
 use crate::target::symbolize::Module;
 use crate::timeline::connections::{Connections, Medium};
 
+/// More than an `ncclTransport` takes.
+const TABLE_BYTES: u64 = 512;
+
 /// What one process's copy of the library has, whichever communicator is read.
 pub struct Transports {
     layout: Layout,

@@ -18,10 +18,10 @@ const MAX_PARTS: usize = 2048;
 /// The operations that ended last are at the head of the free list.
 const MAX_FINISHED: usize = 128;
 const NETWORK_TRANSPORT: u32 = 2;
-const SIMPLE_PROTOCOL: u8 = 2;
+pub const SIMPLE_PROTOCOL: u8 = 2;
 const FINISHED: u32 = 0;
 /// Until then, an operation has the counts of the last one that used its memory.
-const IN_PROGRESS: u32 = 2;
+pub const IN_PROGRESS: u32 = 2;
 
 /// What stays the same of a connection.
 #[derive(Clone)]

@@ -44,7 +44,9 @@ pub fn add_history(standing: &mut Standing, class: &Class, contents: &Contents) 
         for call in &mut history.calls {
             call.seq = None;
         }
-    } else if let Some(last) = entries.last().filter(|_| standing.series.is_empty()) {
+    } else if let Some(last) = entries.last()
+        && standing.series.is_empty()
+    {
         standing.series.push(Series::enqueued(None, class.next_seq(last.collective_seq)));
     }
     for series in &mut standing.series {
@@ -99,8 +101,8 @@ fn add_calls(history: &mut History, class: &Class, entries: &[&Entry]) {
         history.calls.push(PastCall {
             number: entry.id,
             operation,
-            seq: class.next_seq(entry.collective_seq).checked_sub(1).filter(|_| is_collective),
-            transfer_seq: Some(entry.transfer_seq).filter(|_| !is_collective),
+            seq: if is_collective { class.next_seq(entry.collective_seq).checked_sub(1) } else { None },
+            transfer_seq: if is_collective { None } else { Some(entry.transfer_seq) },
             is_batched: false,
             created: entry.created,
             completed: entry.completed,
