@@ -70,6 +70,7 @@ pub struct Sampling {
     pub period: Duration,
     #[serde(deserialize_with = "duration")]
     pub window: Duration,
+    pub stacks: bool,
 }
 
 impl Default for Config {
@@ -95,7 +96,7 @@ impl Default for Config {
 impl Default for Sampling {
     fn default() -> Self {
         let probes = Wanted::sets_where(|set| set.default == SetDefault::Sampled).sets.into_iter().collect();
-        Self { probes, period: Duration::from_secs(60), window: Duration::from_millis(500) }
+        Self { probes, period: Duration::from_secs(60), window: Duration::from_millis(500), stacks: true }
     }
 }
 

@@ -29,6 +29,8 @@ const MAX_MEMBERS: usize = 1024;
 const MAX_SAMPLES: usize = 32;
 /// Of the transfers that add to a member's count.
 const MAX_TRANSFERS: usize = 256;
+/// The most waits that are shipped one by one.
+const SPELLS_A_SECOND: usize = 16;
 /// The steps and the queue look back at the last few gaps.
 const MAX_CARRIED_GAPS: usize = 16;
 
@@ -109,7 +111,7 @@ impl Subject {
 
     pub fn is_full(process: &mut ProcessReplay) -> bool {
         let meta = process.meta();
-        meta.texts.count() + meta.tracks.len() > MAX_NAMES || meta.members.len() > MAX_MEMBERS
+        meta.texts.count() + meta.tracks.len() + meta.sites.len() > MAX_NAMES || meta.members.len() > MAX_MEMBERS
     }
 
     pub fn harvest(&mut self, process: &mut ProcessReplay, moment: &Moment) -> Harvest {
@@ -124,7 +126,10 @@ impl Subject {
         if spill_failure.is_some() {
             process.add_gap(None, Interval::new(since, time), GapCause::Lost);
         }
-        let facts = self.tally.take(process.meta()).rename_members(|member| Some(self.members[member.0 as usize].key));
+        let mut facts =
+            self.tally.take(process.meta()).rename_members(|member| Some(self.members[member.0 as usize].key));
+        let seconds = facts.activity.span().map_or(0, |span| span.nanos() / 1_000_000_000);
+        facts.waits.coarsen(SPELLS_A_SECOND * (1 + seconds as usize));
         let record = process.record.clone();
         Harvest {
             owner: Owner { job: record.labels.get("job").cloned().unwrap_or_default(), process: self.key },

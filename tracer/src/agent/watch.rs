@@ -127,6 +127,7 @@ impl Watch {
             sampling: Some(session::Sampling { sets: probes, period, is_resting: true }),
             follow: config.selectors(),
             records_only_probed: true,
+            samples_stacks: config.sampling.stacks,
             samples_network: true,
             ..Settings::default()
         };

@@ -4,7 +4,7 @@
 use super::facts::rank::{MAX_TRANSFERS, MemberFacts, RankFacts};
 use super::job::{Rank, Ranks};
 use super::rules::slowdown::{self, Steps};
-use super::rules::{Doubt, Finding, Kind, host_bound, straggler};
+use super::rules::{Doubt, Finding, Kind, host_bound, jitter, straggler};
 use super::situation::{MIN_STALL_NANOS, Posture};
 use super::{Analysis, Evidence, channels};
 use crate::timeline::{ExitStatus, Topic};
@@ -33,6 +33,8 @@ pub enum Blindness {
     Graphs,
     Unnumbered,
     UnpairedTransfers,
+    /// The ranks also wait for each other in sends and receives, whose lateness is not taken.
+    Transfers,
     TooFewCollectives,
     /// Every host waits for its device for at least this share of its time.
     DeviceUnseen(f64),
@@ -42,7 +44,7 @@ pub enum Blindness {
     TooFewTasks,
     NoStatus,
     UnknownExit,
-    /// A fault of this kind has stopped the job.
+    /// A fault of this kind has stopped the job, or outweighs all else.
     Stopped(Kind),
     Slowdown,
 }
@@ -62,8 +64,8 @@ impl Analysis<'_> {
             return Check::Found;
         } else if let Some(cause) = standstill.filter(|_| kind == Kind::Hang) {
             return Check::Explained(cause);
-        } else if kind == Kind::Slowdown && findings.iter().any(Finding::has_slowdown) {
-            return Check::Explained(Kind::Straggler);
+        } else if let Some(cause) = findings.iter().find(|finding| kind == Kind::Slowdown && finding.has_slowdown()) {
+            return Check::Explained(cause.kind());
         } else if let Some(doubt) = self.verdict.doubts.iter().find(|doubt| doubt.kind() == kind) {
             return Check::Doubt(doubt);
         }
@@ -108,6 +110,19 @@ impl Analysis<'_> {
             }
             Kind::Error => evidence.sees_results(),
             Kind::Exit => evidence.sees_exits(),
+            Kind::Stall => {
+                // A rank that is often late by that long is not told from one that stalls.
+                unless(has(Kind::Straggler), Blindness::Stopped(Kind::Straggler))?;
+                unless(has(Kind::Jitter), Blindness::Stopped(Kind::Jitter))?;
+                evidence.sees_every_wait()
+            }
+            Kind::Jitter => {
+                unless(has(Kind::Straggler), Blindness::Stopped(Kind::Straggler))?;
+                evidence.sees_lateness()?;
+                unless(!channels::all(evidence).is_empty(), Blindness::Transfers)?;
+                let at_most = self.verdict.lost_time.as_ref().map_or(0.0, |lost| lost.share() + lost.unproven_share());
+                unless(at_most >= jitter::MIN_SHARE, Blindness::WaitsUnmeasured)
+            }
         }
     }
 }
@@ -175,6 +190,12 @@ impl Evidence<'_> {
             self.job.ranks().any(|rank| self.runs_ahead(rank)) && waiting >= straggler::MIN_SHARE,
             Blindness::DeviceUnseen(waiting),
         )
+    }
+
+    fn sees_every_wait(&self) -> Sight {
+        self.sees_every_call()?;
+        let is_seen = |rank| self.has_wait_log(rank) && !self.job.shares_process(rank);
+        unless(!self.job.ranks().all(is_seen), Blindness::WaitsUnmeasured)
     }
 
     fn sees_arguments(&self) -> Sight {

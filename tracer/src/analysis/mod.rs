@@ -6,16 +6,21 @@ mod channels;
 pub mod checks;
 pub mod facts;
 pub mod history;
+mod involved;
 pub mod job;
 pub mod limits;
 pub mod links;
+pub mod lost_time;
 pub mod next_step;
+mod peers;
+pub mod reason;
 pub mod rules;
 pub mod situation;
 pub mod stacks;
 pub mod waiting;
 
 use facts::Facts;
+use facts::wait_log::WaitLog;
 use job::{Job, Rank};
 use rules::Verdict;
 use situation::{Situation, Stance};
@@ -61,6 +66,29 @@ impl<'a> Evidence<'a> {
     pub fn runs_ahead(&self, rank: Rank) -> bool {
         let is_on_device = self.job.members_of(rank).iter().any(|&member| self.meta[member].library.runs_on_device);
         is_on_device && !self.facts.activity(rank.process).is_device_timed
+    }
+
+    /// Whether all its waits were measured. Where a host runs ahead, that takes samples of its launches.
+    pub fn are_waits_whole(&self, rank: Rank) -> bool {
+        self.meta[rank.process].is_sampled || !self.runs_ahead(rank)
+    }
+
+    /// Whether it is known when it waited, and so when it did not.
+    pub fn has_wait_log(&self, rank: Rank) -> bool {
+        self.are_waits_whole(rank) && self.facts.activity(rank.process).has_waits
+    }
+
+    pub fn wait_log(&self, rank: Rank) -> &'a WaitLog {
+        &self.facts.of(rank.process).waits
+    }
+
+    /// In nanoseconds, how far the clocks of these ranks may be apart.
+    pub fn clock_uncertainty(&self, ranks: &[Rank]) -> u64 {
+        let hosts = || ranks.iter().map(|rank| self.meta[rank.process].host);
+        if hosts().min() == hosts().max() {
+            return 0;
+        }
+        hosts().filter_map(|host| self.meta[host].clock.uncertainty_nanos).max().unwrap_or(0)
     }
 
     /// Whether the job uses MPI, and nothing that can be traced was found in use.

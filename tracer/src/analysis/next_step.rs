@@ -4,6 +4,7 @@ use super::Analysis;
 use super::checks::{Blindness, Check};
 use super::job::Rank;
 use super::links::Link;
+use super::reason::{Explanation, Reason};
 use super::rules::below::Place;
 use super::rules::hang::{Hang, Shape};
 use super::rules::straggler::below::Measure;
@@ -24,6 +25,9 @@ pub enum NextStep {
     AddDeviceTimes,
     CompareWithBaseline,
     LookAtRank(Rank),
+    /// The samples say why this rank is late, or with none, why the late ranks are.
+    Mend(Reason, Option<Rank>),
+    SampleStacks,
     ReadLogOf(Rank),
     CompareCode,
     LookAtDevices,
@@ -37,6 +41,14 @@ pub enum NextStep {
     Resume,
 }
 
+fn after_lateness<'a>(mut culprits: impl Iterator<Item = (&'a Rank, &'a Option<Explanation>)>) -> NextStep {
+    match culprits.next() {
+        Some((&rank, Some(explanation))) => NextStep::Mend(explanation.reason, Some(rank)),
+        Some((&rank, None)) => NextStep::LookAtRank(rank),
+        None => NextStep::RecordEveryRank,
+    }
+}
+
 impl Analysis<'_> {
     pub fn next_step(&self) -> NextStep {
         let Some(finding) = self.verdict.findings.first() else { return self.with_no_finding() };
@@ -47,7 +59,11 @@ impl Analysis<'_> {
             Finding::Hang(hang) => self.after_hang(hang),
             Finding::Mismatch(mismatch) if mismatch.culprits.is_empty() && has_absent => NextStep::RecordEveryRank,
             Finding::Mismatch(_) => NextStep::CompareCode,
-            Finding::Straggler(straggler) => first(straggler.culprits.keys().next(), NextStep::LookAtRank),
+            Finding::Straggler(it) => after_lateness(it.culprits.iter().map(|(rank, own)| (rank, &own.explanation))),
+            Finding::Stall(stall) => after_lateness(stall.culprits.iter()),
+            Finding::Jitter(jitter) => {
+                jitter.explanation.as_ref().map_or(NextStep::SampleStacks, |it| NextStep::Mend(it.reason, None))
+            }
             Finding::Drag(drag) => match (&drag.evidence, drag.cause) {
                 (Measure::Links { links, .. }, _) => NextStep::LookAtLink(links[0].clone()),
                 (_, Cause::Device) => first(drag.culprits.first(), NextStep::LookAtDeviceOf),

@@ -31,13 +31,7 @@ pub fn spots(thread: &ThreadLook) -> Vec<Spot<'_>> {
             .map(|frame| Spot::Python { function: &frame.function, file: &frame.file, line: frame.line })
             .collect();
     }
-    let is_system =
-        |module: &str| ["libc.", "libc-", "libpthread", "libstdc++"].iter().any(|name| module.starts_with(name));
-    let call = thread.native.iter().rposition(|frame| {
-        frame.function.as_ref().zip(thread.inside.as_ref()).is_some_and(|(function, call)| function.ends_with(call))
-    });
-    let outer = thread.native[call.unwrap_or(0)..].iter().filter(|frame| !is_system(&frame.module));
-    outer.map(|frame| Spot::Native(frame.function.as_ref().unwrap_or(&frame.module))).collect()
+    thread.outer_native().map(|frame| Spot::Native(frame.function.as_ref().unwrap_or(&frame.module))).collect()
 }
 
 pub fn has_moved(first: &Look, last: &Look) -> bool {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use super::options::Verbosity;
 use super::{note, print, print_json};
 use crate::analysis::Analysis;
 use crate::analysis::facts::{self, Facts};
@@ -42,6 +43,8 @@ pub struct Args {
     /// Exit with 3 if there is a finding
     #[arg(long)]
     fail_on_finding: bool,
+    #[command(flatten)]
+    verbosity: Verbosity,
 }
 
 impl Args {
@@ -73,11 +76,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if args.json {
         print_json(&report)?
     } else {
-        print(report::text::full(&report))?
+        print(report::text::full(&report, args.verbosity.detail()))?
     };
     if let Some(path) = &args.html {
         let mut page = OutputFile::create(path)?;
-        page.write_all(report::html::page(&report).as_bytes()).map_err(OutputError::at(path))?;
+        page.write_all(report::html::page(&report)?.as_bytes()).map_err(OutputError::at(path))?;
         page.commit()?;
         note(format_args!("Wrote {}", path.display()));
     }

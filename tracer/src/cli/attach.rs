@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use super::console::Console;
 use super::options::{Capture, Targets, target};
 use super::{note_lines, print, warn_all};
-use crate::report;
+use crate::report::{self, text::Detail};
 use crate::session::Seen;
 use crate::session::destination::Destination;
 use crate::session::recorder::{self, CaptureOptions, News, Recorded, Subject};
@@ -47,6 +47,7 @@ pub struct Outcome {
 pub fn trace(subject: Subject, targets: Option<String>, capture: Capture) -> anyhow::Result<Outcome> {
     let destination = Destination::new(&capture.output)?;
     let diagnostics = capture.diagnostics.clone();
+    let detail = capture.verbosity.detail();
     let mut writer = ResultWriter::new(&destination, capture.follow_profiler);
     let is_running = matches!(subject, Subject::Running(_));
     let mut console = Console::new(is_running);
@@ -59,29 +60,34 @@ pub fn trace(subject: Subject, targets: Option<String>, capture: Capture) -> any
     let results = writer.finish(recorded.totals.events, diagnostics, targets, &mut |news| console.show(news));
     let summary = match recorded.failure.take() {
         Some(failure) => Err(failure.into()),
-        None => results.map(|results| summary(&recorded, &results)),
+        None => results.map(|results| summary(&recorded, &results, detail)),
     };
     Ok(Outcome { summary, recorded })
 }
 
-fn summary(recorded: &Recorded, results: &Results) -> String {
+fn summary(recorded: &Recorded, results: &Results, detail: Detail) -> String {
     let totals = recorded.totals;
     let seconds = recorded.elapsed.as_secs_f64();
     let mut text = format!("Recorded {} events in {seconds:.1} s, {} lost\n", totals.events, totals.lost);
-    text += &process_table(&recorded.seen, results);
+    if let Some(report) = &results.report {
+        text += &format!("{}\n\n", report::text::short(report, detail));
+    }
+    text += &process_table(&recorded.seen, results, detail);
     for file in &results.files {
         text += &format!("\nWrote {} ({})", file.path.display(), show_bytes(file.bytes));
-    }
-    if let Some(report) = &results.report {
-        text += &format!("\n\n{}", report::text::short(report));
     }
     text
 }
 
-fn process_table(seen: &[Seen], results: &Results) -> String {
+fn process_table(seen: &[Seen], results: &Results, detail: Detail) -> String {
     let rank = |seen: &Seen| results.meta.as_ref()?.processes.iter().find(|it| it.pid == i64::from(seen.pid))?.rank;
     let mut seen: Vec<_> = seen.iter().collect();
     seen.sort_by_key(|seen| (rank(seen).is_none(), rank(seen), seen.pid));
+    let is_idle = |seen: &Seen| rank(seen).is_none() && seen.events == 0;
+    let mut idle = 0;
+    if detail == Detail::Brief && !seen.iter().all(|seen| is_idle(seen)) {
+        idle = seen.extract_if(.., |seen| is_idle(seen)).count();
+    }
     let row = |seen: &Seen| {
         vec![
             rank(seen).map_or("-".into(), |rank| rank.to_string()),
@@ -92,5 +98,10 @@ fn process_table(seen: &[Seen], results: &Results) -> String {
             format!("{:.2}%", seen.overhead * 100.0),
         ]
     };
-    table(&["rank", "pid", "program", "probes", "events", "overhead"], &seen.into_iter().map(row).collect::<Vec<_>>())
+    let rows: Vec<_> = seen.into_iter().map(row).collect();
+    let mut text = table(&["rank", "pid", "program", "probes", "events", "overhead"], &rows);
+    if idle > 0 {
+        text += &format!("\n  and {idle} more that made no call, such as launchers and workers");
+    }
+    text
 }

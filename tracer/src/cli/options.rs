@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use crate::export::Moment;
 use crate::libraries::{Choice, Wanted};
 use crate::plugins;
+use crate::report::text::Detail;
 use crate::session::Window;
 use crate::session::recorder::CaptureOptions;
 use crate::target::selection::Selector;
@@ -29,6 +30,19 @@ pub struct Targets {
     /// The processes of a cgroup, and of those below it
     #[arg(long, group = "target", value_name = "PATH")]
     cgroup: Option<PathBuf>,
+}
+
+#[derive(clap::Args, Clone, Copy)]
+pub struct Verbosity {
+    /// Show every process, every frame and every row
+    #[arg(short, long)]
+    verbose: bool,
+}
+
+impl Verbosity {
+    pub fn detail(self) -> Detail {
+        if self.verbose { Detail::Verbose } else { Detail::Brief }
+    }
 }
 
 /// Makes one of the targets required.
@@ -108,6 +122,9 @@ pub struct Capture {
     /// Do not sample NCCL's connections, which give the times of collectives on the network
     #[arg(long)]
     no_network_samples: bool,
+    /// Do not sample the ranks' stacks, which name the line that makes a rank slow
+    #[arg(long)]
+    no_stack_samples: bool,
     /// The ring between the probes and the recording
     #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = units::ring_size)]
     buffer_size: u32,
@@ -120,6 +137,8 @@ pub struct Capture {
     /// Write a record of each step of the Ascend correlation to this folder
     #[arg(long, value_name = "DIR")]
     pub diagnostics: Option<PathBuf>,
+    #[command(flatten)]
+    pub verbosity: Verbosity,
     #[command(flatten)]
     probes: Probes,
 }
@@ -144,6 +163,7 @@ impl Capture {
             max_overhead: self.max_overhead,
             window,
             skips_network: self.no_network_samples,
+            skips_stacks: self.no_stack_samples,
             duration: self.duration,
             start_at: self.start_at,
             ring_bytes: self.buffer_size,

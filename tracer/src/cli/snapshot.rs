@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
-use super::options::{Targets, start_time, target};
+use super::options::{Targets, Verbosity, start_time, target};
 use super::{note, print, print_json, warn_all};
 use crate::import;
 use crate::report::{self, Invocation, Report};
@@ -34,6 +34,8 @@ pub struct Args {
     #[arg(long)]
     fail_on_finding: bool,
     #[command(flatten)]
+    verbosity: Verbosity,
+    #[command(flatten)]
     targets: Targets,
 }
 
@@ -48,7 +50,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let invocation = Invocation { targets: Some(args.targets.as_typed()), inputs, is_fleet: false };
     let mut closing =
         snapshot::take(args.targets.selector(), args.start_at, args.interval, !args.no_probes, &destination)?;
-    let status = show(&destination, &invocation, args.json, args.fail_on_finding);
+    let status = show(&destination, &invocation, args.json, args.verbosity, args.fail_on_finding);
     warn_all(&closing.wait());
     status
 }
@@ -57,6 +59,7 @@ fn show(
     destination: &Destination,
     invocation: &Invocation,
     json: bool,
+    verbosity: Verbosity,
     fail_on_finding: bool,
 ) -> anyhow::Result<ExitCode> {
     let Some(path) = destination.readable() else { return Ok(ExitCode::SUCCESS) };
@@ -64,7 +67,7 @@ fn show(
     if json {
         print_json(&report)?
     } else {
-        print(report::text::snapshot(&report))?
+        print(report::text::snapshot(&report, verbosity.detail()))?
     };
     if invocation.inputs.is_some() {
         note(format_args!("Wrote {}", path.display()));

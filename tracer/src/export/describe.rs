@@ -57,6 +57,7 @@ pub fn category<'a>(meta: &'a Metadata, item: &Item) -> &'a str {
             Network::Leg(..) => "connection",
             Network::Watch(..) => "connection_samples",
         },
+        Body::Sample(_) => "sample",
         Body::Counter(_) => "counter",
         Body::Span { category } | Body::Instant { category } => &meta.texts[*category],
     }
@@ -133,6 +134,10 @@ impl<F: FnMut(Key, Arg)> Args<'_, F> {
                 }
             }
             Body::Network(network) => self.network(network),
+            Body::Sample(sample) => {
+                self.text("doing", Some(self.meta.sites[sample.site as usize].doing.name()));
+                self.uint("samples", Some(sample.count));
+            }
             Body::Function | Body::Counter(_) | Body::Span { .. } | Body::Instant { .. } => {}
         }
     }

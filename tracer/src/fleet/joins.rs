@@ -6,10 +6,12 @@ use std::fmt::Display;
 use super::client::{Answer, Client, ClientError, literal};
 use super::roster::Roster;
 use crate::analysis::facts::beats::Beats;
-use crate::analysis::facts::meetings::{Disagreement, HEAT_COLUMNS, LATE_NANOS, Lateness, MAX_DISAGREEMENTS, Meetings};
+use crate::analysis::facts::meetings::{
+    Delay, Disagreement, HEAT_COLUMNS, LATE_NANOS, Lateness, MAX_DELAYS, MAX_DISAGREEMENTS, Meetings,
+};
 use crate::analysis::facts::steps::Step;
 use crate::analysis::facts::{Facts, Signature};
-use crate::timeline::{CollectiveKind, Coverage, MemberId, Metadata, ProcessId, Topic};
+use crate::timeline::{CollectiveKind, Coverage, Interval, MemberId, Metadata, ProcessId, Topic};
 
 /// Of all communicators together.
 const MAX_FETCHED_DISAGREEMENTS: usize = 64;
@@ -26,6 +28,7 @@ pub fn add(client: &Client, roster: &mut Roster, facts: &mut Facts) -> Result<()
     let coverage = Coverage::of_all(&roster.meta);
     if let Some(join) = Join::new(client, roster) {
         join.lateness(roster, &mut facts.meetings)?;
+        join.delays(roster, &mut facts.meetings)?;
         facts.meetings.disagreements = join.disagreements(roster)?;
         forget_unsure_order(roster, &coverage, &mut facts.meetings.disagreements);
     }
@@ -133,26 +136,34 @@ impl<'a> Join<'a> {
         Ok(format!("`{}{}`.calls", database.replace(['`', '\\'], ""), if is_distributed { "_shard" } else { "" }))
     }
 
-    fn lateness(&self, roster: &Roster, meetings: &mut Meetings) -> Result<(), ClientError> {
+    /// The tables and the condition that give each call with the `middle` and the `latest` time of its collective.
+    fn calls_with_meetings(&self, roster: &Roster) -> Result<String, ClientError> {
         let Self { numbered, communicator, size, .. } = self;
-        let extent = roster.meta.extent.unwrap_or_default();
-        let late = "greatest(time - middle, 0)";
         // Twins share a key on the left, so each row finds its own collective among theirs afterwards.
-        let sql = format!(
-            "SELECT member, count(), countIf({late} >= {LATE_NANOS}), sumIf({late}, {late} >= {LATE_NANOS}), \
-                    sum(latest - time), \
-                    sumMapIf([toInt64(intDiv(time - {start}, {width}))], [toInt64({late})], {late} >= {LATE_NANOS}) \
-             FROM calls FINAL ALL INNER JOIN ( \
+        Ok(format!(
+            "calls FINAL ALL INNER JOIN ( \
                  SELECT communicator, series, seq, {communicator} AS whole, \
                         -quantileExact(0.5)(-time) AS middle, max(time) AS latest \
                  FROM {shard} FINAL WHERE {numbered} \
                  GROUP BY communicator, series, seq, whole HAVING count() = {size} \
              ) AS meetings USING (communicator, series, seq) \
-             WHERE {window} AND {communicator} = whole GROUP BY member",
-            start = extent.from.0,
-            width = extent.nanos() / HEAT_COLUMNS as u64 + 1,
+             WHERE {window} AND {communicator} = whole",
             shard = self.shard_table()?,
             window = roster.window,
+        ))
+    }
+
+    fn lateness(&self, roster: &Roster, meetings: &mut Meetings) -> Result<(), ClientError> {
+        let extent = roster.meta.extent.unwrap_or_default();
+        let late = "greatest(time - middle, 0)";
+        let sql = format!(
+            "SELECT member, count(), countIf({late} >= {LATE_NANOS}), sumIf({late}, {late} >= {LATE_NANOS}), \
+                    sum(latest - time), \
+                    sumMapIf([toInt64(intDiv(time - {start}, {width}))], [toInt64({late})], {late} >= {LATE_NANOS}) \
+             FROM {calls} GROUP BY member",
+            start = extent.from.0,
+            width = extent.nanos() / HEAT_COLUMNS as u64 + 1,
+            calls = self.calls_with_meetings(roster)?,
         );
         self.client.select(&sql)?.each(|row| {
             let member = roster.member(row.number()?);
@@ -169,6 +180,22 @@ impl<'a> Join<'a> {
                 for (column, nanos) in columns.into_iter().zip(sums) {
                     meetings.add_heat(roster.meta[member].process, column as usize, nanos);
                 }
+            }
+            Some(())
+        })
+    }
+
+    fn delays(&self, roster: &Roster, meetings: &mut Meetings) -> Result<(), ClientError> {
+        let sql = format!(
+            "SELECT member, middle, latest FROM {} AND time = latest AND latest - middle >= {LATE_NANOS} \
+             ORDER BY latest - middle DESC LIMIT {MAX_DELAYS}",
+            self.calls_with_meetings(roster)?
+        );
+        self.client.select(&sql)?.each(|row| {
+            let last = roster.member(row.number()?);
+            let time = Interval::new(row.time()?, row.time()?);
+            if let Some(last) = last {
+                meetings.add_delay(Delay { last, time });
             }
             Some(())
         })

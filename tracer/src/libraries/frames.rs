@@ -23,10 +23,13 @@ pub fn call_among(frames: &[NativeFrame]) -> Option<String> {
 /// Gives each thread its role and its duty.
 pub fn explain_threads(look: &mut Look) {
     for thread in &mut look.threads {
-        thread.role =
-            thread.inside.as_deref().map(|call| api_function(call).map_or(FrameRole::Other, |(_, role)| role));
-        thread.duty = duty(thread);
+        explain_thread(thread);
     }
+}
+
+pub fn explain_thread(thread: &mut ThreadLook) {
+    thread.role = thread.inside.as_deref().map(|call| api_function(call).map_or(FrameRole::Other, |(_, role)| role));
+    thread.duty = duty(thread);
 }
 
 fn duty(thread: &ThreadLook) -> Option<Duty> {

@@ -27,7 +27,7 @@ use std::sync::LazyLock;
 
 pub use acl::LIBRARY as ACL;
 pub use declaration::{Driver, Failure, Filter, Gauge, Library, Notice, Reader};
-pub use frames::{call_among, explain_threads, is_deputy};
+pub use frames::{call_among, explain_thread, explain_threads, is_deputy};
 pub use wanted::{Choice, Wanted, set_named, set_names};
 
 use crate::probe::{Description, Group, SiteDescription};

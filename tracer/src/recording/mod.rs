@@ -3,6 +3,7 @@
 mod codec;
 mod frame;
 mod record;
+pub mod stacks;
 mod writer;
 
 pub use codec::{Decoder, Encoder, Entry};

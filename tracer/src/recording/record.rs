@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::stacks::StacksRecord;
 use crate::probe::Description;
 use crate::timeline::network::{Leg, Watch};
 use crate::timeline::snapshot::Look;
@@ -85,6 +86,7 @@ pub enum Record {
         process: u32,
     },
     Wait(WaitRecord),
+    Stacks(Box<StacksRecord>),
     Network(Box<NetworkRecord>),
     Plugin(Box<PluginTrace>),
     Warning {
@@ -130,6 +132,7 @@ impl Record {
             | Self::Wait(WaitRecord { process, .. })
             | Self::Exit { process, .. }
             | Self::Forget { process } => Some(process),
+            Self::Stacks(ref stacks) => Some(stacks.process),
             Self::Network(ref network) => Some(network.process),
             _ => None,
         }
@@ -153,6 +156,7 @@ impl Record {
             | Self::Exit { time, .. }
             | Self::End { time, .. } => Some(time),
             Self::Loss { to, .. } | Self::Gap { to, .. } | Self::Wait(WaitRecord { to, .. }) => Some(to),
+            Self::Stacks(ref stacks) => Some(stacks.to),
             Self::Network(ref network) => Some(network.to),
             Self::Clock(reading) => Some(reading.monotonic),
             Self::Look { ref look, .. } => Some(look.at),

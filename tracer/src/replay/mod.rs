@@ -7,6 +7,7 @@ mod index;
 mod network;
 mod plugin;
 mod process;
+mod stacks;
 #[cfg(any(test, feature = "lab"))]
 pub mod synthetic;
 

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 
 use super::calls::Calls;
 use super::network;
+use super::stacks::Stacks;
 use crate::libraries::communicators::Communicators;
 use crate::libraries::decode::{OWN, Output, Site};
 use crate::libraries::{self, version1};
@@ -42,6 +43,7 @@ pub struct ProcessReplay {
     /// Its place among the processes of its capture.
     order: u64,
     calls: Calls,
+    stacks: Stacks,
     attachments: HashMap<u32, Attachment>,
 }
 
@@ -70,7 +72,15 @@ impl ProcessReplay {
         let host = builder.meta.add_host(Host::default());
         builder.meta.add_process(Process::new(host, record.pid.into(), ""));
         let output = Output { builder, ..Output::default() };
-        Self { record, first_seen, output, order, calls: Calls::default(), attachments: HashMap::default() }
+        Self {
+            record,
+            first_seen,
+            output,
+            order,
+            calls: Calls::default(),
+            stacks: Stacks::default(),
+            attachments: HashMap::default(),
+        }
     }
 
     pub fn meta(&mut self) -> &mut Metadata {
@@ -118,6 +128,7 @@ impl ProcessReplay {
             Record::Look { look, .. } => self.add_look(clock.unix(look.at), *look),
             Record::Sampled { .. } => self.meta()[OWN].is_sampled = true,
             Record::Wait(wait) => self.add_sampled_wait(&wait, interval(wait.from, wait.to)),
+            Record::Stacks(record) => self.stacks.add(&record, clock, &mut self.output),
             Record::Network(record) => network::add(*record, clock, &mut self.output),
             _ => {}
         }
@@ -143,6 +154,7 @@ impl ProcessReplay {
         for id in self.attachment_ids() {
             self.turn_off(id, time, None);
         }
+        self.stacks.close(&mut self.output);
         self.output.settle_joins(UnixNanos(i64::MAX));
     }
 

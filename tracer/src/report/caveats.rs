@@ -1,6 +1,6 @@
 //! Words for what could not be seen, and what is in doubt.
 
-use super::findings::{self, show_change, show_status};
+use super::findings::{self, show_change, show_status, show_time};
 use super::names::{kind_name, named};
 use super::places::place;
 use crate::analysis::Evidence;
@@ -8,7 +8,7 @@ use crate::analysis::job::Ranks;
 use crate::analysis::limits::Limit;
 use crate::analysis::rules::straggler::Unproven;
 use crate::analysis::rules::{Doubt, hang, slowdown, straggler};
-use crate::text::units::show_nanos;
+use crate::text::units::{show_nanos, show_share};
 use crate::timeline::{GapCause, Metadata};
 
 pub fn limit(meta: &Metadata, limit: &Limit) -> String {
@@ -64,6 +64,17 @@ pub fn doubt(evidence: &Evidence, doubt: &Doubt) -> String {
             "{} {}, and nothing shows that it began there",
             named(evidence.meta, &doubt.ranks),
             show_status(doubt.status)
+        ),
+        Doubt::Stall(doubt) => format!(
+            "{} once waited for {}, from {}, and nothing shows that another rank was the cause",
+            named(evidence.meta, &[doubt.rank]),
+            show_nanos(doubt.time.nanos() as f64),
+            show_time(doubt.time.from)
+        ),
+        Doubt::Jitter(doubt) => format!(
+            "the ranks waited for one another for {} of the time, in delays that are brief, that waits for a CPU can \
+             explain, or that are mostly one rank's",
+            show_share(doubt.share)
         ),
         Doubt::Beside(kind, finding) => {
             format!("beside the {}: {}", kind_name(*kind), findings::word(evidence, finding).summary)

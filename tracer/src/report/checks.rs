@@ -37,6 +37,8 @@ fn title(kind: Kind) -> &'static str {
         Kind::QueueStall => "a stalled queue",
         Kind::Error => "errors",
         Kind::Exit => "an early exit",
+        Kind::Stall => "a stall",
+        Kind::Jitter => "jitter",
     }
 }
 
@@ -50,6 +52,8 @@ fn clear(evidence: &Evidence, kind: Kind) -> String {
         Kind::QueueStall => "no task held it up".into(),
         Kind::Error => "no call reported one".into(),
         Kind::Exit => "no rank ended while another needed it".into(),
+        Kind::Stall => "no rank kept the others waiting for long".into(),
+        Kind::Jitter => "the ranks lost little time to whichever was last".into(),
     }
 }
 
@@ -70,6 +74,7 @@ fn unchecked(evidence: &Evidence, blindness: Blindness) -> String {
             "some collectives have no Seq, or were not seen on every member, and so were not compared".into()
         }
         Blindness::UnpairedTransfers => "not every send could be paired with its receive".into(),
+        Blindness::Transfers => "the time that is lost in sends and receives is not measured".into(),
         Blindness::TooFewCollectives => "too few collectives were compared".into(),
         Blindness::DeviceUnseen(share) => format!(
             "no host keeps coming late, but each waits for its device {:.0}% of the time or more, which may hide a slow device or link",

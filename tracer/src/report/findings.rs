@@ -2,10 +2,9 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::json::{self, Culprit};
+use super::json::{self, Culprit, Why};
 use super::names::{capital, named, named_communicator, numbers, subject};
-use super::places::place;
-use super::{below, hangs};
+use super::{below, hangs, lateness, places};
 use crate::analysis::Evidence;
 use crate::analysis::facts::rank::{Failure, Message};
 use crate::analysis::job::Rank;
@@ -17,19 +16,20 @@ use crate::analysis::rules::host_bound::HostBound;
 use crate::analysis::rules::mismatch::{Detail, Field, Mismatch, Side, Value};
 use crate::analysis::rules::queue_stall::{self, QueueStall};
 use crate::analysis::rules::slowdown::{Change, Slowdown};
-use crate::analysis::rules::straggler::{Excess, StepPart, Straggler};
 use crate::text::units::show_nanos;
 use crate::timeline::{ExitStatus, Fault, Metadata, UnixNanos};
 
 pub fn word(evidence: &Evidence, finding: &Finding) -> json::Finding {
     let meta = evidence.meta;
-    let plain = json::Finding::new(finding.kind(), finding.cause());
+    let plain = json::Finding::new(finding.kind(), finding.cause(evidence));
     let mut worded = match finding {
         Finding::Hang(it) => hangs::word(evidence, it, plain),
         Finding::Mismatch(it) => mismatch(evidence, it, plain),
-        Finding::Straggler(it) => straggler(meta, it, plain),
+        Finding::Straggler(it) => lateness::straggler(evidence, it, plain),
+        Finding::Stall(it) => lateness::stall(meta, it, plain),
+        Finding::Jitter(it) => lateness::jitter(meta, it, plain),
         Finding::Drag(it) => below::drag(evidence, it, plain),
-        Finding::Slowdown(it) => json::Finding { summary: slowdown(it), ..plain },
+        Finding::Slowdown(it) => json::Finding { summary: slowdown(it), since: slowdown_since(it), ..plain },
         Finding::HostBound(it) => host_bound(meta, it, plain),
         Finding::QueueStall(it) => queue_stall(meta, it, plain),
         Finding::Error(it) => error(meta, it, plain),
@@ -37,6 +37,11 @@ pub fn word(evidence: &Evidence, finding: &Finding) -> json::Finding {
     };
     let group = worded.communicator.as_ref().and_then(|name| meta.process_group(name));
     worded.process_group = group.map(|group| group.description.clone());
+    if let Some(stalled) = worded.stalled_seconds.filter(|_| worded.since.is_none()) {
+        let end = evidence.job.ranks().filter_map(|rank| evidence.stance(rank).until).max();
+        worded.since = end.map(|end| show_time(end.minus((stalled * 1e9) as u64)));
+        worded.may_be_older = true;
+    }
     worded.absent_ranks.clone_from(&evidence.job.absent.numbers);
     worded
 }
@@ -46,22 +51,31 @@ pub fn culprits<'a>(
     ranks: impl IntoIterator<Item = &'a Rank>,
     place: impl Fn(Rank) -> Option<String>,
 ) -> Vec<Culprit> {
-    let culprit = |&rank: &Rank| {
-        let process = &meta[rank.process];
-        Culprit { rank: rank.number, host: meta[process.host].name.clone(), pid: process.pid, place: place(rank) }
-    };
-    let mut culprits: Vec<_> = ranks.into_iter().map(culprit).collect();
+    explained_culprits(meta, ranks, |rank| Why { place: place(rank), ..Why::default() })
+}
+
+pub fn culprit(meta: &Metadata, rank: Rank, why: Why) -> Culprit {
+    let process = &meta[rank.process];
+    Culprit { rank: rank.number, host: meta[process.host].name.clone(), pid: process.pid, why }
+}
+
+pub fn explained_culprits<'a>(
+    meta: &Metadata,
+    ranks: impl IntoIterator<Item = &'a Rank>,
+    why: impl Fn(Rank) -> Why,
+) -> Vec<Culprit> {
+    let mut culprits: Vec<_> = ranks.into_iter().map(|&rank| culprit(meta, rank, why(rank))).collect();
     culprits.sort_by_key(|culprit| (culprit.rank, culprit.pid));
     culprits
 }
 
 /// Rounded down to a tenth, since it is a lower bound.
-fn seconds(nanos: u64) -> f64 {
+pub fn seconds(nanos: u64) -> f64 {
     (nanos / 100_000_000) as f64 / 10.0
 }
 
-fn show_time(time: UnixNanos) -> impl std::fmt::Display {
-    humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_nanos(time.0.max(0) as u64))
+pub fn show_time(time: UnixNanos) -> String {
+    humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_nanos(time.0.max(0) as u64)).to_string()
 }
 
 pub fn with_stall(stall: &Stall, finding: json::Finding) -> json::Finding {
@@ -131,7 +145,7 @@ fn mismatch(evidence: &Evidence, mismatch: &Mismatch, finding: json::Finding) ->
         summary,
         // Where it is now says something only if the job has stopped on the difference.
         culprits: culprits(meta, &mismatch.culprits, |rank| {
-            mismatch.stall.as_ref().and_then(|_| place(evidence, rank))
+            mismatch.stall.as_ref().and_then(|_| places::place(evidence, rank))
         }),
         communicator: Some(mismatch.communicator.clone()),
         collective: Some(collective.into()),
@@ -145,58 +159,15 @@ fn mismatch(evidence: &Evidence, mismatch: &Mismatch, finding: json::Finding) ->
     }
 }
 
-fn show_excess(Excess { part, nanos }: Excess) -> String {
-    let part = match part {
-        StepPart::Data => "waiting for data",
-        StepPart::Forward => "in the forward pass",
-        StepPart::Optimizer => "in the optimizer",
-        StepPart::Unmarked => "outside the marked phases",
-    };
-    format!("{} more a step {part}", show_nanos(nanos))
-}
-
-fn straggler(meta: &Metadata, straggler: &Straggler, finding: json::Finding) -> json::Finding {
-    let Straggler { late_at, cost, delay_a_step, clock_uncertainty, .. } = straggler;
-    let communicator = late_at.as_ref().and_then(|(member, _)| meta[*member].communicator.clone());
-    let group = communicator.as_ref().and_then(|name| meta.process_group(name));
-    let mut summary = capital(named(meta, straggler.culprits.keys()));
-    summary += &match late_at {
-        Some((_, lateness)) => format!(" came late to {} of {} collectives", lateness.late, lateness.meetings),
-        None => " held up the ranks that it sends to and receives from".into(),
-    };
-    if let Some(group) = group {
-        summary += &format!(" of group {}", group.title());
-    }
-    if let Some(nanos) = delay_a_step {
-        summary += &format!(", by {} a step{}", show_nanos(*nanos), if cost.is_upper_bound { " at most" } else { "" });
-    } else if let Some((_, lateness)) = late_at {
-        summary += &format!(", by {} on average", show_nanos((lateness.late_nanos / lateness.late) as f64));
-    }
-    if let Some(nanos) = clock_uncertainty {
-        summary += &format!(" (clocks agree within {})", show_nanos(*nanos as f64));
-    }
-    let bound = if cost.is_upper_bound { "up to " } else { "" };
-    summary += &format!(", which cost the others {bound}{:.0}% of their time.", cost.share * 100.0);
-    if let Some(it) = &straggler.slowdown {
-        summary += &format!(" {}", slowdown(it));
-    }
-    json::Finding {
-        summary,
-        waiting_ranks: numbers(&straggler.waiting),
-        culprits: culprits(meta, straggler.culprits.keys(), |rank| straggler.culprits[&rank].map(show_excess)),
-        communicator,
-        clock_uncertainty_ms: clock_uncertainty.map(|nanos| nanos as f64 / 1e6),
-        cost: Some(json::Cost {
-            share: cost.share,
-            ms_a_step: delay_a_step.map(|nanos| nanos / 1e6),
-            is_upper_bound: cost.is_upper_bound,
-        }),
-        ..finding
-    }
-}
-
 pub fn show_change(Change { old, new }: Change) -> String {
     format!("from {} to {} ({:.1} times)", show_nanos(old), show_nanos(new), new / old)
+}
+
+pub fn slowdown_since(slowdown: &Slowdown) -> Option<String> {
+    match *slowdown {
+        Slowdown::Since { time, .. } => Some(show_time(time)),
+        Slowdown::AgainstBaseline(_) => None,
+    }
 }
 
 pub fn slowdown(slowdown: &Slowdown) -> String {
@@ -290,5 +261,11 @@ fn exit(meta: &Metadata, Exit { first, status, time, followed, left }: &Exit, fi
         summary += &format!(" {} still there.", capital(subject(meta, left, "is", "are")));
     }
     let culprits = culprits(meta, first, |_| Some(show_status(*status)));
-    json::Finding { summary, culprits, waiting_ranks: numbers(followed.iter().chain(left)), ..finding }
+    json::Finding {
+        summary,
+        culprits,
+        waiting_ranks: numbers(followed.iter().chain(left)),
+        since: Some(show_time(*time)),
+        ..finding
+    }
 }

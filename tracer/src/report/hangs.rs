@@ -1,8 +1,9 @@
 //! Words for each shape of a hang.
 
-use super::findings::{culprits, field_name, with_stall};
+use super::findings::{explained_culprits, field_name, with_stall};
+use super::json::Why;
 use super::names::{absent, capital, named, named_communicator, subject};
-use super::places::place;
+use super::places::{place, why_still};
 use super::{below, history, json};
 use crate::analysis::Evidence;
 use crate::analysis::job::{Rank, Ranks};
@@ -40,8 +41,10 @@ pub fn word(evidence: &Evidence, hang: &Hang, finding: json::Finding) -> json::F
     };
     let finding = json::Finding {
         summary,
-        culprits: culprits(evidence.meta, &hang.culprits, |rank| {
-            below.map(|it| below::fault(it).into()).or_else(|| place(evidence, rank))
+        culprits: explained_culprits(evidence.meta, &hang.culprits, |rank| match (below, &hang.shape) {
+            (Some(place), _) => Why { place: Some(below::fault(place).into()), ..Why::default() },
+            (_, Shape::NotStarted) => Why { place: place(evidence, rank), ..Why::default() },
+            _ => why_still(evidence, rank),
         }),
         links: if let Some(Place::Links(links)) = below { links.iter().map(below::link).collect() } else { Vec::new() },
         collective: collective.clone(),
@@ -129,7 +132,8 @@ fn summary(evidence: &Evidence, Hang { shape, culprits, stall, awaited }: &Hang)
 
 fn show_awaited(meta: &Metadata, Awaited { collective, seq, communicator }: &Awaited) -> String {
     let on = communicator.as_ref().map(|name| format!("on {}", named_communicator(meta, name)));
-    let parts: Vec<_> = [collective.clone(), seq.map(|seq| format!("#{seq}")), on].into_iter().flatten().collect();
+    let name = collective.clone().or(seq.map(|_| "collective".into()));
+    let parts: Vec<_> = [name, seq.map(|seq| format!("#{seq}")), on].into_iter().flatten().collect();
     parts.join(" ")
 }
 

@@ -3,6 +3,7 @@
 use super::names::named;
 use crate::analysis::job::Rank;
 use crate::analysis::next_step::NextStep;
+use crate::analysis::reason::Reason;
 use crate::timeline::Metadata;
 
 /// The parts of the command that was typed, as they would be typed again.
@@ -44,6 +45,19 @@ pub fn word(meta: &Metadata, step: NextStep, invocation: &Invocation) -> String 
         }
         NextStep::CompareWithBaseline => format!("compare with a good day: `tracer analyze {inputs} --baseline good.trec`"),
         NextStep::LookAtRank(rank) => format!("start with {}; the ranks that wait for it are not at fault", on_its_host(rank)),
+        NextStep::Mend(reason, rank) => {
+            let whose = rank.map_or("the ranks".into(), on_its_host);
+            match reason {
+                Reason::Data => format!("speed up the data loader of {whose}, or give it more workers"),
+                Reason::Gc => format!("make {whose} collect garbage less often: `gc.freeze()` after the setup, or `gc.disable()` and `gc.collect()` in the same step on every rank"),
+                Reason::Io => format!("check that file system or peer from {whose}, or move that I/O out of the step"),
+                Reason::Lock => format!("find the thread of {whose} that holds that lock, or the interpreter's, and hold it for less time"),
+                Reason::CpuWait => format!("find what else runs on the CPUs of {whose} (`top`, `taskset -p PID`)"),
+                Reason::Throttled => format!("raise the CPU limit of {whose} (`cpu.max`, or the pod's `limits.cpu`)"),
+                Reason::Code => format!("see what keeps {whose} at that line; the ranks that wait are not at fault"),
+            }
+        }
+        NextStep::SampleStacks => format!("record for longer, with samples of the stacks, to see what the late ranks do: `tracer attach {targets} -d 60s`"),
         NextStep::ReadLogOf(rank) => format!("read the log of {}, and that host's `dmesg`", on_its_host(rank)),
         NextStep::CompareCode => "find the branch or the data that makes these ranks' calls differ".into(),
         NextStep::LookAtDevices => "check each host's devices and links, and its `dmesg`".into(),

@@ -4,12 +4,16 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::html::Figures;
+use crate::analysis::reason::Reason;
 use crate::analysis::rules::{Cause, Kind};
 use crate::timeline::snapshot::Look;
 
 #[derive(Debug, Serialize)]
 pub struct Report {
     pub findings: Vec<Finding>,
+    /// `None` if no two ranks were compared.
+    pub lost_time: Option<LostTime>,
     pub collectives: Vec<CollectiveRow>,
     pub ranks: Vec<RankRow>,
     pub steps: Vec<StepRow>,
@@ -27,7 +31,7 @@ pub struct Report {
     /// The last look at each process.
     pub processes: Vec<ProcessRow>,
     #[serde(skip)]
-    pub heat: Vec<HeatRow>,
+    pub figures: Figures,
 }
 
 #[derive(Debug, Serialize)]
@@ -46,11 +50,32 @@ pub enum State {
     Unchecked,
 }
 
-#[derive(Debug)]
-pub struct HeatRow {
-    pub who: String,
-    /// In equal stretches of time.
-    pub lateness_ms: Vec<f64>,
+#[derive(Debug, Serialize)]
+pub struct LostTime {
+    /// Of the job's time.
+    pub share: f64,
+    pub seconds: f64,
+    pub job_seconds: f64,
+    pub is_upper_bound: bool,
+    /// Hosts were late for this much more, which is lost only if their devices had run out of work.
+    pub unproven_share: f64,
+    /// These two have the largest first.
+    pub by_rank: Vec<RankLoss>,
+    pub by_reason: Vec<ReasonLoss>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RankLoss {
+    #[serde(flatten)]
+    pub culprit: Culprit,
+    pub seconds: f64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ReasonLoss {
+    /// `None` for the time whose reason is not known.
+    pub reason: Option<Reason>,
+    pub seconds: f64,
 }
 
 #[derive(Debug, Serialize)]
@@ -84,9 +109,18 @@ pub struct Finding {
     pub clock_uncertainty_ms: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cost: Option<Cost>,
+    /// When it began, in RFC 3339.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub since: Option<String>,
+    /// That is only when the evidence for it begins.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub may_be_older: bool,
+    /// Of jitter: what the late ranks have in common.
+    #[serde(flatten)]
+    pub common: Why,
 }
 
-/// Of a straggler.
+/// Of a straggler, or of jitter.
 #[derive(Debug, Serialize)]
 pub struct Cost {
     /// Of the job's time.
@@ -115,6 +149,9 @@ impl Finding {
             field: None,
             clock_uncertainty_ms: None,
             cost: None,
+            since: None,
+            may_be_older: false,
+            common: Why::default(),
         }
     }
 }
@@ -125,8 +162,49 @@ pub struct Culprit {
     pub rank: Option<u32>,
     pub host: String,
     pub pid: i64,
+    #[serde(flatten)]
+    pub why: Why,
+}
+
+impl Culprit {
+    pub fn name(&self) -> String {
+        self.rank.map_or(format!("process {}", self.pid), |rank| format!("rank {rank}"))
+    }
+}
+
+/// Where a rank is or loses its time, and why.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Why {
     #[serde(rename = "where", skip_serializing_if = "Option::is_none")]
     pub place: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+    /// Of its time, how much it spends so; and how much its peers do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub share: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub peers_share: Option<f64>,
+    /// The user's own frames, from the one at fault outwards.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stack: Vec<String>,
+    /// The other threads, and the workers, that are part of the cause.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub threads: Vec<Thread>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Thread {
+    /// A worker's is its pid.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tid: Option<i64>,
+    pub who: String,
+    #[serde(rename = "where")]
+    pub place: String,
+    /// Innermost first.
+    pub frames: Vec<String>,
+    /// The same, with the framework's frames folded.
+    #[serde(skip)]
+    pub folded: Vec<String>,
 }
 
 /// By ranks in the job.
@@ -230,6 +308,21 @@ pub struct StackGroup {
     pub place: String,
     /// Innermost first.
     pub frames: Vec<String>,
+    #[serde(skip)]
+    pub folded: Vec<String>,
+    #[serde(skip)]
+    pub part: Part,
+}
+
+/// What a group of processes has to do with the verdict. Text shows them in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Culprit,
+    /// A rank waits for it.
+    Helper,
+    Rank,
+    Launcher,
+    Bystander,
 }
 
 #[derive(Debug, Serialize)]

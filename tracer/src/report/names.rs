@@ -15,6 +15,8 @@ pub fn kind_name(kind: Kind) -> &'static str {
         Kind::QueueStall => "queue_stall",
         Kind::Error => "error",
         Kind::Exit => "exit",
+        Kind::Stall => "stall",
+        Kind::Jitter => "jitter",
     }
 }
 

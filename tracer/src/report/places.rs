@@ -1,17 +1,40 @@
 //! Words for where a process stands.
 
-use std::collections::BTreeMap;
-
+use super::frames;
 use super::history::show_placed_call;
-use super::json::{ProcessRow, StackGroup};
-use super::names::{named, numbers};
+use super::json::{Thread, Why};
 use crate::analysis::Evidence;
-use crate::analysis::job::{Rank, Ranks};
+use crate::analysis::job::Rank;
 use crate::analysis::situation::Helper;
 use crate::analysis::stacks::{Spot, acting_thread, spots};
 use crate::analysis::waiting::threads;
-use crate::libraries::version1;
+use crate::timeline::samples::Line;
 use crate::timeline::snapshot::{Duty, Look, RunState, ThreadLook};
+
+/// So many of the other threads that are part of a cause are named in one line.
+const MAX_NAMED_THREADS: usize = 3;
+
+/// Of a rank that holds the others up.
+pub fn why_still(evidence: &Evidence, rank: Rank) -> Why {
+    let threads: Vec<_> = evidence.involved_threads(rank).into_iter().map(thread).collect();
+    let mut place = place(evidence, rank);
+    if let Some(place) = &mut place {
+        for thread in threads.iter().take(MAX_NAMED_THREADS) {
+            *place += &format!("; {} {}", thread.who, thread.place);
+        }
+    }
+    Why { place, reason: evidence.reason_to_stand_still(rank), threads, ..Why::default() }
+}
+
+fn thread(thread: &ThreadLook) -> Thread {
+    Thread {
+        tid: Some(thread.tid),
+        who: format!("thread {}", thread.tid),
+        place: describe(thread),
+        frames: frames::all(thread),
+        folded: frames::folded(thread),
+    }
+}
 
 /// Where a rank is, or the helper that it waits for.
 pub fn place(evidence: &Evidence, rank: Rank) -> Option<String> {
@@ -47,94 +70,8 @@ fn place_in_history(evidence: &Evidence, rank: Rank) -> Option<String> {
     Some(format!("after {}", show_placed_call(evidence, last)))
 }
 
-/// What the processes of one group have in common.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-struct Likeness<'a> {
-    is_no_rank: bool,
-    spots: Vec<Spot<'a>>,
-    inside: Option<&'a str>,
-    path: Option<&'a str>,
-}
-
-/// The largest group first.
-pub fn groups(evidence: &Evidence) -> Vec<StackGroup> {
-    let Evidence { meta, situation, job, .. } = evidence;
-    let mut all: Ranks =
-        meta.process_ids().map(|id| Rank::of(meta, id)).filter(|&rank| !job.shares_process(rank)).collect();
-    all.extend(job.ranks());
-    let mut all = Vec::from_iter(all);
-    all.sort_by_key(|rank| rank.process);
-    let mut alike: BTreeMap<Likeness, (StackGroup, Vec<Rank>)> = BTreeMap::new();
-    for rank in all {
-        let Some(look) = situation.look(rank.process) else { continue };
-        let Some(thread) = threads::of(evidence, rank) else { continue };
-        let is_shared = job.shares_process(rank);
-        let likeness = Likeness {
-            is_no_rank: rank.number.is_none(),
-            spots: spots(thread),
-            inside: if is_shared { thread } else { acting_thread(look) }.inside.as_deref(),
-            path: thread.syscall.as_ref().and_then(|call| call.target.as_deref()).filter(|it| it.starts_with('/')),
-        };
-        let new = || {
-            let place = if is_shared { describe(thread) } else { describe_process(look) };
-            (
-                StackGroup { who: String::new(), ranks: Vec::new(), pids: Vec::new(), place, frames: frames(thread) },
-                Vec::new(),
-            )
-        };
-        alike.entry(likeness).or_insert_with(new).1.push(rank);
-    }
-    let complete = |(group, ranks): (StackGroup, Vec<Rank>)| StackGroup {
-        who: named(meta, &ranks),
-        ranks: numbers(&ranks),
-        pids: ranks.iter().map(|rank| meta[rank.process].pid).collect(),
-        ..group
-    };
-    let mut groups: Vec<_> = alike.into_values().map(complete).collect();
-    groups.sort_by_key(|group| (group.ranks.is_empty(), std::cmp::Reverse(group.pids.len())));
-    groups
-}
-
-pub fn processes(Evidence { meta, situation, .. }: &Evidence) -> Vec<ProcessRow> {
-    let mut rows = Vec::new();
-    for (id, process) in meta.process_ids().zip(&meta.processes) {
-        let Some(mut look) = situation.look(id).cloned() else { continue };
-        version1::add_old_keys(&mut look);
-        rows.push(ProcessRow {
-            rank: process.rank,
-            host: meta[process.host].name.clone(),
-            pid: process.pid,
-            name: process.name.clone(),
-            moved: situation.of(id).moved,
-            look,
-        });
-    }
-    rows.sort_by_key(|row| (row.rank.is_none(), row.rank, row.pid));
-    rows
-}
-
-fn frames(thread: &ThreadLook) -> Vec<String> {
-    let mut frames = Vec::new();
-    for frame in &thread.native {
-        // The interpreter's own frames say less than the Python ones that they run.
-        if !thread.python.is_empty() && ["python", "libpython"].iter().any(|name| frame.module.starts_with(name)) {
-            break;
-        }
-        match &frame.function {
-            Some(function) if function.starts_with("std::_") || function.starts_with("void std::_") => {}
-            Some(function) => frames.push(format!("{function} ({})", frame.module)),
-            None => frames.push(format!("{}+{:#x}", frame.module, frame.address)),
-        }
-    }
-    if thread.native_partial && thread.python.is_empty() {
-        frames.push("(the rest could not be unwound)".into());
-    }
-    frames.extend(thread.python.iter().map(|frame| format!("{} ({}:{})", frame.function, frame.file, frame.line)));
-    frames
-}
-
-/// As `in cublasSgemm_v2 on pt_autograd_0, train.py:91`. The look has threads.
-fn describe_process(look: &Look) -> String {
+/// As `in cublasSgemm_v2 on pt_autograd_0, step (train.py:91)`. The look has threads.
+pub fn describe_process(look: &Look) -> String {
     let main = &look.threads[0];
     let acting = acting_thread(look);
     if look.state == RunState::Stopped && main.state != RunState::Stopped {
@@ -148,10 +85,9 @@ fn describe_process(look: &Look) -> String {
     }
 }
 
-/// As `in openat(/data/a.tar), train.py:91`.
-fn describe(thread: &ThreadLook) -> String {
-    let call =
-        thread.syscall.as_ref().map(|call| format!("{}({})", call.name, call.target.as_deref().unwrap_or_default()));
+/// As `in openat(/data/a.tar), load (train.py:91)`.
+pub fn describe(thread: &ThreadLook) -> String {
+    let call = thread.syscall.as_ref().map(ToString::to_string);
     let doing = match (thread.state, thread.inside.clone().or(call)) {
         (RunState::Stopped, call) => format!("stopped{}", call.map(|call| format!(" in {call}")).unwrap_or_default()),
         (_, call) if thread.is_held_by_kernel() => {
@@ -170,7 +106,7 @@ fn describe(thread: &ThreadLook) -> String {
 /// The line of the user's script, or else the function that made the call.
 fn own_code(thread: &ThreadLook) -> Option<String> {
     if let Some(frame) = thread.python.iter().find(|frame| !frame.is_installed()).or(thread.python.first()) {
-        return Some(frame.short_place());
+        return Some(Line::from(frame).to_string());
     }
     spots(thread).into_iter().find_map(|spot| match spot {
         Spot::Native(name) if Some(name) != thread.inside.as_deref() && !name.contains("std::") => Some(name.into()),

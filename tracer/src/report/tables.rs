@@ -1,10 +1,9 @@
 //! The figures beneath the verdicts.
 
-use super::json::{CollectiveRow, HeatRow, RankRow, StepRow};
-use super::names::named;
+use super::json::{CollectiveRow, RankRow, StepRow};
 use crate::analysis::Evidence;
 use crate::analysis::facts::Facts;
-use crate::analysis::facts::meetings::{HEAT_COLUMNS, Lateness};
+use crate::analysis::facts::meetings::Lateness;
 use crate::analysis::facts::rank::{Activity, Totals};
 use crate::analysis::facts::steps::Step;
 use crate::analysis::job::Rank;
@@ -49,7 +48,7 @@ pub fn collectives(facts: &Facts, baseline: Option<&Facts>) -> Vec<CollectiveRow
     rows
 }
 
-fn callers(meta: &Metadata, facts: &Facts) -> Vec<ProcessId> {
+pub fn callers(meta: &Metadata, facts: &Facts) -> Vec<ProcessId> {
     let mut callers: Vec<_> = meta.process_ids().filter(|&id| facts.activity(id).collectives > 0).collect();
     callers.sort_by_key(|&id| (meta[id].rank.is_none(), meta[id].rank, meta[id].pid));
     callers
@@ -120,15 +119,4 @@ pub fn steps(facts: &Facts) -> Vec<StepRow> {
         number = number.saturating_add(own.count as usize);
     }
     rows
-}
-
-pub fn heat(meta: &Metadata, facts: &Facts) -> Vec<HeatRow> {
-    let row = |id| {
-        let nanos = facts.meetings.heat.get(&id).map_or(&[0; HEAT_COLUMNS][..], |row| row);
-        HeatRow {
-            who: named(meta, &[Rank::of(meta, id)]),
-            lateness_ms: nanos.iter().copied().map(milliseconds).collect(),
-        }
-    };
-    callers(meta, facts).into_iter().map(row).collect()
 }

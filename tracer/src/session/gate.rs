@@ -101,7 +101,7 @@ impl<S: Sink> Gate<S> {
         self.processes.values().any(|watched| watched.is_open)
     }
 
-    fn is_open(&self, process: u32) -> bool {
+    pub fn is_open(&self, process: u32) -> bool {
         self.window == Window::Always || self.processes.get(&process).is_some_and(|watched| watched.is_open)
     }
 

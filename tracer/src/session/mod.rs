@@ -16,12 +16,12 @@ mod placer;
 pub mod preflight;
 pub mod recorder;
 pub mod results;
+mod samples;
 mod settings;
 pub mod snapshot;
 mod stops;
 pub mod survey;
 mod traced;
-mod waits;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -270,11 +270,15 @@ impl<S: Sink + 'static> Session<S> {
         self.follow_libraries(&statuses, before, now);
         self.switch();
         self.name_addresses(None);
-        self.sample_waits();
+        self.sample_threads();
         self.sample_network();
         let is_gone = |it: &mut Traced| statuses.get(&it.id).is_none_or(Status::has_exited) && it.process.has_exited();
         let mut gone: Vec<_> = self.processes.extract_if(.., is_gone).collect();
         self.retire(&mut gone);
+        // An agent would else keep the files of every job that it has ever seen.
+        if !gone.is_empty() && self.placer.settings.sampling.is_some() {
+            self.symbolizer.forget_unused();
+        }
         for traced in gone.into_iter().filter(|it| it.is_announced) {
             self.record(describe::exit(traced.id, traced.exit.and_then(ExitWatch::finish)));
         }

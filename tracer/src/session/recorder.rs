@@ -61,6 +61,7 @@ pub enum Subject {
 #[derive(Clone, Default)]
 pub struct CaptureOptions {
     pub skips_network: bool,
+    pub skips_stacks: bool,
     pub wanted: Wanted,
     pub max_overhead: Option<f64>,
     pub window: Window,
@@ -223,6 +224,7 @@ impl Recorder {
             window: options.window,
             follow,
             samples_waits: true,
+            samples_stacks: !options.skips_stacks,
             samples_network: !options.skips_network,
             ..Settings::default()
         };

@@ -22,6 +22,7 @@ pub struct Settings {
     pub sampling: Option<Sampling>,
     /// Sample the threads that use a device, for the waits that are too many to probe.
     pub samples_waits: bool,
+    pub samples_stacks: bool,
     /// Sample the connections of the communicators that cross a network.
     pub samples_network: bool,
     /// The probes have been turned on.

@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 
+use super::samples::Sampled;
 use super::survey::{FoundFile, Request};
 use super::{Settings, describe};
 use crate::capture::{Attachment, Budget, Capture, ProbedFile, clock};
 use crate::probe::Group;
 use crate::recording::{ProcessRecord, Record, Sink};
-use crate::snapshot::WaitSampler;
+use crate::snapshot::STACK_SAMPLING_SHARE;
 use crate::target::exit::ExitWatch;
 use crate::target::maps::Load;
 use crate::target::process::Process;
@@ -41,7 +42,7 @@ pub struct Traced {
     /// An upper bound on what the probes have cost its busiest thread.
     pub cost_nanos: u64,
     pub is_announced: bool,
-    pub(super) waits: Option<WaitSampler>,
+    pub(super) sampled: Option<Sampled>,
     pub(super) exit: Option<ExitWatch>,
     /// Threads that have made their first call, as the tracer sees them, and that the sampler has yet to be told of.
     pub(super) new_callers: Vec<u32>,
@@ -52,6 +53,7 @@ pub struct Traced {
     pub(super) code: Option<u64>,
     pub(super) surveyed: MonotonicNanos,
     threads: HashSet<u32>,
+    counted: MonotonicNanos,
 }
 
 /// What the probes have cost the busiest thread since the last count.
@@ -99,7 +101,7 @@ impl Traced {
             events: 0,
             cost_nanos: 0,
             is_announced: false,
-            waits: None,
+            sampled: None,
             exit: None,
             new_callers: Vec::new(),
             budget: budget(settings.sampling.as_ref().map_or(PERIOD, |sampling| sampling.period)),
@@ -107,6 +109,7 @@ impl Traced {
             code: None,
             surveyed: now,
             threads: HashSet::default(),
+            counted: now,
         }
     }
 
@@ -157,6 +160,11 @@ impl Traced {
         budget.as_ref().is_some_and(|budget| budget.is_paused)
     }
 
+    /// Samples give way with the hot sets, where the user has set a budget.
+    pub fn can_afford_samples(&self, settings: &Settings) -> bool {
+        settings.max_overhead.is_none() || !self.budget.as_ref().is_some_and(|budget| budget.is_paused)
+    }
+
     pub fn spend(&mut self, spent: &Spent, now: MonotonicNanos) {
         let mut total = spent.budgeted;
         if let Some(reserve) = &mut self.reserve {
@@ -174,6 +182,11 @@ impl Traced {
         const MAX_THREADS: usize = 4096;
         let mut budgeted = ThreadCosts::default();
         let mut other = ThreadCosts::default();
+        let now = clock::now();
+        let elapsed = now.0.saturating_sub(std::mem::replace(&mut self.counted, now).0);
+        if self.sampled.as_ref().is_some_and(|sampled| sampled.has_stacks) {
+            budgeted.unattributed += (elapsed as f64 * STACK_SAMPLING_SHARE) as u64;
+        }
         for attachment in &self.attachments {
             let usage = capture.take_usage(attachment);
             let costs = if settings.budgets(attachment) { &mut budgeted } else { &mut other };
@@ -186,9 +199,7 @@ impl Traced {
                 }
                 if self.threads.insert(thread.tid) {
                     let record = describe::thread(self.id, &self.process, thread.tid, thread.root_tid);
-                    if settings.samples_waits
-                        && let Record::Thread { outer_tid: Some(tid), .. } = record
-                    {
+                    if let Record::Thread { outer_tid: Some(tid), .. } = record {
                         self.new_callers.push(tid);
                     }
                     capture.record(record);

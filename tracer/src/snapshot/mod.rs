@@ -5,15 +5,15 @@ mod native;
 mod network;
 mod python;
 mod registers;
+mod sampler;
 mod syscall;
-mod waits;
 
 use std::sync::Arc;
 
 use modules::Modules;
 pub use network::NetworkSampler;
 use registers::{Blocked, Unsampled};
-pub use waits::WaitSampler;
+pub use sampler::{Order, STACK_SAMPLING_SHARE, ThreadSampler};
 
 use crate::capture::clock;
 use crate::libraries::{self, LIBRARIES, Reader};
@@ -111,7 +111,7 @@ impl Subject {
 
     fn find_libraries(&mut self) {
         for module in &self.modules.all[self.learnt..] {
-            self.python.is_there |= module.binary.function("Py_Initialize").is_some();
+            self.python.is_there |= python::is_interpreter(module);
             for (index, library) in LIBRARIES.iter().enumerate() {
                 self.has_library |= (library.marks_a_job)(&module.binary);
                 if let Some(reader) = (library.reader)(module) {
@@ -152,7 +152,7 @@ impl Subject {
         };
         let Modules { all, unwinder } = &mut self.modules;
         let (native, is_whole) = unwinder.unwind(process, &position, all);
-        thread.syscall = position.syscall.map(|call| syscall::describe(process, call));
+        thread.syscall = position.syscall.map(|call| syscall::describe(process, call, &mut syscall::Peers::default()));
         thread.inside = libraries::call_among(&native);
         thread.native = native;
         thread.native_partial = !is_whole;

@@ -1,5 +1,6 @@
 //! Native stacks, by each file's own unwind tables. A stack stops where they do: no frame is guessed.
 
+use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Deref};
 use std::sync::Arc;
 
@@ -32,7 +33,7 @@ impl Deref for Table {
 pub struct Frame {
     /// An index of the modules.
     pub module: usize,
-    pc: u64,
+    pub pc: u64,
     pub sp: u64,
 }
 
@@ -52,10 +53,15 @@ impl Frame {
 pub struct Unwinder {
     tables: UnwinderNative<Table, MayAllocateDuringUnwind>,
     cache: CacheNative<MayAllocateDuringUnwind>,
+    /// By the start of each mapped region, the index of its module. Modules count in the order in which they were added.
+    regions: BTreeMap<u64, usize>,
+    modules: usize,
 }
 
 impl Unwinder {
     pub fn add(&mut self, module: &Module) {
+        self.regions.extend(module.mapped.regions.iter().map(|region| (region.range.start, self.modules)));
+        self.modules += 1;
         let Some((header, frames)) = module.binary.unwind_tables() else { return };
         let table = |address| Table(module.binary.clone(), address);
         let range = |address: Address| Some(address.0..address.0.saturating_add(table(address).len() as u64));
@@ -122,7 +128,12 @@ impl Unwinder {
         let mut has_left_vdso = false;
         for _ in 0..MAX_FRAMES {
             let pc = address.address_for_lookup();
-            let index = modules.iter().position(|it| it.mapped.regions.iter().any(|region| region.range.contains(&pc)));
+            let index = self
+                .regions
+                .range(..=pc)
+                .next_back()
+                .map(|(_, &index)| index)
+                .filter(|&index| modules[index].mapped.holds(pc));
             if let Some(module) = index
                 && visit(Frame { module, pc, sp: registers.sp() }).is_break()
             {

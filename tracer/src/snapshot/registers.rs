@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 
 use memmap2::{MmapOptions, MmapRaw};
@@ -26,13 +26,15 @@ pub struct Position {
     pub stack: Vec<u8>,
     /// Its number and arguments.
     pub syscall: Option<[u64; 7]>,
+    /// Of a thread that was running in the kernel: the register that has a system call's first argument.
+    pub first_argument: Option<u64>,
 }
 
 const BLOCKED_STACK_BYTES: usize = 256 << 10;
 /// The most that fits a sample.
 const SAMPLED_STACK_BYTES: usize = 60 << 10;
-/// The frame pointer, the stack pointer and the instruction pointer, with the link register second on arm64.
-const REGISTERS: u64 = if cfg!(target_arch = "x86_64") { 0b111 << 6 } else { 0b1111 << 29 };
+/// The first argument, the frame pointer, the link register on arm64, the stack pointer and the instruction pointer.
+const REGISTERS: u64 = if cfg!(target_arch = "x86_64") { 0b1111 << 5 } else { 0b1111 << 29 | 1 };
 const RING_BYTES: usize = 64 << 10;
 
 #[derive(Debug, thiserror::Error)]
@@ -75,7 +77,7 @@ fn sampled(tid: u32, patience: Duration) -> io::Result<Option<Position>> {
 }
 
 /// What the kernel says of a thread that is not running.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Blocked {
     tid: u32,
     /// The number and arguments of its system call, if it is in one, then its stack and instruction pointers.
@@ -84,9 +86,13 @@ pub struct Blocked {
 
 impl Blocked {
     pub fn read(process: &Process, tid: u32) -> Option<Self> {
+        Self::parse(tid, &process.text(format!("task/{tid}/syscall"))?)
+    }
+
+    /// `text` is that of the thread's `syscall` file.
+    pub fn parse(tid: u32, text: &str) -> Option<Self> {
         let number =
             |word: &str| word.strip_prefix("0x").map_or(word.parse().ok(), |hex| u64::from_str_radix(hex, 16).ok());
-        let text = process.text(format!("task/{tid}/syscall"))?;
         let words: Vec<u64> = text.split_whitespace().map(|word| number(word).unwrap_or(u64::MAX)).collect();
         (words.len() >= 2).then_some(Self { tid, words })
     }
@@ -148,11 +154,19 @@ impl Samples {
             let length = (header >> 48) as usize / 8;
             let Some((record, later)) = rest.split_at_checked(length.max(1)) else { break };
             if header as u32 == perf::PERF_RECORD_SAMPLE {
-                positions.extend(parse_sample(&record[1..]));
+                let mode = (header >> 32) as u32 & perf::PERF_RECORD_MISC_CPUMODE_MASK;
+                positions.extend(parse_sample(&record[1..], mode == perf::PERF_RECORD_MISC_KERNEL));
             }
             rest = later;
         }
         positions
+    }
+
+    /// A number that changes each time that the thread gets a CPU. It takes no system call.
+    pub fn turn(&self) -> u32 {
+        let control = self.mapping.as_mut_ptr().cast::<perf::perf_event_mmap_page>();
+        // SAFETY: the mapping starts with the control page, whose sequence number is aligned and only read here.
+        unsafe { AtomicU32::from_ptr(&raw mut (*control).lock) }.load(Ordering::Acquire)
     }
 
     fn take_words(&mut self) -> Vec<u64> {
@@ -171,7 +185,7 @@ impl Samples {
     }
 }
 
-fn parse_sample(words: &[u64]) -> Option<Position> {
+fn parse_sample(words: &[u64], is_in_kernel: bool) -> Option<Position> {
     let (&[time, abi], rest) = words.split_first_chunk()?;
     if abi != u64::from(perf::PERF_SAMPLE_REGS_ABI_64) {
         return None;
@@ -181,9 +195,10 @@ fn parse_sample(words: &[u64]) -> Option<Position> {
     let (stack, rest) = rest.split_at_checked(room as usize / 8)?;
     let stack = bytemuck::cast_slice(stack).get(..*rest.first()? as usize)?.to_vec();
     let time = MonotonicNanos(time);
-    match *registers {
-        [fp, sp, pc] => Some(Position { time, pc, sp, fp, stack, ..Position::default() }),
-        [fp, link, sp, pc] => Some(Position { time, pc, sp, fp, link, stack, syscall: None }),
+    let first_argument = is_in_kernel.then_some(registers[0]);
+    match registers[1..] {
+        [fp, sp, pc] => Some(Position { time, pc, sp, fp, stack, first_argument, ..Position::default() }),
+        [fp, link, sp, pc] => Some(Position { time, pc, sp, fp, link, stack, first_argument, syscall: None }),
         _ => None,
     }
 }

@@ -47,6 +47,10 @@ impl Symbolizer {
         deadline::for_each_file(process, files, move |process, mapped| own.open(process, mapped))
     }
 
+    pub fn forget_unused(&self) {
+        self.binaries.lock().unwrap_or_else(PoisonError::into_inner).retain(|_, binary| Arc::strong_count(binary) > 1);
+    }
+
     fn open(&self, process: &Process, mapped: &MappedFile) -> Option<Module> {
         let file = files::candidates(process, mapped).find_map(Result::ok)?;
         // The lock is not held while a file is read, which may take for good.

@@ -38,6 +38,11 @@ pub fn show_nanos(nanos: f64) -> String {
     }
 }
 
+/// A share of 1, as `44%`.
+pub fn show_share(share: f64) -> String {
+    format!("{:.0}%", share * 100.0)
+}
+
 /// Sorted numbers as `0-3,7`.
 pub fn show_runs(numbers: &[u32]) -> String {
     let runs = numbers.chunk_by(|number, next| number.checked_add(1) == Some(*next)).map(|run| match run {

@@ -23,6 +23,10 @@ impl UnixNanos {
     pub fn plus(self, nanos: u64) -> Self {
         Self(self.0.saturating_add_unsigned(nanos))
     }
+
+    pub fn minus(self, nanos: u64) -> Self {
+        Self(self.0.saturating_sub_unsigned(nanos))
+    }
 }
 
 /// From one moment to another, with both.
@@ -43,6 +47,11 @@ impl Interval {
 
     pub fn touches(self, other: Self) -> bool {
         self.from <= other.to && other.from <= self.to
+    }
+
+    /// The nanoseconds that lie in both.
+    pub fn overlap(self, other: Self) -> u64 {
+        self.to.min(other.to).since(self.from.max(other.from))
     }
 
     /// The least that holds both.

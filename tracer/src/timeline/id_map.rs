@@ -11,6 +11,7 @@ pub struct IdMap {
     pub members: Vec<MemberId>,
     /// How many of these the timeline had given out before.
     pub earlier_links: u64,
+    pub earlier_sites: u32,
     pub earlier_external_ids: u64,
 }
 
@@ -47,6 +48,7 @@ impl IdMap {
                 Network::Collective(collective) => self.collective(collective),
                 Network::Leg(member, ..) | Network::Watch(member, _) => *member = self.members[member.0 as usize],
             },
+            Body::Sample(sample) => sample.site += self.earlier_sites,
             Body::Span { category } | Body::Instant { category } => self.text(category),
             Body::Function | Body::Counter(_) => {}
         }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::network::Network;
+use super::samples::Sample;
 use super::{Collective, MemberId, Origin, Text, TrackId, UnixNanos};
 
 /// A span, or a point when its body says so.
@@ -82,6 +83,8 @@ pub enum Body {
     Device(DeviceTask),
     /// Known from samples of a communicator's connections.
     Network(Box<Network>),
+    /// Known from samples of a thread's stack.
+    Sample(Sample),
     /// The value of the counter that the item names, from this moment on.
     Counter(f64),
     /// Any other span, shown under this category.

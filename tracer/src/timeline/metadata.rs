@@ -2,10 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+use super::samples::Site;
 use super::snapshot::Snapshot;
 use super::{CommLibrary, HostClock, Interval, ProbeSet, Texts, UnixNanos};
 
@@ -18,6 +20,8 @@ pub struct Metadata {
     pub processes: Vec<Process>,
     pub tracks: Vec<Track>,
     pub members: Vec<Member>,
+    /// Where samples found threads.
+    pub sites: Vec<Arc<Site>>,
     pub sources: Vec<super::Source>,
     /// Probe hits delivered.
     pub events: u64,

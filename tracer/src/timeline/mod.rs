@@ -16,6 +16,7 @@ mod item;
 mod metadata;
 pub mod network;
 mod repeats;
+pub mod samples;
 pub mod snapshot;
 pub mod sorter;
 mod source;

@@ -59,7 +59,7 @@ pub struct PlannedRanks {
     pub world_size: u32,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RunState {
     Running,
@@ -125,6 +125,8 @@ pub enum FrameRole {
 pub enum Duty {
     /// It calls the libraries while the main thread waits for it, as for a backward pass.
     Deputy,
+    /// It runs a backward pass, or waits for the deputy that does.
+    RunsBackward,
     WaitsForData,
     FetchesData,
     /// It waits for its peers to come and form a group.
@@ -155,7 +157,7 @@ pub struct NativeFrame {
     pub address: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Syscall {
     pub name: String,
@@ -235,7 +237,37 @@ impl PythonFrame {
     }
 }
 
+impl NativeFrame {
+    /// Whether it is in the C or the C++ library.
+    pub fn is_system(&self) -> bool {
+        ["libc.", "libc-", "libpthread", "libstdc++"].iter().any(|name| self.module.starts_with(name))
+    }
+}
+
+impl Syscall {
+    /// Whether it works on a file or a socket, or waits for one.
+    pub fn is_io(&self) -> bool {
+        self.name.contains("poll") || self.target.is_some() && !self.name.starts_with("wait")
+    }
+}
+
+impl std::fmt::Display for Syscall {
+    /// As `openat(/data/a.tar)`.
+    fn fmt(&self, output: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(output, "{}({})", self.name, self.target.as_deref().unwrap_or_default())
+    }
+}
+
 impl ThreadLook {
+    /// Its native frames from its call into a library outwards, without the system's.
+    pub fn outer_native(&self) -> impl Iterator<Item = &NativeFrame> {
+        let is_call = |frame: &NativeFrame| {
+            frame.function.as_ref().zip(self.inside.as_ref()).is_some_and(|(function, call)| function.ends_with(call))
+        };
+        let call = self.native.iter().rposition(is_call);
+        self.native[call.unwrap_or(0)..].iter().filter(|frame| !frame.is_system())
+    }
+
     /// Whether it has had a CPU since an earlier look at it.
     pub fn has_run_since(&self, earlier: &Self) -> bool {
         let usage = |thread: &Self| [thread.cpu_nanos, thread.voluntary_switches, thread.involuntary_switches];

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Signature;
 use crate::timeline::sorter::{Merge, Sorted, Sorter, SpillError};
-use crate::timeline::{CollectiveKind, MemberId, Metadata, PROCESS_RUN_BYTES, ProcessId, Store, UnixNanos};
+use crate::timeline::{CollectiveKind, Interval, MemberId, Metadata, PROCESS_RUN_BYTES, ProcessId, Store, UnixNanos};
 
 /// An arrival counts as late from this far behind the median.
 pub const LATE_NANOS: u64 = 1_000_000;
@@ -16,6 +16,9 @@ pub const LATE_NANOS: u64 = 1_000_000;
 pub const HEAT_COLUMNS: usize = 96;
 /// Of one communicator.
 pub const MAX_DISAGREEMENTS: usize = 8;
+
+/// Past this many delays, the shortest are left out.
+pub const MAX_DELAYS: usize = 1 << 18;
 
 /// One member's entry into a numbered collective.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -38,6 +41,16 @@ pub struct Meetings {
     pub disagreements: Vec<Disagreement>,
     /// By process, nanoseconds of lateness in each column.
     pub heat: BTreeMap<ProcessId, Vec<u64>>,
+    /// In no order.
+    pub delays: Vec<Delay>,
+}
+
+/// A collective that its last member came late to.
+#[derive(Clone, Copy, Debug)]
+pub struct Delay {
+    pub last: MemberId,
+    /// From the median arrival to the last.
+    pub time: Interval,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -81,12 +94,25 @@ impl Meetings {
         *cell = cell.saturating_add(nanos);
     }
 
+    pub fn add_delay(&mut self, delay: Delay) {
+        if self.delays.len() == 2 * MAX_DELAYS {
+            self.delays.select_nth_unstable_by_key(MAX_DELAYS, |delay| std::cmp::Reverse(delay.time.nanos()));
+            self.delays.truncate(MAX_DELAYS);
+        }
+        self.delays.push(delay);
+    }
+
     /// Takes the arrivals of all members at one collective.
     pub fn add(&mut self, meta: &Metadata, arrivals: &[Arrival], times: &mut Vec<UnixNanos>) {
         times.clear();
         times.extend(arrivals.iter().map(|arrival| arrival.time));
         let (_, &mut median, later) = times.select_nth_unstable((arrivals.len() - 1) / 2);
         let latest = later.iter().copied().max().unwrap_or(median);
+        if latest.since(median) >= LATE_NANOS
+            && let Some(last) = arrivals.iter().find(|arrival| arrival.time == latest)
+        {
+            self.add_delay(Delay { last: last.member, time: Interval::new(median, latest) });
+        }
         let extent = meta.extent.unwrap_or_default();
         for &Arrival { member, time, .. } in arrivals {
             let lag = time.since(median);

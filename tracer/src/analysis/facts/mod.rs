@@ -7,12 +7,14 @@ mod fold;
 pub mod meetings;
 pub mod network;
 pub mod numbering;
+pub mod profile;
 pub mod queue;
 pub mod rank;
 pub mod recent;
 mod signature;
 pub mod steps;
 mod tally;
+pub mod wait_log;
 mod waits;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -25,6 +27,7 @@ use rank::{Activity, MemberFacts, Totals};
 pub use signature::Signature;
 use steps::Step;
 pub use tally::Tally;
+pub use waits::BRIEF_NANOS;
 
 use crate::timeline::{CollectiveKind, MemberId, Metadata, ProcessId};
 
@@ -81,6 +84,16 @@ impl Facts {
 
     pub fn most_steps(&self) -> &[Step] {
         self.with_most_steps().map_or(&[], |process| &self.of(process).steps)
+    }
+
+    /// The steps that an optimizer marks, or else the times between recurring collectives.
+    pub fn steps_or_beats(&self) -> &[Step] {
+        if self.most_steps().is_empty() { &self.beats } else { self.most_steps() }
+    }
+
+    /// In nanoseconds, or 0 if there is none.
+    pub fn median_step(&self) -> u64 {
+        super::links::median(self.steps_or_beats().iter().map(|step| step.mean(step.length) as u64)).unwrap_or(0)
     }
 
     /// The rank whose collectives must stand for the steps, if none has any: the first to get anywhere.

@@ -8,13 +8,17 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::network::NetworkFacts;
+use super::profile::Profile;
 use super::queue::Queue;
 use super::recent::Recent;
 use super::steps::{self, Step};
+use super::wait_log::WaitLog;
 use crate::timeline::{Collective, CollectiveKind, Fault, Interval, MemberId, Metadata, Timing, UnixNanos};
 
 /// The most sends or receives that are kept of one pair of ranks.
 pub const MAX_TRANSFERS: usize = 256;
+/// For each step that it may keep, a process may keep so many waits, and so many samples of a thread.
+pub const ENTRIES_A_STEP: usize = 2;
 pub const MAX_OPEN_CALLS: usize = 64;
 
 /// `M` names a member: an id in a timeline, and a key in ClickHouse.
@@ -36,6 +40,9 @@ pub struct RankFacts<M = MemberId> {
     pub queue: Option<Queue>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub network: BTreeMap<M, NetworkFacts>,
+    pub waits: WaitLog,
+    #[serde(skip_serializing_if = "Profile::is_empty")]
+    pub profile: Profile,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -78,6 +85,8 @@ pub struct Activity {
     pub blocked: u64,
     /// The part of that in which the device only took its time over one kernel after another.
     pub blocked_briefly: u64,
+    /// The calls that wait were probed. An agent leaves out gloo's.
+    pub has_waits: bool,
     /// How often it has waited for its device to finish everything.
     pub drains: u64,
     /// Its collectives are known by their kernels, and not by the host's calls.
@@ -86,6 +95,9 @@ pub struct Activity {
     pub has_enqueue_timing: bool,
     /// How long its main thread waited for a CPU while it was watched.
     pub run_queue: Option<u64>,
+    /// How long its cgroup was held back by a CPU quota meanwhile.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub throttled: Option<u64>,
 }
 
 /// Its part in one communicator.
@@ -176,6 +188,8 @@ impl<M> Default for RankFacts<M> {
             steps: Vec::new(),
             queue: None,
             network: BTreeMap::new(),
+            waits: WaitLog::default(),
+            profile: Profile::default(),
         }
     }
 }
@@ -211,6 +225,8 @@ impl<M: Ord + Copy> RankFacts<M> {
         for (member, facts) in later.network {
             self.network.entry(member).or_default().merge(facts);
         }
+        self.waits.merge(later.waits, max_steps * ENTRIES_A_STEP);
+        self.profile.merge(later.profile, max_steps * ENTRIES_A_STEP);
     }
 
     pub fn add_failure(&mut self, failure: Failure) {
@@ -243,6 +259,8 @@ impl<M: Ord + Copy> RankFacts<M> {
             failures: self.failures,
             steps: self.steps,
             queue: self.queue,
+            waits: self.waits,
+            profile: self.profile,
             network: self.network.into_iter().filter_map(|(member, facts)| Some((rename(member)?, facts))).collect(),
         }
     }
@@ -258,6 +276,7 @@ impl<M: Ord + Copy> RankFacts<M> {
             && self.open.is_empty()
             && self.failures.is_empty()
             && self.network.is_empty()
+            && self.profile.is_empty()
             && self.queue.as_ref().is_none_or(|queue| queue.tasks == 0)
     }
 }
@@ -319,8 +338,10 @@ impl Activity {
         self.drains = self.drains.saturating_add(later.drains);
         self.is_device_timed |= later.is_device_timed;
         self.uses_graphs |= later.uses_graphs;
+        self.has_waits |= later.has_waits;
         self.has_enqueue_timing |= later.has_enqueue_timing;
         self.run_queue = [self.run_queue, later.run_queue].into_iter().flatten().reduce(u64::saturating_add);
+        self.throttled = [self.throttled, later.throttled].into_iter().flatten().reduce(u64::saturating_add);
     }
 }
 

@@ -101,6 +101,13 @@ impl Readings {
         Some((self.at(step.end)? - self.at(step.start())?).max(0.0) as u64)
     }
 
+    /// The first reading comes a little after the start, so the rate is spread over all that was seen.
+    fn spread_over(&self, span: Interval) -> Option<u64> {
+        let [(from, before), .., (to, after)] = self.0[..] else { return None };
+        let rate = (after - before) / to.since(from).max(1) as f64;
+        Some((rate * span.nanos() as f64) as u64)
+    }
+
     /// Keeps enough for a step that is under way.
     fn forget_old(&mut self) {
         self.0.drain(..self.0.len().saturating_sub(64));
@@ -122,6 +129,7 @@ pub struct StepTally {
     backward_end: UnixNanos,
     /// Up to when the device is known to have had nothing more to do.
     idle_until: Option<UnixNanos>,
+    idle_news: Option<UnixNanos>,
     run_queue: Readings,
     throttled: Readings,
 }
@@ -154,6 +162,7 @@ impl StepTally {
                 if call.drains && item.start >= self.backward_end {
                     self.drained = self.drained.max(Some(item.end()));
                     self.idle_until = self.drained;
+                    self.idle_news = self.drained;
                 }
             }
             Body::Collective(ref call) if call.timing == Timing::HostCompletion => {
@@ -173,9 +182,13 @@ impl StepTally {
             }
             // Its kernels are soon done.
             (Phase::Optimizer, Some(_)) => self.idle_until = Some(item.end()),
-            (Phase::Forward | Phase::ForwardStart, Some(until)) => self.step.before_forward += item.start.since(until),
+            (Phase::Forward | Phase::ForwardStart, Some(until)) => {
+                self.step.before_forward += item.start.since(until);
+                self.idle_news = Some(item.start);
+            }
             _ => {}
         }
+        self.idle_news = self.idle_news.or(self.idle_until);
         match phase {
             Phase::DataWait => self.step.data_wait += item.duration,
             Phase::Forward => self.step.forward += item.duration,
@@ -213,11 +226,15 @@ impl StepTally {
         }
     }
 
-    /// The first reading comes a little after the start, so the rate is spread over all that was seen.
-    pub fn run_queue(&self, activity: &Activity) -> Option<u64> {
-        let [(from, before), .., (to, after)] = self.run_queue.0[..] else { return None };
-        let rate = (after - before) / to.since(from).max(1) as f64;
-        Some((rate * activity.last?.since(activity.first?) as f64) as u64)
+    pub fn add_scheduling(&self, activity: &mut Activity) {
+        activity.run_queue = activity.span().and_then(|span| self.run_queue.spread_over(span));
+        activity.throttled = activity.span().and_then(|span| self.throttled.spread_over(span));
+    }
+
+    /// Up to when the device is now known to have been idle, if the last item has shown that.
+    #[inline]
+    pub fn take_idle_news(&mut self) -> Option<UnixNanos> {
+        self.idle_news.take()
     }
 
     /// The steps since the last call.

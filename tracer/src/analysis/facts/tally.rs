@@ -4,16 +4,20 @@ use foldhash::HashMap;
 
 use super::meetings::Arrival;
 use super::numbering;
+use super::profile::ProfileTally;
 use super::queue::QueueTally;
-use super::rank::{Activity, Failure, LastCall, LastTransfer, MAX_OPEN_CALLS, MAX_TRANSFERS, Message, OpenCall};
+use super::rank::{
+    Activity, ENTRIES_A_STEP, Failure, LastCall, LastTransfer, MAX_OPEN_CALLS, MAX_TRANSFERS, Message, OpenCall,
+};
 use super::recent::{Recent, RecentCall};
 use super::steps::StepTally;
+use super::wait_log::MIN_SILENCE_NANOS;
 use super::waits::{BRIEF_NANOS, MIN_BLOCKED_NANOS, Waits};
 use super::{RankFacts, Signature};
 use crate::timeline::network::Network;
 use crate::timeline::{
     Body, Call, CallRole, Collective, CollectiveKind, Coverage, DeviceTask, Ending, Interval, Item, MemberId, Metadata,
-    QueueSide, Status, Timing, Topic, TrackId,
+    QueueSide, Status, Timing, Topic, TrackId, UnixNanos,
 };
 
 pub struct Tally {
@@ -27,6 +31,10 @@ pub struct Tally {
     threads: HashMap<TrackId, ThreadWaits>,
     steps: StepTally,
     queue: Option<QueueTally>,
+    profile: ProfileTally,
+    /// Of its waits, and of the samples of a thread.
+    max_entries: usize,
+    last_collective: Option<UnixNanos>,
 }
 
 /// Of the last call on one member.
@@ -64,6 +72,9 @@ impl Tally {
             threads: HashMap::default(),
             steps: StepTally::new(max_steps),
             queue: None,
+            profile: ProfileTally::default(),
+            max_entries: max_steps * ENTRIES_A_STEP,
+            last_collective: None,
         }
     }
 
@@ -76,6 +87,9 @@ impl Tally {
                 self.facts.totals.entry(collective.kind).or_default().device.count(meta, collective, item.duration);
             }
             Body::Network(network) => self.on_network(meta, item, network),
+            Body::Sample(sample) => {
+                self.profile.see(&meta.sites, Interval::new(item.start, item.end()), *sample, self.max_entries)
+            }
             Body::Range { phase: Some(_), .. } => self.progress(item),
             Body::Queue(task) => {
                 self.queue.get_or_insert_default();
@@ -86,6 +100,9 @@ impl Tally {
             _ => {}
         }
         self.steps.see(meta, item, &self.coverage);
+        if let Some(until) = self.steps.take_idle_news() {
+            self.facts.waits.extend_idle(until);
+        }
         if let Some(queue) = &mut self.queue {
             queue.see(meta, item, &self.coverage);
         }
@@ -110,7 +127,8 @@ impl Tally {
         for (&member, own) in &facts.members {
             self.facts.members.entry(member).or_default().last_calls.clone_from(&own.last_calls);
         }
-        facts.activity.run_queue = self.steps.run_queue(&facts.activity);
+        self.steps.add_scheduling(&mut facts.activity);
+        facts.profile = self.profile.take();
         facts.steps = self.steps.take();
         facts.queue = self.queue.as_mut().map(|queue| queue.take(meta));
         facts
@@ -139,6 +157,7 @@ impl Tally {
         }
         let thread = self.threads.entry(item.track).or_default();
         thread.nanos += thread.waits.add(item);
+        self.facts.waits.add_wait(Interval::new(item.start, item.end()), self.max_entries);
         let new = self.waits.add(item);
         self.facts.activity.blocked = self.facts.activity.blocked.saturating_add(new);
         new
@@ -205,6 +224,7 @@ impl Tally {
         if item.ending != Ending::Seen || item.origin.is_some() {
             return;
         }
+        self.facts.activity.has_waits |= call.role.is_wait();
         match call.role {
             BlockedEnqueue => self.blocked_enqueue(item),
             GroupEnd if item.duration >= MIN_BLOCKED_NANOS => self.blocked_enqueue(item),
@@ -228,6 +248,7 @@ impl Tally {
             return None;
         }
         self.count(item, call);
+        self.note_silence(item.start);
         self.progress(item);
         self.note_failure(meta, item, call.status);
         if let Some(open) = self.note_if_open(meta, item) {
@@ -281,6 +302,14 @@ impl Tally {
     }
 
     #[inline]
+    fn note_silence(&mut self, collective: UnixNanos) {
+        let silence = Interval::new(self.last_collective.replace(collective).unwrap_or(collective), collective);
+        if silence.nanos() >= MIN_SILENCE_NANOS && self.coverage.is_whole(Topic::Progress, silence) {
+            self.facts.waits.add_silence(silence);
+        }
+    }
+
+    #[inline]
     fn count(&mut self, item: &Item, call: &Collective) {
         let is_enqueue = call.timing == Timing::HostEnqueue;
         let duration = if item.ending == Ending::Seen { item.duration } else { 0 };
@@ -293,6 +322,7 @@ impl Tally {
         activity.collectives += 1;
         activity.with_status += u64::from(call.status.is_some() || item.ending == Ending::Unfinished);
         activity.has_enqueue_timing |= is_enqueue;
+        activity.has_waits |= !is_enqueue;
         activity.is_device_timed |= call.timing == Timing::Device;
         self.facts.last_transfer = match (call.member, call.peer) {
             (Some(member), Some(peer)) if is_enqueue || item.ending != Ending::Seen => {

@@ -6,9 +6,12 @@ pub mod error;
 pub mod exit;
 pub mod hang;
 pub mod host_bound;
+pub mod jitter;
 pub mod mismatch;
 pub mod queue_stall;
 pub mod slowdown;
+mod slowness;
+pub mod stall;
 pub mod straggler;
 mod unstarted;
 
@@ -19,6 +22,7 @@ use serde::Serialize;
 use super::Evidence;
 use super::facts::Facts;
 use super::job::{Rank, Ranks};
+use super::lost_time::{LostTime, episodes};
 use super::waiting::WaitGraph;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -32,6 +36,8 @@ pub enum Kind {
     QueueStall,
     Error,
     Exit,
+    Stall,
+    Jitter,
 }
 
 /// Where a fault lies.
@@ -60,6 +66,8 @@ pub enum Finding {
     QueueStall(queue_stall::QueueStall),
     Error(error::Error),
     Exit(exit::Exit),
+    Stall(stall::Stall),
+    Jitter(jitter::Jitter),
 }
 
 /// What a rule saw, and could not be sure of.
@@ -69,6 +77,8 @@ pub enum Doubt {
     Straggler(straggler::Doubt),
     Slowdown(slowdown::Doubt),
     Exit(exit::Doubt),
+    Stall(stall::Doubt),
+    Jitter(jitter::Doubt),
     /// It comes of a finding of that kind, as when ranks fall behind one another as they run into a hang.
     Beside(Kind, Finding),
 }
@@ -77,10 +87,11 @@ pub enum Doubt {
 pub struct Verdict {
     pub findings: Vec<Finding>,
     pub doubts: Vec<Doubt>,
+    pub lost_time: Option<LostTime>,
 }
 
 impl Kind {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::Hang,
         Self::Straggler,
         Self::Mismatch,
@@ -89,6 +100,8 @@ impl Kind {
         Self::QueueStall,
         Self::Error,
         Self::Exit,
+        Self::Stall,
+        Self::Jitter,
     ];
 }
 
@@ -103,10 +116,13 @@ impl Finding {
             Self::QueueStall(_) => Kind::QueueStall,
             Self::Error(_) => Kind::Error,
             Self::Exit(_) => Kind::Exit,
+            Self::Stall(_) => Kind::Stall,
+            Self::Jitter(_) => Kind::Jitter,
         }
     }
 
-    pub fn cause(&self) -> Cause {
+    pub fn cause(&self, evidence: &Evidence) -> Cause {
+        let is_device_timed = evidence.facts.activities().any(|activity| activity.is_device_timed);
         match self {
             Self::Hang(hang) => match hang.shape {
                 Shape::InSetup(_) => Cause::Setup,
@@ -120,6 +136,8 @@ impl Finding {
             Self::Drag(drag) => drag.cause,
             Self::Mismatch(mismatch) if mismatch.stall.is_some() => Cause::Deadlock,
             Self::Straggler(straggler) if straggler.is_device_timed => Cause::Unknown,
+            Self::Stall(_) | Self::Jitter(_) if is_device_timed => Cause::Unknown,
+            Self::Stall(_) | Self::Jitter(_) => Cause::Host,
             Self::Mismatch(_) | Self::Straggler(_) | Self::HostBound(_) | Self::Exit(_) => Cause::Host,
             Self::Slowdown(_) | Self::QueueStall(_) | Self::Error(_) => Cause::Unknown,
         }
@@ -130,6 +148,7 @@ impl Finding {
         match self {
             Self::Straggler(straggler) => straggler.slowdown.is_some(),
             Self::Drag(drag) => drag.slowdown.is_some(),
+            Self::Jitter(jitter) => jitter.slowdown.is_some(),
             _ => false,
         }
     }
@@ -151,6 +170,8 @@ impl Doubt {
             Self::Straggler(_) => Kind::Straggler,
             Self::Slowdown(_) => Kind::Slowdown,
             Self::Exit(_) => Kind::Exit,
+            Self::Stall(_) => Kind::Stall,
+            Self::Jitter(_) => Kind::Jitter,
             Self::Beside(_, finding) => finding.kind(),
         }
     }
@@ -162,29 +183,17 @@ pub fn judge(evidence: &Evidence, baseline: Option<&Facts>) -> Verdict {
     let breakdown = findings.first().map(Finding::kind);
     findings.extend(error::find(evidence).into_iter().map(Finding::Error));
 
-    let mut stragglers = straggler::find(evidence, &mut doubts);
-    let mut drags = straggler::below::find(evidence, &stragglers, &mut doubts);
-    let mut slowdown = slowdown::find(evidence, baseline, &mut doubts);
-    if let Some(straggler) = stragglers.first_mut().filter(|_| baseline.is_none()) {
-        straggler.slowdown = slowdown.take();
-    } else if let Some(drag) = drags.first_mut().filter(|_| baseline.is_none()) {
-        drag.slowdown = slowdown.take();
-    }
-    let mut host_bound = host_bound::find(evidence.meta, evidence.facts).map(Finding::HostBound);
-    // The late rank sets the pace, however empty the other ranks' queues are.
-    if !stragglers.is_empty() {
-        doubts.extend(host_bound.take().map(|finding| Doubt::Beside(Kind::Straggler, finding)));
-    }
-    let late = stragglers.into_iter().map(Finding::Straggler).chain(drags.into_iter().map(Finding::Drag));
-    let slowness = late.chain(slowdown.map(Finding::Slowdown)).chain(host_bound);
+    let episodes = episodes::find(evidence);
+    let slowness = slowness::find(evidence, baseline, &episodes, &mut doubts);
+    let lost_time = LostTime::of(evidence, &episodes, &slowness);
     match breakdown {
-        Some(kind) => doubts.extend(slowness.map(|finding| Doubt::Beside(kind, finding))),
+        Some(kind) => doubts.extend(slowness.into_iter().map(|finding| Doubt::Beside(kind, finding))),
         None => findings.extend(slowness),
     }
     if breakdown.is_some() {
         doubts.extend(straggler::in_history(evidence).map(Doubt::Straggler));
     }
-    Verdict { findings, doubts }
+    Verdict { findings, doubts, lost_time }
 }
 
 /// The faults that stop a job. A hang that one of the others explains is no finding of its own.

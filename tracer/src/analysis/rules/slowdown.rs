@@ -75,10 +75,6 @@ struct Lead {
     drains_a_nano: f64,
 }
 
-fn steps_in(facts: &Facts) -> &[Step] {
-    if facts.most_steps().is_empty() { &facts.beats } else { facts.most_steps() }
-}
-
 fn total(steps: &[Step]) -> Step {
     let mut total = Step::default();
     for step in steps {
@@ -96,7 +92,7 @@ impl<'a> Steps<'a> {
         let Evidence { meta, facts, job, .. } = evidence;
         let process = facts.with_most_steps().or(facts.needs_beats_of())?;
         let rank = job.ranks().find(|rank| rank.process == process).unwrap_or(Rank::of(meta, process));
-        let all = steps_in(facts);
+        let all = facts.steps_or_beats();
         let activity = facts.activity(process);
         let whole = total(all);
         let lead = Lead {
@@ -205,7 +201,8 @@ pub fn find(evidence: &Evidence, baseline: Option<&Facts>, doubts: &mut Vec<supe
         Some(Err(doubt)) => doubts.push(super::Doubt::Slowdown(doubt)),
         None => {}
     }
-    let evened = |facts| joined(steps_in(facts), (steps_in(facts).len() / BASELINE_STRETCHES).max(1));
+    let evened =
+        |facts: &Facts| joined(facts.steps_or_beats(), (facts.steps_or_beats().len() / BASELINE_STRETCHES).max(1));
     let usual = evened(baseline?);
     let today = evened(evidence.facts);
     if usual.len().min(today.len()) < 2 {

@@ -38,6 +38,14 @@ pub struct Blocked {
     pub communicator: Option<String>,
 }
 
+/// Some ranks wait for others, in one collective or one transfer.
+pub struct Edge {
+    pub waiting: Ranks,
+    pub awaited: Ranks,
+    pub kind: Option<CollectiveKind>,
+    pub seq: Option<u64>,
+}
+
 /// Ranks that each wait for another of them.
 pub struct Cycle<'a> {
     pub splits: Vec<Split<'a>>,
@@ -137,6 +145,22 @@ impl<'a> WaitGraph<'a> {
         let inner = edges.filter(|(_, to, _)| nodes.binary_search(to).is_ok());
         let calls = inner.filter_map(|(_, _, call)| call.clone()).collect();
         Some(Cycle { splits: splits_among(nodes.iter().copied()), calls })
+    }
+
+    /// Every edge. Those through one collective come as one, so that they are as few as the ranks.
+    pub fn edges(&self) -> Vec<Edge> {
+        let mut edges = Vec::new();
+        for node in self.graph.nodes() {
+            let Node::Split(split) = node else { continue };
+            let waiting = ranks_among(self.graph.neighbors_directed(node, petgraph::Incoming));
+            let awaited = ranks_among(self.graph.neighbors(node));
+            edges.push(Edge { waiting, awaited, kind: split.series.kind, seq: Some(split.seq) });
+        }
+        for call in self.graph.all_edges().filter_map(|(_, _, call)| call.as_ref()) {
+            let awaited = call.peer.into_iter().collect();
+            edges.push(Edge { waiting: [call.rank].into(), awaited, kind: Some(call.kind), seq: None });
+        }
+        edges
     }
 
     /// Every call has been made on all sides, but in orders that cannot all be kept.

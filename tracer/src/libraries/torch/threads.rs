@@ -71,6 +71,13 @@ pub(super) fn duty(thread: &ThreadLook) -> Option<Duty> {
     if thread.name.starts_with("pt_autograd") || thread.native.iter().any(is_engine) {
         return Some(Duty::Deputy);
     }
+    if thread
+        .python
+        .first()
+        .is_some_and(|frame| frame.file.contains("/torch/autograd/") && frame.function.ends_with("backward"))
+    {
+        return Some(Duty::RunsBackward);
+    }
     // A worker that was forked has its parent's frames below its own, so the innermost decides.
     thread.python.iter().find_map(|frame| match &frame.file {
         file if file.ends_with("/_utils/fetch.py") => Some(Duty::FetchesData),

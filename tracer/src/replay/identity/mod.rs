@@ -109,6 +109,7 @@ impl Merge {
             tracks: Vec::new(),
             members,
             earlier_links: meta.last_link(),
+            earlier_sites: meta.sites.len() as u32,
             earlier_external_ids: self.external_ids,
         };
         for track in &own.tracks {
@@ -117,6 +118,7 @@ impl Merge {
             meta[id].outer_tid = track.outer_tid.or(meta[id].outer_tid);
             ids.tracks.push(id);
         }
+        meta.sites.extend_from_slice(&own.sites);
         meta.use_links_up_to(ids.earlier_links + own.last_link());
         self.external_ids += external_ids;
         add_evidence(meta, process, own);

@@ -46,6 +46,10 @@ pub enum Fault {
     SlowHost {
         percent: u64,
     },
+    /// Its loader takes 4 s, once.
+    Stalls,
+    /// In each step, the loader of a different rank takes twice the device's time more.
+    Jitter,
     SlowDevice {
         percent: u64,
     },
@@ -106,7 +110,7 @@ pub struct Job {
     /// With more than one, the pipeline is interleaved.
     chunks: usize,
     /// The data-parallel ranks hold experts, of which the first gets twice the tokens.
-    has_experts: bool,
+    pub has_experts: bool,
     /// Without one, the host does the work itself and waits in each call.
     pub has_device: bool,
     pub queue_depth: usize,
@@ -212,7 +216,11 @@ impl Job {
 
     pub fn program(&self, rank: usize) -> Vec<Operation> {
         let random = Random::new(self.seed << 20 | rank as u64);
-        let fault = if rank == self.culprit || self.fault == Fault::Slowdown { self.fault } else { Fault::None };
+        let fault = if rank == self.culprit || matches!(self.fault, Fault::Slowdown | Fault::Jitter) {
+            self.fault
+        } else {
+            Fault::None
+        };
         let mut writer = Writer { job: self, rank, fault, step: 0, random, program: Vec::new() };
         let schedule = self.schedule();
         for step in 0..STEPS {
@@ -255,6 +263,10 @@ impl Writer<'_> {
         self.program.push(Operation::Begin(Phase::DataWait));
         match self.fault {
             Fault::SlowHost { percent } if job.stages == 1 => self.host(self.step_work() * percent / 100),
+            Fault::Stalls if self.step == job.faulty_step => self.host(4000 * MS),
+            Fault::Jitter if Random::new(job.seed << 8 | self.step as u64).below(job.size) == self.rank => {
+                self.host(2 * self.step_work())
+            }
             _ => self.host(MS),
         }
         self.program.push(Operation::End);

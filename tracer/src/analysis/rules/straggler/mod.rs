@@ -4,7 +4,6 @@ pub mod below;
 mod cost;
 mod pace;
 mod parts;
-mod peers;
 mod remembered;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,30 +12,33 @@ use cost::Comparison;
 pub use cost::Cost;
 use pace::Pace;
 pub use parts::{Excess, StepPart};
-use peers::{PeerGroup, Peers};
 pub use remembered::in_history;
 
 use super::slowdown::Slowdown;
 use crate::analysis::Evidence;
 use crate::analysis::facts::meetings::Lateness;
 use crate::analysis::job::{Rank, Ranks};
+use crate::analysis::lost_time::episodes::{Episode, Proof};
+use crate::analysis::peers::{PeerGroup, Peers};
+use crate::analysis::reason::{self, Compared, Explanation, Window};
 use crate::timeline::MemberId;
 
 pub const MIN_TIMES: u64 = 4;
 /// Of the job's time: what a rank must cost.
 pub const MIN_SHARE: f64 = 0.1;
 /// Its lateness over that of its median peer, and its excess over its own waits.
-const MIN_DOMINANCE: f64 = 4.0;
+pub const MIN_DOMINANCE: f64 = 4.0;
 /// A stage with no replica can be compared only with the other stages, of which the last has the loss to compute too.
 const MIN_RATIO_TO_OTHER_STAGES: f64 = 1.75;
 /// Below this, lateness that the wait for a CPU could explain is noise.
-const SCHEDULER_NANOS: f64 = 12e6;
+pub const SCHEDULER_NANOS: f64 = 12e6;
+/// So many of the ranks that wait for it have their samples compared with its own.
+const MAX_COMPARED: usize = 8;
 
 /// The late ranks of one host, which have one cause. The figures are those of the worst.
 #[derive(Debug)]
 pub struct Straggler {
-    /// Each with the part of a step in which it loses the most, where that is known.
-    pub culprits: BTreeMap<Rank, Option<Excess>>,
+    pub culprits: BTreeMap<Rank, Culprit>,
     pub waiting: Ranks,
     /// `None` where the others wait for its sends and receives.
     pub late_at: Option<(MemberId, Lateness)>,
@@ -48,6 +50,14 @@ pub struct Straggler {
     pub is_device_timed: bool,
     /// What it did to the steps, if it began during the recording.
     pub slowdown: Option<Slowdown>,
+}
+
+#[derive(Debug)]
+pub struct Culprit {
+    /// The part of a step in which it loses the most.
+    pub excess: Option<Excess>,
+    pub explanation: Option<Explanation>,
+    pub sites: Vec<Compared>,
 }
 
 #[derive(Debug)]
@@ -83,8 +93,8 @@ struct Late {
 
 type Judgement = Option<Result<Late, Unproven>>;
 
-pub fn find(evidence: &Evidence, doubts: &mut Vec<super::Doubt>) -> Vec<Straggler> {
-    let case = Case::new(evidence);
+pub fn find(evidence: &Evidence, episodes: &[Episode], doubts: &mut Vec<super::Doubt>) -> Vec<Straggler> {
+    let case = Case::new(evidence, episodes);
     let mut late = BTreeMap::<Rank, Late>::new();
     let mut unproven = BTreeMap::new();
     for (rank, judgement) in case.in_groups().into_iter().chain(case.in_pipelines()) {
@@ -132,6 +142,7 @@ impl<T: Copy + PartialEq> Ranking<T> {
 
 struct Case<'a> {
     evidence: &'a Evidence<'a>,
+    episodes: &'a [Episode],
     peers: Peers,
     paces: BTreeMap<Rank, Pace>,
     /// The members that come late often, and far more than their median peer.
@@ -143,10 +154,11 @@ struct Case<'a> {
 }
 
 impl<'a> Case<'a> {
-    fn new(evidence: &'a Evidence<'a>) -> Self {
+    fn new(evidence: &'a Evidence<'a>, episodes: &'a [Episode]) -> Self {
         let paces = evidence.job.ranks().filter_map(|rank| Some((rank, Pace::of(evidence, rank)?))).collect();
         let mut case = Self {
             evidence,
+            episodes,
             peers: Peers::of(evidence),
             paces,
             latecomers: BTreeSet::new(),
@@ -235,7 +247,8 @@ impl<'a> Case<'a> {
         }
         let is_measured = usual.waiting >= MIN_SHARE / 2.0;
         let cost = if self.evidence.runs_ahead(rank) {
-            match (Comparison { own, usual, excess, mean_lateness, is_stage: false }).cost_behind_device() {
+            let comparison = Comparison { own, usual, excess, mean_lateness, is_stage: false };
+            match comparison.cost_behind_device().or_else(|| self.cost_by_episodes(rank, own.nanos)) {
                 Some(cost) => cost,
                 None => return Some(Err(Unproven::AheadOfDevice(mean_lateness))),
             }
@@ -251,8 +264,7 @@ impl<'a> Case<'a> {
         if cost.share < MIN_SHARE {
             return None;
         }
-        let are_waits_whole =
-            is_measured && (self.evidence.meta[rank.process].is_sampled || !self.evidence.runs_ahead(rank));
+        let are_waits_whole = is_measured && self.evidence.are_waits_whole(rank);
         let run_queue = self.evidence.facts.activity(rank.process).run_queue.unwrap_or(0) as f64;
         let uncertainty = self.clock_uncertainty(&group.ranks).unwrap_or(0) as f64;
         Some(if !are_waits_whole && (passed_on >= 0.5 || self.may_wait_unseen(rank, member)) {
@@ -264,6 +276,15 @@ impl<'a> Case<'a> {
         } else {
             Ok(Late { cost, member: Some(member), others: group.ranks.clone() })
         })
+    }
+
+    /// From the delays before which its device was seen to be idle for longer than a peer's. `nanos` is its whole time.
+    fn cost_by_episodes(&self, rank: Rank, nanos: f64) -> Option<Cost> {
+        let is_own =
+            |episode: &&Episode| episode.late == rank && episode.origin == Some(rank) && episode.proof == Proof::Exact;
+        let own: Vec<_> = self.episodes.iter().filter(is_own).collect();
+        let share = own.iter().map(|episode| episode.nanos).sum::<f64>() / nanos;
+        (own.len() as u64 >= MIN_TIMES && share >= MIN_SHARE).then_some(Cost::exactly(share))
     }
 
     /// Whether it has calls on another communicator, whose lateness could not be followed back.
@@ -319,8 +340,7 @@ impl<'a> Case<'a> {
         };
         let run_queue = facts.activity(rank.process).run_queue.unwrap_or(0) as f64;
         let is_explained_by_cpu = run_queue >= excess * own.nanos / 2.0;
-        let are_waits_whole = meta[rank.process].is_sampled || !self.evidence.runs_ahead(rank);
-        let has_absent_stages = self.evidence.job.absent.count > 0 && !are_waits_whole;
+        let has_absent_stages = self.evidence.job.absent.count > 0 && !self.evidence.are_waits_whole(rank);
         if replica.is_none() && !is_far_busier || others().any(is_as_slow) || is_explained_by_cpu || has_absent_stages {
             return Some(Err(Unproven::BusierStage(excess)));
         }
@@ -335,14 +355,25 @@ impl<'a> Case<'a> {
         ranks.iter().filter_map(|rank| meta[meta[rank.process].host].clock.uncertainty_nanos).max()
     }
 
+    fn culprit(&self, rank: Rank, cost: Cost, waiting: &Ranks) -> Culprit {
+        let facts = self.evidence.facts;
+        let time = facts.activity(rank.process).span().unwrap_or_default();
+        let usual: Vec<_> = waiting.iter().take(MAX_COMPARED).map(|&rank| Window { rank, time }).collect();
+        let comparison = reason::Comparison::new(self.evidence, vec![Window { rank, time }], &usual);
+        Culprit {
+            excess: parts::excess(facts, rank, waiting.iter().copied()),
+            explanation: comparison.explain(cost.share * time.nanos() as f64),
+            sites: comparison.sites(),
+        }
+    }
+
     fn straggler(&self, all: &BTreeMap<Rank, Late>) -> Option<Straggler> {
         let facts = self.evidence.facts;
         let (rank, worst) = all.iter().max_by(|a, b| a.1.cost.share.total_cmp(&b.1.cost.share))?;
         let waiting: Ranks =
             all.values().flat_map(|late| &late.others).copied().filter(|rank| !all.contains_key(rank)).collect();
-        let excess = |rank: Rank| parts::excess(facts, rank, waiting.iter().copied());
         Some(Straggler {
-            culprits: all.keys().map(|&rank| (rank, excess(rank))).collect(),
+            culprits: all.iter().map(|(&rank, late)| (rank, self.culprit(rank, late.cost, &waiting))).collect(),
             late_at: worst.member.map(|member| (member, self.lateness(member).clone())),
             cost: worst.cost,
             delay_a_step: self.paces[rank].step_nanos.map(|step| step * worst.cost.share),
