@@ -20,6 +20,7 @@ mod network;
 mod plugins;
 mod privilege;
 mod pytorch;
+mod reasons;
 mod releases;
 mod safety;
 mod toy;

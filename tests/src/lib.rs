@@ -2,14 +2,15 @@
 
 pub mod agent;
 pub mod assets;
+pub mod cgroup;
 pub mod clickhouse;
 pub mod command;
-pub mod freezer;
 pub mod fuse;
 pub mod hardware;
 pub mod job;
 pub mod network;
 pub mod perfetto;
+pub mod planted;
 pub mod process;
 pub mod recorder;
 pub mod trace;

@@ -90,6 +90,19 @@ def profiled(path, body):
     profiler.export_chrome_trace(f"{script.DIR}/{path}{script.RANK}.json")
 
 
+def write_share_of_gaps(seconds):
+    """How much of its time a thread that only reads the clock is kept from doing so."""
+    start = last = time.monotonic_ns()
+    gaps = 0
+    while last - start < seconds * 1e9:
+        now = time.monotonic_ns()
+        if now - last > 2000:
+            gaps += now - last
+        last = now
+    with open(f"{script.DIR}/gaps", "w") as file:
+        file.write(str(gaps / (last - start)))
+
+
 def failing():
     try:
         torch.mm(batch, torch.ones(3, 3))

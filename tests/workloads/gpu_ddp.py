@@ -28,7 +28,7 @@ class Samples(torch.utils.data.Dataset):
         return 1_000_000
 
     def __getitem__(self, index):
-        time.sleep(Faults.seconds_a_batch.value * WORKERS)
+        time.sleep(Faults.seconds_a_batch.value * WORKERS)  # loads slowly
         if Faults.is_shard_stuck.value and torch.utils.data.get_worker_info().id == 1:
             Faults.is_shard_stuck.value = False
             open(SHARD).close()  # blocks here

@@ -62,6 +62,8 @@ extern "C" {
 void doubleRedirectRuntime(void* library);
 // Says whom this thread's next launch will wait for. PyTorch cannot say so, and there the double reads NCCL's plan instead.
 void doubleExpect(Meeting meeting);
+// The same for a job that has one communicator, and no C++ to make a meeting with.
+void doubleExpectWorld(int member, uint32_t parties);
 // Drops expectations that no launch took up.
 void doubleForget();
 // Whether a host that waits for the device spins, as a real one does by default, or sleeps.

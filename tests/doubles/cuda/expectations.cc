@@ -15,4 +15,9 @@ std::vector<Meeting> meetings_of_launch(void**) { return std::exchange(expected,
 
 void doubleExpect(Meeting meeting) { expected.push_back(meeting); }
 
+void doubleExpectWorld(int member, uint32_t parties) {
+    static const uint32_t never_aborted = 0;
+    doubleExpect({1, member, parties, &never_aborted});
+}
+
 void doubleForget() { expected.clear(); }

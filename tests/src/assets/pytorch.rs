@@ -1,10 +1,12 @@
 //! Real PyTorch. `$TRACER_TORCH_CPU_VERSION` and `$TRACER_TORCH_CUDA_VERSION` choose other releases.
 
 use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::Result;
 
-use super::{conda, venv};
+use super::{cached, conda, key, venv};
+use crate::command::{CommandExt, announce};
 
 /// The release of torch_npu that goes with [`pytorch`].
 pub const TORCH_NPU: &str = "2.10.0";
@@ -24,4 +26,16 @@ pub fn pytorch() -> Result<PathBuf> {
 pub fn pytorch_cuda() -> Result<PathBuf> {
     let version = std::env::var("TRACER_TORCH_CUDA_VERSION").unwrap_or("2.11.0".into());
     venv(&[&format!("torch=={version}"), "nvidia-cuda-crt==13.0.*", "numpy"])
+}
+
+/// A virtual environment on top of [`pytorch`], with Hugging Face's Trainer.
+pub fn transformers() -> Result<PathBuf> {
+    const REQUIREMENTS: [&str; 2] = ["transformers==4.57.*", "accelerate==1.12.*"];
+    let python = pytorch()?.join("bin/python");
+    cached(&format!("venv-{}", key([&*python.to_string_lossy(), &REQUIREMENTS.join(" ")])), |dir| {
+        announce(format_args!("Downloading {} from PyPI into {}", REQUIREMENTS.join(" "), dir.display()));
+        Command::new(&python).args(["-m", "venv", "--system-site-packages"]).arg(dir).read()?;
+        let pip = ["-m", "pip", "install", "--no-cache-dir", "--no-compile"];
+        Command::new(dir.join("bin/python")).args(pip).args(REQUIREMENTS).read().map(drop)
+    })
 }

@@ -100,7 +100,23 @@ impl Launch {
         Ok(Self::python("ddp.py", ranks)?.first_line("repeat(step, 3)").envs("GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1"))
     }
 
-    /// The same with the Flight Recorder on, which before 2.11 it is not by default.
+    /// `workloads/trainer.py` on real PyTorch and Hugging Face's Trainer.
+    pub fn trainer(ranks: usize) -> Result<Self> {
+        let mut launch = Self::python("trainer.py", ranks)?.first_line("train(3)");
+        launch.argv[0] = assets::transformers()?.join("bin/python").into();
+        let launch = launch.envs("GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1");
+        Ok(launch.envs("MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"))
+    }
+
+    /// `workloads/bare.py` on this Python, the newest libnccl and the CUDA double.
+    pub fn bare(python: &Path, ranks: usize) -> Result<Self> {
+        let mut launch = Self::new(repository().join("tests/workloads/bare.py"), ranks).under([python, "-B".as_ref()]);
+        launch.env.extend(nccl_settings());
+        let launch = launch.env("LD_PRELOAD", std::env::join_paths(super::cuda::for_nccl()?)?);
+        Ok(launch.env("WORKLOAD_NCCL", assets::nccl(assets::NCCL_NEWEST, Arch::HOST)?).first_line("step()"))
+    }
+
+    /// [`Self::ddp`] with the Flight Recorder on, which before 2.11 it is not by default.
     pub fn remembering_ddp(ranks: usize) -> Result<Self> {
         let launch = Self::ddp(ranks)?.env("TORCH_FR_BUFFER_SIZE", "2000");
         Ok(launch.first_line("import dumps; dumps.serve_gloo(); repeat(step, 3)"))

@@ -10,6 +10,7 @@ mod gpu;
 pub mod measure;
 mod network;
 mod pytorch;
+mod samples;
 mod table;
 
 use anyhow::{Result, ensure};
@@ -27,6 +28,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("calls", "the time added to a call, beside empty programs and bpftrace", calls::run),
     ("queue", "the same for an operator in torch_npu's queue", calls::queue),
     ("pytorch", "a DDP step with the default probes, and `aten` beside torch.profiler", pytorch::run),
+    ("samples", "the tracer's CPU beside 8 ranks whose stacks it samples", samples::run),
     ("gpu", "a DDP step of PyTorch's CUDA build with NCCL, on the double", gpu::run),
     ("capture", "starting, stopping, losses, the budget and the path to disk", capture::run),
     ("export", "writing traces of 2 and 20 million spans", files::export),

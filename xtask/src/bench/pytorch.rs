@@ -29,13 +29,15 @@ fn with_and_without(job: &mut Job, line: &str, turns: f64, options: &[&str]) -> 
 pub fn run(table: &mut Table) -> Result<()> {
     // A step of 30 ms varies by more than the probes add, so the added time is taken from a tiny model with the same calls.
     let mut tiny = Launch::ddp(1)?.start()?;
-    let [plain, traced, hits, _] = with_and_without(&mut tiny, "repeat(step, 300)", 300.0, &[])?;
+    let [plain, traced, hits, _] = with_and_without(&mut tiny, "repeat(step, 300)", 300.0, &["--no-stack-samples"])?;
+    let sampling = super::samples::time_taken(&mut tiny)?;
     let step = best_turn(&mut Launch::ddp(1)?.env("WIDTH", "1024").start()?, 5, "repeat(step, 5)")?.wall_ns;
     table
         .row("DDP step: added by the default probes", (traced - plain) / 1e3, "µs")
         .note(format!("{hits:.0} hits a step"));
+    table.row("DDP step: taken by the sampling of stacks", sampling * 100.0, "%");
     table
-        .row("DDP step: share", (traced - plain) / step * 100.0, "%")
+        .row("DDP step: share of both", ((traced - plain) / step + sampling) * 100.0, "%")
         .at_most(0.5)
         .note(format!("of a step of {:.0} ms", step / 1e6));
 

@@ -234,6 +234,39 @@ pub fn delay_and_cost(report: &Value, truth: &Truth) -> Score {
         .and(|| near("the cost, in percent,", cost, (1.0 - healthy_ms / slow_ms) * 100.0))
 }
 
+/// The first culprit, or a finding that has none, gives this reason and a place with all of `mentions`.
+pub fn explains(report: &Value, reason: &str, mentions: &[String]) -> Score {
+    let finding = &report["findings"][0];
+    let subject = list(&finding["culprits"]).first().unwrap_or(finding);
+    let place = text(&subject["where"]);
+    if subject["reason"].is_null() {
+        Score::Silent(format!("no reason in {}", said(finding)))
+    } else if subject["reason"] != reason || !mentions.iter().all(|mention| place.contains(mention)) {
+        Score::Wrong(format!("it says {} in `{place}`, and not {reason} with {mentions:?}", subject["reason"]))
+    } else {
+        Score::Right
+    }
+}
+
+/// The time that is lost comes to what was planted in each step.
+pub fn loses_in_each_step(report: &Value, seconds: f64) -> Score {
+    let lost = &report["lost_time"];
+    let by_rank: f64 = list(&lost["by_rank"]).iter().filter_map(|loss| loss["seconds"].as_f64()).sum();
+    let planted = seconds * list(&report["steps"]).len() as f64;
+    let share = lost["share"].as_f64().unwrap_or(0.0);
+    near("the lost time, in seconds,", by_rank, planted).and(|| {
+        near("its share, in percent,", share * 100.0, planted / lost["job_seconds"].as_f64().unwrap_or(0.0) * 100.0)
+    })
+}
+
+pub fn stalls_for(report: &Value, seconds: f64) -> Score {
+    let Some(told) = report["findings"][0]["stalled_seconds"].as_f64() else {
+        return Score::Silent("no length".into());
+    };
+    let lost = report["lost_time"]["by_rank"][0]["seconds"].as_f64().unwrap_or(0.0);
+    near("the stall, in seconds,", told, seconds).and(|| near("the lost time, in seconds,", lost, seconds))
+}
+
 /// It invents no communicator and no rank, and says why it has no events.
 pub fn plain_mpi(report: &Value, truth: &Truth) -> Score {
     let caveats = report["caveats"].to_string();

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tracer_tests::assets::{self, Arch, NCCL_NEWEST};
+use tracer_tests::cgroup::Cgroup;
 use tracer_tests::command::CommandExt;
-use tracer_tests::freezer::Frozen;
 use tracer_tests::job::{Job, Launch};
 use tracer_tests::tracer::{pid_list, tracer};
 
@@ -155,7 +155,7 @@ fn hard_to_see() -> Vec<Row> {
             ..row("41 the cgroup is frozen", |_| format!("repeat; sleep ms=5; {STEP}"))
         }
         .recorded_by(|job, folder| {
-            let _frozen = Frozen::new(&job.pids())?;
+            let _frozen = Cgroup::frozen(&job.pids())?;
             snapshot(job, folder, "--interval=1s")
         })
         .quick(),

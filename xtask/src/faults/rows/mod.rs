@@ -7,6 +7,7 @@ mod disagreements;
 mod gaps;
 mod hangs;
 mod healthy;
+mod reasons;
 mod slowness;
 
 use anyhow::Result;
@@ -19,11 +20,19 @@ const NEVER_WAITS: &str = "Settings.read = None";
 const BLOCKS_IN_BACKWARD: &str = "Settings.read = None; Faults.launches_in_backward = 1500";
 
 pub fn all() -> Vec<Row> {
-    let mut rows: Vec<_> =
-        [healthy::all(), hangs::all(), slowness::all(), disagreements::all(), gaps::all(), builds::all(), below::all()]
-            .into_iter()
-            .flatten()
-            .collect();
+    let mut rows: Vec<_> = [
+        healthy::all(),
+        hangs::all(),
+        slowness::all(),
+        disagreements::all(),
+        gaps::all(),
+        builds::all(),
+        below::all(),
+        reasons::all(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect();
     rows.sort_by(|a, b| a.name.cmp(&b.name));
     rows
 }

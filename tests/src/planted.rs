@@ -1,0 +1,13 @@
+//! The lines of the workloads that a verdict must name, which are marked by a comment.
+
+use std::fs;
+
+use crate::repository;
+
+/// As `planted.py:21)`, which is how a place that names the line ends.
+pub fn line(file: &str, comment: &str) -> String {
+    let source =
+        fs::read_to_string(repository().join("tests/workloads").join(file)).expect("the workload should be there");
+    let index = source.lines().position(|line| line.ends_with(&format!("# {comment}")));
+    format!("{file}:{})", index.expect("the workload should have the comment") + 1)
+}
