@@ -133,7 +133,8 @@ fn a_library_that_is_rewritten_in_place_and_loaded_again_is_traced() -> Result<(
     let options = ["--probes=none", "--function=plugged"];
     std::fs::copy(&releases[0], &path)?;
     job.run(&format!("load path={}", path.display()))?;
-    let mut capture = Capture::start(&mut functions(&job.pids(), &["plugged"]))?;
+    // The sampler's perf events would pass for probes.
+    let mut capture = Capture::start(functions(&job.pids(), &["plugged"]).arg("--no-stack-samples"))?;
     for round in 1..=3 {
         job.run("plug; unload")?;
         wait_for("the old probes to go", || Ok((!capture.has_probes()?).then_some(())))?;

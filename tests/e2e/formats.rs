@@ -39,7 +39,8 @@ fn each_format_holds_what_the_job_did() -> Result<()> {
     ];
     let mut answers = perfetto::query(&[&capture.path("trace.json"), &export("x.pftrace", &[])?], &queries)?;
     answers.iter_mut().flat_map(|answer| &mut answer[1]).for_each(|row| row.retain(|cell| cell != "null"));
-    assert!(answers[0][0].is_empty() && answers[0][1].len() == 3 * 101 && answers[0][2].len() == 2 * 101);
+    let calls = answers[0][1].iter().filter(|row| row[1] == "collective_comm").count();
+    assert!(answers[0][0].is_empty() && calls == 3 * 101 && answers[0][2].len() == 2 * 101);
     assert_eq!(answers[1], answers[0]);
     assert_eq!(Trace::read(export("x.json.gz", &[])?)?.events, trace.events);
 

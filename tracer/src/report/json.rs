@@ -177,6 +177,9 @@ impl Culprit {
 pub struct Why {
     #[serde(rename = "where", skip_serializing_if = "Option::is_none")]
     pub place: Option<String>,
+    /// Of a rank that stands still, whose `place` has only the file and the line.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub function: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<Reason>,
     /// Of its time, how much it spends so; and how much its peers do.

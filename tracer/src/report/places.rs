@@ -8,8 +8,7 @@ use crate::analysis::job::Rank;
 use crate::analysis::situation::Helper;
 use crate::analysis::stacks::{Spot, acting_thread, spots};
 use crate::analysis::waiting::threads;
-use crate::timeline::samples::Line;
-use crate::timeline::snapshot::{Duty, Look, RunState, ThreadLook};
+use crate::timeline::snapshot::{Duty, Look, PythonFrame, RunState, ThreadLook};
 
 /// So many of the other threads that are part of a cause are named in one line.
 const MAX_NAMED_THREADS: usize = 3;
@@ -23,7 +22,19 @@ pub fn why_still(evidence: &Evidence, rank: Rank) -> Why {
             *place += &format!("; {} {}", thread.who, thread.place);
         }
     }
-    Why { place, reason: evidence.reason_to_stand_still(rank), threads, ..Why::default() }
+    let function = function(evidence, rank);
+    Why { place, function, reason: evidence.reason_to_stand_still(rank), threads, ..Why::default() }
+}
+
+/// The one whose line [`place`] gives.
+fn function(evidence: &Evidence, rank: Rank) -> Option<String> {
+    let helper = evidence.situation.awaited_helper(rank.process).map(|helper| helper.thread);
+    let thread = if evidence.job.shares_process(rank) {
+        threads::of(evidence, rank)
+    } else {
+        helper.or_else(|| evidence.situation.main_thread(rank.process))
+    };
+    Some(own_frame(thread?)?.function.clone())
 }
 
 fn thread(thread: &ThreadLook) -> Thread {
@@ -70,7 +81,7 @@ fn place_in_history(evidence: &Evidence, rank: Rank) -> Option<String> {
     Some(format!("after {}", show_placed_call(evidence, last)))
 }
 
-/// As `in cublasSgemm_v2 on pt_autograd_0, step (train.py:91)`. The look has threads.
+/// As `in cublasSgemm_v2 on pt_autograd_0, train.py:91`. The look has threads.
 pub fn describe_process(look: &Look) -> String {
     let main = &look.threads[0];
     let acting = acting_thread(look);
@@ -85,7 +96,7 @@ pub fn describe_process(look: &Look) -> String {
     }
 }
 
-/// As `in openat(/data/a.tar), load (train.py:91)`.
+/// As `in openat(/data/a.tar), train.py:91`.
 pub fn describe(thread: &ThreadLook) -> String {
     let call = thread.syscall.as_ref().map(ToString::to_string);
     let doing = match (thread.state, thread.inside.clone().or(call)) {
@@ -105,11 +116,15 @@ pub fn describe(thread: &ThreadLook) -> String {
 
 /// The line of the user's script, or else the function that made the call.
 fn own_code(thread: &ThreadLook) -> Option<String> {
-    if let Some(frame) = thread.python.iter().find(|frame| !frame.is_installed()).or(thread.python.first()) {
-        return Some(Line::from(frame).to_string());
+    if let Some(frame) = own_frame(thread) {
+        return Some(frame.short_place());
     }
     spots(thread).into_iter().find_map(|spot| match spot {
         Spot::Native(name) if Some(name) != thread.inside.as_deref() && !name.contains("std::") => Some(name.into()),
         _ => None,
     })
+}
+
+fn own_frame(thread: &ThreadLook) -> Option<&PythonFrame> {
+    thread.python.iter().find(|frame| !frame.is_installed()).or(thread.python.first())
 }

@@ -19,6 +19,7 @@ pub fn reason_name(reason: Reason) -> &'static str {
 
 pub fn why(explanation: &Explanation) -> Why {
     Why {
+        function: None,
         place: Some(place(explanation)),
         reason: Some(explanation.reason),
         share: Some(explanation.share),

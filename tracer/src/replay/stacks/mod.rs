@@ -104,13 +104,19 @@ impl Stacks {
             Doing::of(&look)
         };
         let site = self.sites.intern(&look, doing, &mut output.builder.meta);
-        let frames = drawn_frames(&look).iter().rev().map(|line| output.text(&line.to_string())).collect();
+        let name = |line: &Line| if look.python.is_empty() { inside(line) } else { line.to_string() };
+        let frames = drawn_frames(&look).iter().rev().map(|line| output.text(&name(line))).collect();
         let leaf = match doing {
             Doing::Collects | Doing::WaitsForCpu => doing.name().into(),
-            _ => sites::native_call(&look).unwrap_or("running".into()),
+            _ => sites::native_call(&look).map_or("running".into(), inside),
         };
         Prepared { site, frames, leaf: output.text(&leaf), is_collecting: status.is_collecting }
     }
+}
+
+/// A span with a native function's bare name is a call that a probe saw, and programs count those.
+fn inside(function: impl std::fmt::Display) -> String {
+    format!("in {function}")
 }
 
 fn lane_name(thread: &SampledThread) -> String {

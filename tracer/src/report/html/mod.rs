@@ -5,7 +5,10 @@ mod graph;
 mod heat;
 mod steps;
 
+use std::fmt;
+
 use askama::Template;
+use askama::filters::{Escaper, Html};
 use axis::Axis;
 use graph::Graph;
 use heat::HeatMap;
@@ -21,7 +24,7 @@ use super::{checks, text};
 use crate::analysis::job::{Rank, Ranks};
 use crate::analysis::reason::Compared;
 use crate::analysis::{Analysis, rules};
-use crate::text::printable;
+use crate::text::one_line;
 use crate::text::units::{show_nanos, show_share};
 
 const MAX_ROWS: usize = 16;
@@ -204,6 +207,16 @@ pub fn page(report: &Report) -> Result<String, askama::Error> {
         tables: tables::tables(report, MAX_ROWS),
         stacks,
     };
-    // Markup is escaped by the template. A job's names may also have characters that reorder the text around them.
-    Ok(printable(&page.render()?).to_string())
+    page.render()
+}
+
+/// The template passes every value through this. A job's names may hold markup, line breaks, and characters that reorder
+/// the text around them.
+#[derive(Clone, Copy)]
+pub struct Escape;
+
+impl Escaper for Escape {
+    fn write_escaped_str<W: fmt::Write>(&self, output: W, text: &str) -> fmt::Result {
+        Html.write_escaped_str(output, &one_line(text))
+    }
 }

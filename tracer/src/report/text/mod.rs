@@ -93,7 +93,11 @@ fn around(report: &Report, mut sections: Vec<String>, detail: Detail) -> String 
 
 pub fn culprit(Culprit { rank, host, pid, why }: &Culprit) -> String {
     let rank = rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
-    let place = why.place.as_ref().map(|place| format!(": {place}")).unwrap_or_default();
+    let mut place = why.place.as_ref().map(|place| format!(": {place}")).unwrap_or_default();
+    if let Some(function) = &why.function {
+        // What follows a semicolon is about other threads.
+        place.insert_str(place.find("; ").unwrap_or(place.len()), &format!(" in {function}"));
+    }
     // A dump names neither its host nor its process.
     let process = if host.is_empty() && *pid == 0 { "from its dump".into() } else { format!("host {host}, pid {pid}") };
     format!("{rank}{process}{place}")
