@@ -14,6 +14,7 @@ mod os;
 mod plugins;
 mod probe;
 mod recording;
+mod remote;
 mod replay;
 mod report;
 mod session;

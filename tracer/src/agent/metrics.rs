@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use prometheus::core::Collector;
-use prometheus::{Counter, Gauge, GaugeVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder};
+use prometheus::{Counter, CounterVec, Gauge, GaugeVec, IntCounter, IntCounterVec, Opts, Registry, TextEncoder};
 
 use super::harvest::Harvest;
-use crate::fleet::TABLES;
+use super::judge::{Judge, Placing};
+use super::verdict_metrics::VerdictMetrics;
+use crate::fleet::{Key, TABLES};
 use crate::timeline::CollectiveKind;
 
 const RANK_LABELS: [&str; 4] = ["training_job", "rank", "slurm_job", "pod"];
@@ -31,12 +33,15 @@ type Labels = [String; RANK_LABELS.len()];
 struct Rank {
     updated: Instant,
     has_exited: bool,
+    /// The last that had these labels.
+    process: Key,
     kinds: BTreeSet<CollectiveKind>,
 }
 
 pub struct Metrics {
     pub registry: Registry,
     pub shipping: Shipping,
+    pub verdicts: VerdictMetrics,
     pub processes: Gauge,
     pub enabled: Gauge,
     pub overhead: Gauge,
@@ -51,10 +56,17 @@ pub struct Metrics {
     memory: Gauge,
     collectives: IntCounterVec,
     bytes: IntCounterVec,
+    late: CounterVec,
+    waiting: CounterVec,
+    blocked: CounterVec,
     last_progress: GaugeVec,
     step: GaugeVec,
     queue_depth: GaugeVec,
     ranks: BTreeMap<Labels, Rank>,
+}
+
+pub fn shortened(label: &str) -> String {
+    label.chars().take(MAX_LABEL_CHARACTERS).collect()
 }
 
 pub fn render(registry: &Registry) -> String {
@@ -75,6 +87,7 @@ impl Metrics {
         let counters = |name, help, labels: &[&str]| add(&registry, IntCounterVec::new(options(name, help), labels));
         let gauge = |name, help| add(&registry, Gauge::with_opts(options(name, help)));
         let by_rank = |name, help| add(&registry, GaugeVec::new(options(name, help), &RANK_LABELS));
+        let seconds = |name, help| add(&registry, CounterVec::new(options(name, help), &RANK_LABELS));
         let by_table = |name, help| {
             let counters = counters(name, help, &["table"]);
             // A counter is shown from its first use, and these must be shown at zero.
@@ -94,6 +107,21 @@ impl Metrics {
                 "The larger of the bytes given and got, over those calls.",
                 &by_kind,
             ),
+            late: seconds(
+                "late_seconds_total",
+                "How late a rank came to collectives, behind the median rank of this host.",
+            ),
+            waiting: seconds(
+                "waiting_seconds_total",
+                "From a rank's coming to collectives to that of this host's last rank.",
+            ),
+            blocked: seconds(
+                "blocked_seconds_total",
+                "A rank's time in calls that wait, for its device or for any peer.",
+            ),
+            verdicts: VerdictMetrics::new(|name, help, labels| {
+                add(&registry, GaugeVec::new(options(name, help), labels))
+            }),
             last_progress: by_rank(
                 "last_progress_timestamp_seconds",
                 "When a live rank last made a collective, a step or a wait.",
@@ -139,35 +167,48 @@ impl Metrics {
         }
     }
 
-    pub fn count(&mut self, harvest: &Harvest) {
+    pub fn count(&mut self, harvests: &[Harvest], judge: &mut Judge) {
+        for harvest in harvests {
+            self.count_process(harvest, judge.place(harvest));
+        }
+        self.verdicts.show(judge);
+    }
+
+    fn count_process(&mut self, harvest: &Harvest, placing: Placing) {
         let Some(last_call) = harvest.state.last_call else { return };
-        let label = |key| {
-            harvest
-                .state
-                .process
-                .labels
-                .get(key)
-                .map(|it: &String| it.chars().take(MAX_LABEL_CHARACTERS).collect())
-                .unwrap_or_default()
-        };
+        let label = |key| harvest.state.process.labels.get(key).map(|value| shortened(value)).unwrap_or_default();
         let labels = self.admit([
-            label("job"),
-            harvest.rank.map(|rank| rank.to_string()).unwrap_or_default(),
+            placing.job_label.map_or_else(|| label("job"), |job| shortened(&job)),
+            placing.rank.map(|rank| rank.to_string()).unwrap_or_default(),
             label("slurm_job"),
             label("pod"),
         ]);
+        // Under its old labels it would seem to have stalled.
+        let is_renamed = |(old, rank): &(&Labels, &Rank)| rank.process == harvest.owner.process && **old != labels;
+        if let Some(old) = self.ranks.iter().find(is_renamed).map(|(old, _)| old.clone()) {
+            self.forget_gauges(&old);
+        }
         let rank = self.ranks.entry(labels.clone()).or_insert(Rank {
             updated: Instant::now(),
             has_exited: false,
+            process: harvest.owner.process,
             kinds: BTreeSet::new(),
         });
         rank.updated = Instant::now();
         rank.has_exited = harvest.has_ended;
+        rank.process = harvest.owner.process;
         for (kind, totals) in &harvest.facts.totals {
             let labels = [&labels[..], &[kind.name().into()]].concat();
             rank.kinds.insert(*kind);
             self.collectives.with_label_values(&labels).inc_by(totals.calls);
             self.bytes.with_label_values(&labels).inc_by(totals.bytes);
+        }
+        for (counter, nanos) in [
+            (&self.late, placing.lateness.late_nanos),
+            (&self.waiting, placing.lateness.waited_nanos),
+            (&self.blocked, harvest.facts.activity.blocked),
+        ] {
+            counter.with_label_values(&labels).inc_by(nanos as f64 / 1e9);
         }
         let step = harvest.facts.steps.last().map(|step| step.mean(step.length) / 1e9);
         for (gauge, value) in [
@@ -202,6 +243,13 @@ impl Metrics {
             let _ = self.collectives.remove_label_values(&labels);
             let _ = self.bytes.remove_label_values(&labels);
         }
+        for counters in [&self.late, &self.waiting, &self.blocked] {
+            let _ = counters.remove_label_values(labels);
+        }
+        self.forget_gauges(labels);
+    }
+
+    fn forget_gauges(&self, labels: &Labels) {
         for gauges in [&self.last_progress, &self.step, &self.queue_depth] {
             let _ = gauges.remove_label_values(labels);
         }

@@ -5,11 +5,13 @@ mod feed;
 mod folder;
 mod harvest;
 mod history;
+mod judge;
 mod live;
 mod metrics;
 mod server;
 mod spool;
-mod stalls;
+mod verdict_metrics;
+mod visit;
 mod watch;
 
 use std::io;
@@ -180,7 +182,9 @@ impl<T: Fn(String)> Agent<T> {
     }
 
     fn detach(&mut self) {
-        let harvests = self.watch.take().map(|watch| watch.stop(&self.tell)).unwrap_or_default();
+        let (harvests, mut judge) = self.watch.take().map(|watch| watch.stop(&self.tell)).unwrap_or_default();
+        self.metrics.count(&harvests, &mut judge);
+        self.metrics.verdicts.clear();
         self.store(&harvests, true);
         self.metrics.processes.set(0.0);
         self.metrics.overhead.set(0.0);
@@ -202,7 +206,11 @@ impl<T: Fn(String)> Agent<T> {
         if self.harvested.elapsed() >= HARVEST_EVERY.min(self.config.ship_every) {
             self.harvested = Instant::now();
             self.restore_folder();
-            let harvests = self.watch.as_mut().map(|watch| watch.harvest(&self.metrics)).unwrap_or_default();
+            let harvests =
+                self.watch.as_mut().map(|watch| watch.harvest(&self.metrics, &self.tell)).unwrap_or_default();
+            if let Some(watch) = &mut self.watch {
+                self.metrics.count(&harvests, &mut watch.judge);
+            }
             self.store(&harvests, self.shipped.elapsed() >= self.config.ship_every);
             self.metrics.refresh();
         }
@@ -222,9 +230,6 @@ impl<T: Fn(String)> Agent<T> {
     }
 
     fn store(&mut self, harvests: &[Harvest], is_due: bool) {
-        for harvest in harvests {
-            self.metrics.count(harvest);
-        }
         for failure in harvests.iter().filter_map(|harvest| harvest.spill_failure.as_ref()) {
             self.metrics.spill_failures.inc();
             (self.tell)(format!("warning: some calls were not counted: {failure}"));

@@ -124,6 +124,7 @@ fn since_epoch() -> Duration {
 
 fn keep_shipping(queue: &Queue, client: &Client, woken: &mpsc::Receiver<()>, tell: &mpsc::SyncSender<String>) {
     let mut wait = FIRST_WAIT;
+    let mut told = None;
     loop {
         let Err(error) = ship(queue, client) else {
             wait = FIRST_WAIT;
@@ -133,7 +134,9 @@ fn keep_shipping(queue: &Queue, client: &Client, woken: &mpsc::Receiver<()>, tel
             continue;
         };
         queue.metrics.failures.inc();
-        if wait == FIRST_WAIT {
+        // A server that was down may come back and refuse.
+        let cause = std::mem::discriminant(&error);
+        if told.replace(cause) != Some(cause) || wait == FIRST_WAIT {
             let _ = tell.try_send(format!("{error}\n  Batches wait in the spool meanwhile."));
         }
         // Each agent waits between half and all of its time, so a server that comes back is not met by the whole fleet.

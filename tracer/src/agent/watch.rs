@@ -8,19 +8,20 @@ use super::config::{Config, Sampling};
 use super::feed::Feed;
 use super::harvest::Harvest;
 use super::history::{self, History};
+use super::judge::{Judge, Occasion, Stalled};
 use super::metrics::Metrics;
-use super::stalls::Stalls;
+use super::visit::Visit;
 use crate::capture::{self, Backend, Loaded, Totals, clock, privilege};
 use crate::libraries::Wanted;
 use crate::probe::Hit;
 use crate::recording::{HostRecord, Record, Sink};
 use crate::session::catalog::Catalog;
-use crate::session::looks::{self, Looks};
 use crate::session::{self, Session, Settings, describe};
 use crate::target::family::Family;
+use crate::target::labels;
 use crate::target::process::ProcessError;
 use crate::target::selection::SelectionError;
-use crate::text::one_line;
+use crate::text::{one_line, shell_word};
 use crate::timeline::{MonotonicNanos, SetDefault};
 
 const TICK: Duration = Duration::from_millis(200);
@@ -32,9 +33,10 @@ const TICK_WHILE_BUSY: Duration = Duration::from_millis(10);
 const FIRST_PROBES: Duration = Duration::from_secs(3);
 /// A process can come to belong to a cgroup or a user after it has started.
 const REDISCOVER: Duration = Duration::from_secs(5);
+/// Of a core. On a host with very many cgroups, that is looked for less often.
+const MAX_DISCOVERY_SHARE: f64 = 0.001;
 /// The history starts a new file within a second of a failure.
 const HISTORY_PATIENCE: Duration = Duration::from_secs(3);
-const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
 
 /// Where each record and hit goes.
 struct Sinks {
@@ -64,23 +66,14 @@ impl Sink for Sinks {
     }
 }
 
-/// Two looks at one job, which do not hold up the agent.
-struct Visit {
-    job: String,
-    looks: Looks,
-    began: Instant,
-    first_done: Option<Instant>,
-    has_asked_again: bool,
-    /// The processes that only this visit has put on record.
-    helpers: Vec<u32>,
-}
-
 pub struct Watch {
     session: Session<Sinks>,
     config: Config,
-    stalls: Stalls,
+    pub judge: Judge,
     visit: Option<Visit>,
-    discovered: Instant,
+    /// A job whose looks are done, and have yet to be judged.
+    visited: Option<Stalled>,
+    next_discovery: Instant,
     /// Since when the history has lost frames between each two harvests.
     failing_since: Option<Instant>,
     /// What makes the agent unhealthy.
@@ -132,7 +125,7 @@ impl Watch {
             ..Settings::default()
         };
         let host = HostRecord {
-            name: config.host.clone().unwrap_or_else(describe::host_name),
+            name: config.host.clone().unwrap_or_else(labels::host_name),
             rolling: true,
             ..describe::host()
         };
@@ -151,9 +144,10 @@ impl Watch {
         Ok(Self {
             session,
             config: config.clone(),
-            stalls: Stalls::default(),
+            judge: Judge::default(),
             visit: None,
-            discovered: now,
+            visited: None,
+            next_discovery: now + REDISCOVER,
             failing_since: None,
             problem: None,
             counted: Counts { time: now, totals: Totals::default(), history_failures: 0, cost_nanos: BTreeMap::new() },
@@ -167,53 +161,23 @@ impl Watch {
         self.session.rest(!is_hot);
         self.session.poll();
         self.session.seen.clear();
-        if self.discovered.elapsed() >= REDISCOVER {
+        let began = Instant::now();
+        if began >= self.next_discovery {
+            let spent = thread_time();
             self.session.rediscover();
-            self.discovered = Instant::now();
+            self.next_discovery = began + REDISCOVER.max((thread_time() - spent).div_f64(MAX_DISCOVERY_SHARE));
         }
         for warning in self.session.take_news() {
             tell(format!("warning: {}", one_line(&warning)));
         }
-        if self.look() {
-            let Visit { job, helpers, .. } = self.visit.take().expect("it has just ended");
-            let job = one_line(&job);
-            for process in helpers {
-                self.session.record(Record::Forget { process });
-            }
-            // The folder that the log names must hold the looks by then, unless the disk is slow.
-            let _ = self.session.with_gate(|gate| gate.sink.history.writer.flush()).recv_timeout(TICK);
-            tell(match history::keep_around_stall(&self.config.data_dir) {
-                Ok(folder) => {
-                    format!("Job `{job}` makes no progress. For the verdict: tracer analyze {}", folder.display())
-                }
-                Err(error) => format!(
-                    "warning: job `{job}` makes no progress, and the history around that cannot be kept: {error}"
-                ),
-            });
+        if let Some(visit) = self.visit.take_if(|visit| visit.is_done(&mut self.session)) {
+            self.visited = Some(visit.finish(&self.session));
+            self.judge.note_looks_done();
         }
         if self.session.is_busy() {
             return TICK_WHILE_BUSY;
         }
         left.min(if is_hot { TICK_IN_WINDOW } else { TICK })
-    }
-
-    /// Says whether a visit has ended.
-    fn look(&mut self) -> bool {
-        let Some(visit) = &mut self.visit else { return false };
-        self.session.record_all(visit.looks.ready());
-        let is_late = visit.began.elapsed() > looks::PATIENCE;
-        if !visit.looks.is_idle() && !is_late {
-            return false;
-        }
-        if visit.has_asked_again || is_late {
-            self.session.record_all(visit.looks.give_up());
-            return true;
-        }
-        if visit.first_done.get_or_insert_with(Instant::now).elapsed() >= BETWEEN_LOOKS {
-            visit.has_asked_again = true;
-            visit.ask(&mut self.session);
-        }
-        false
     }
 
     fn count(&mut self, metrics: &Metrics) {
@@ -243,28 +207,47 @@ impl Watch {
         self.counted = now;
     }
 
-    pub fn harvest(&mut self, metrics: &Metrics) -> Vec<Harvest> {
+    pub fn harvest(&mut self, metrics: &Metrics, tell: &impl Fn(String)) -> Vec<Harvest> {
         let harvests = self.session.with_gate(|gate| gate.sink.feed.harvest(clock::wall_error())).wait();
         self.count(metrics);
-        if self.visit.is_none()
-            && let Some(job) = self.stalls.next(&harvests, self.config.stall_after)
+        self.judge.see(&harvests, clock::reading().wall);
+        if let Some(Stalled { pids, occasion: Occasion::NewStall, .. }) = self.visited.take()
+            && let Some(job) = self.judge.stalled_job(&pids)
         {
             metrics.snapshots.inc();
-            let visit = Visit {
-                job,
-                looks: Looks::default(),
-                began: Instant::now(),
-                first_done: None,
-                has_asked_again: false,
-                helpers: Vec::new(),
-            };
-            self.visit.insert(visit).ask(&mut self.session);
+            tell(self.keep_history_of(job));
+        }
+        for line in self.judge.news.drain(..) {
+            tell(line);
+        }
+        let is_launcher = |pids: &[u32]| pids.iter().any(|&pid| self.session.has_started_others(pid, pids));
+        if self.visit.is_none()
+            && let Some(stalled) = self.judge.next_stalled(self.config.stall_after, is_launcher)
+        {
+            self.visit = Some(Visit::start(stalled, &mut self.session));
         }
         harvests
     }
 
-    /// Takes out every probe, and returns the last harvest.
-    pub fn stop(mut self, tell: &impl Fn(String)) -> Vec<Harvest> {
+    /// Returns the line for the log.
+    fn keep_history_of(&self, job: &str) -> String {
+        // The folder that the log names must hold the looks by then, unless the disk is slow.
+        let _ = self.session.with_gate(|gate| gate.sink.history.writer.flush()).recv_timeout(TICK);
+        let shown = one_line(job);
+        match history::keep_around_stall(&self.config.data_dir) {
+            Ok(folder) => {
+                let folder = shell_word(&folder.to_string_lossy());
+                let command = one_line(&format!("tracer analyze --job {} {folder}", shell_word(job)));
+                format!("Job `{shown}` makes no progress. For the verdict: {command}")
+            }
+            Err(error) => {
+                format!("warning: job `{shown}` makes no progress, and the history around that cannot be kept: {error}")
+            }
+        }
+    }
+
+    /// Takes out every probe, and returns the last harvest, with the judge that knows whose that is.
+    pub fn stop(mut self, tell: &impl Fn(String)) -> (Vec<Harvest>, Judge) {
         self.session.stop();
         let (Sinks { history, mut feed }, _, mut closing) = self.session.finish();
         for warning in closing.wait() {
@@ -272,16 +255,12 @@ impl Watch {
         }
         // The segments report no failure; they count it.
         let _ = history.writer.finish();
-        feed.harvest(clock::wall_error()).wait()
+        (feed.harvest(clock::wall_error()).wait(), self.judge)
     }
 }
 
-impl Visit {
-    fn ask(&mut self, session: &mut Session<Sinks>) {
-        let new =
-            session.look(&mut self.looks, |traced| traced.record.labels.get("job").map_or("", |job| job) == self.job);
-        self.helpers.extend(new);
-    }
+fn thread_time() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }
 
 #[cfg(test)]

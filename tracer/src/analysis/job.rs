@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::situation::{Posture, Situation};
+use super::situation::Situation;
 use crate::timeline::snapshot::PlannedRanks;
 use crate::timeline::{MemberId, Metadata, ProcessId};
 
@@ -80,6 +80,13 @@ impl<'a> Job<'a> {
         self.members.keys().copied()
     }
 
+    /// `None` where only traces or dumps tell of it.
+    pub fn name(&self) -> Option<&'a str> {
+        let meta = self.meta;
+        let of_ranks = self.ranks().find_map(|rank| meta[rank.process].job.as_deref());
+        meta.evident_jobs().next().map(|job| &*job.name).or(of_ranks)
+    }
+
     pub fn recorded(&self) -> usize {
         self.members.len()
     }
@@ -141,6 +148,7 @@ impl<'a> Job<'a> {
         if processes.is_empty() {
             processes = unnumbered_ranks(meta, situation);
         }
+        processes.extend(self.unnumbered_siblings(&processes));
         // A rank whose memory is stuck cannot be asked for its number, and is known by its siblings.
         let parents: BTreeSet<_> = processes.iter().map(|&id| meta[id].parent).collect();
         let is_sibling = |id: ProcessId| parents.is_empty() || parents.contains(&meta[id].parent);
@@ -148,6 +156,17 @@ impl<'a> Job<'a> {
         for &process in processes.difference(&self.shared) {
             self.members.entry(Rank::of(meta, process)).or_default();
         }
+    }
+
+    /// The workers that never got into a communicator, if they are exactly as many as the ranks that are missing.
+    fn unnumbered_siblings(&self, ranks: &BTreeSet<ProcessId>) -> Vec<ProcessId> {
+        let meta = self.meta;
+        let parents: BTreeSet<_> = ranks.iter().filter_map(|&id| meta[id].parent).collect();
+        let is_sibling =
+            |id: &ProcessId| !ranks.contains(id) && meta[*id].parent.is_some_and(|it| parents.contains(&it));
+        let siblings: Vec<_> = meta.evident_jobs().flat_map(|job| &job.workers).copied().filter(is_sibling).collect();
+        let are_the_missing = self.shared.is_empty() && self.size == u32::try_from(ranks.len() + siblings.len()).ok();
+        if are_the_missing { siblings } else { Vec::new() }
     }
 
     fn find_absent(&mut self, situation: &Situation) {
@@ -171,6 +190,7 @@ impl<'a> Job<'a> {
 /// With no numbers to go by, only siblings can be taken for peers: not their launcher, and not their helpers.
 fn unnumbered_ranks(meta: &Metadata, situation: &Situation) -> BTreeSet<ProcessId> {
     let with_library = || meta.process_ids().filter(|&id| situation.look(id).is_some_and(|look| look.has_library));
-    let waiting = with_library().find(|&id| matches!(situation.of(id).posture, Posture::Waiting | Posture::Setup));
-    with_library().filter(|&id| waiting.is_some_and(|waiting| meta[waiting].parent == meta[id].parent)).collect()
+    let origin = |id: ProcessId| (meta[id].host, meta[id].parent);
+    let origins: BTreeSet<_> = with_library().filter(|&id| situation.of(id).posture.waits()).map(origin).collect();
+    with_library().filter(|&id| origins.contains(&origin(id))).collect()
 }

@@ -17,6 +17,7 @@ pub mod reason;
 pub mod rules;
 pub mod situation;
 pub mod stacks;
+pub mod standstill;
 pub mod waiting;
 
 use facts::Facts;

@@ -105,7 +105,7 @@ pub fn load(ring_bytes: u32) -> Result<(Programs, Maps), CaptureError> {
 }
 
 /// Linux 5.10 counts maps as locked memory, and each perf-event uprobe is a descriptor.
-fn raise_limits() {
+pub fn raise_limits() {
     for resource in [Resource::Memlock, Resource::Nofile] {
         let most = getrlimit(resource).maximum;
         let _ = setrlimit(resource, Rlimit { current: None, maximum: None })

@@ -9,17 +9,44 @@ use crate::capture::Backend;
 use crate::session::recorder::News;
 use crate::text::units::show_bytes;
 
+/// A line on stderr that is drawn over and over.
+pub struct StatusLine {
+    is_shown: bool,
+    drawn: Option<Duration>,
+}
+
+impl StatusLine {
+    /// It is drawn on a terminal that no command of ours shares.
+    pub fn new(is_wanted: bool) -> Self {
+        Self { is_shown: is_wanted && std::io::stderr().is_terminal(), drawn: None }
+    }
+
+    pub fn draw(&mut self, elapsed: Duration, text: impl FnOnce() -> String) {
+        /// A line that wraps cannot be drawn over.
+        const MAX_COLUMNS: usize = 79;
+        if self.is_shown && self.drawn.is_none_or(|drawn| elapsed - drawn >= Duration::from_millis(100)) {
+            self.drawn = Some(elapsed);
+            let text: String = text().chars().take(MAX_COLUMNS).collect();
+            let _ = write!(std::io::stderr(), "\r{text}\x1b[K");
+        }
+    }
+
+    pub fn clear(&mut self) {
+        if self.drawn.take().is_some() {
+            let _ = std::io::stderr().write_all(b"\r\x1b[K");
+        }
+    }
+}
+
 /// Progress and warnings, on stderr.
 pub struct Console {
-    /// The status line is drawn on a terminal that no command of ours shares.
-    has_status: bool,
-    drawn: Option<Duration>,
+    status: StatusLine,
     warned: BTreeSet<String>,
 }
 
 impl Console {
     pub fn new(has_status: bool) -> Self {
-        Self { has_status: has_status && std::io::stderr().is_terminal(), drawn: None, warned: BTreeSet::new() }
+        Self { status: StatusLine::new(has_status), warned: BTreeSet::new() }
     }
 
     pub fn show(&mut self, news: News) {
@@ -32,16 +59,10 @@ impl Console {
                 let slow = if backend == Backend::Multi { "" } else { ", as perf events" };
                 note(format_args!("Tracing {processes} {noun} with {probes} probes{slow} ({sets}). Ctrl-C stops."));
             }
-            News::Progress { elapsed, totals, bytes } => {
-                if self.has_status && self.drawn.is_none_or(|drawn| elapsed - drawn >= Duration::from_millis(100)) {
-                    self.drawn = Some(elapsed);
-                    let seconds = elapsed.as_secs_f64();
-                    let size = show_bytes(bytes);
-                    let line =
-                        format!("\r{seconds:.1} s, {} events, {} lost, {size}\x1b[K", totals.events, totals.lost);
-                    let _ = std::io::stderr().write_all(line.as_bytes());
-                }
-            }
+            News::Progress { elapsed, totals, bytes } => self.status.draw(elapsed, || {
+                let seconds = elapsed.as_secs_f64();
+                format!("{seconds:.1} s, {} events, {} lost, {}", totals.events, totals.lost, show_bytes(bytes))
+            }),
             News::WindowClosed => {}
             News::WindowWritten(path) => {
                 self.clear();
@@ -58,8 +79,6 @@ impl Console {
     }
 
     pub fn clear(&mut self) {
-        if self.drawn.take().is_some() {
-            let _ = std::io::stderr().write_all(b"\r\x1b[K");
-        }
+        self.status.clear();
     }
 }

@@ -28,7 +28,7 @@ pub struct Args {
     /// Keep only these ranks, such as 0,2-5
     #[arg(long, value_name = "LIST")]
     ranks: Option<Ranks>,
-    /// Keep only this job, of the several in an agent's folder
+    /// Keep only this job, of the several in the recordings
     #[arg(long, value_name = "ID")]
     job: Option<String>,
     /// Write a record of each step of the Ascend correlation to this folder

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::report::Report;
+use crate::report::Verdicts;
 use crate::text::{is_unsafe_to_show, message, one_line, printable};
 
 mod agent;
@@ -15,6 +15,8 @@ mod attach;
 mod console;
 mod doctor;
 mod export;
+mod hosts;
+mod jobs;
 mod manual;
 mod options;
 mod probes;
@@ -32,6 +34,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// List the jobs of this host
+    Jobs(jobs::Args),
     /// Trace running processes
     Attach(attach::Args),
     /// Start a command, trace it and its descendants, and exit with its status
@@ -53,6 +57,8 @@ enum Command {
     /// Write the man pages and the shell completions into a folder
     #[command(hide = true)]
     Manual(manual::Args),
+    #[command(hide = true, name = crate::remote::request::SERVE)]
+    Serve(hosts::Serve),
     #[command(hide = true, name = crate::session::launch::HOLD)]
     Hold(run::Hold),
     #[command(hide = true, name = crate::capture::keeper::KEEP)]
@@ -69,6 +75,8 @@ pub fn main() -> ExitCode {
     // Only the eBPF programs log, and only what should never happen.
     env_logger::Builder::new().filter_module("tracer_ebpf", log::LevelFilter::Warn).init();
     let outcome: anyhow::Result<ExitCode> = match Cli::parse().command {
+        Command::Jobs(args) => jobs::run(args),
+        Command::Serve(args) => hosts::serve(args),
         Command::Attach(args) => attach::run(args),
         Command::Run(args) => run::run(args),
         Command::Snapshot(args) => snapshot::run(args),
@@ -87,7 +95,7 @@ pub fn main() -> ExitCode {
     };
     outcome.unwrap_or_else(|error| {
         note(format_args!("error: {error:#}"));
-        ExitCode::FAILURE
+        if error.is::<jobs::NoOnlyJob>() { ExitCode::from(2) } else { ExitCode::FAILURE }
     })
 }
 
@@ -124,8 +132,8 @@ fn print_json(result: &impl serde::Serialize) -> anyhow::Result<()> {
     print_as_is(&serde_json::to_string_pretty(result)?.chars().map(shown).collect::<String>())
 }
 
-fn status(report: &Report, fail_on_finding: bool) -> ExitCode {
-    if fail_on_finding && !report.findings.is_empty() { ExitCode::from(3) } else { ExitCode::SUCCESS }
+fn status(verdicts: &Verdicts, fail_on_finding: bool) -> ExitCode {
+    if fail_on_finding && verdicts.has_finding() { ExitCode::from(3) } else { ExitCode::SUCCESS }
 }
 
 fn print_as_is(result: &str) -> anyhow::Result<()> {

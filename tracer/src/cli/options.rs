@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use super::jobs;
 use crate::export::Moment;
 use crate::libraries::{Choice, Wanted};
 use crate::plugins;
@@ -21,9 +22,9 @@ pub struct Targets {
     /// Also their descendants, present and future
     #[arg(long, requires = "pid")]
     tree: bool,
-    /// This host's processes of a Slurm job
-    #[arg(long, group = "target", value_name = "SLURM_ID")]
-    job: Option<String>,
+    /// A Slurm job, or a job that `tracer jobs` lists
+    #[arg(long, group = "target", value_name = "ID_OR_NAME")]
+    pub job: Option<String>,
     /// The processes of a Kubernetes pod
     #[arg(long, group = "target", value_name = "NAME_OR_UID")]
     pod: Option<String>,
@@ -45,34 +46,57 @@ impl Verbosity {
     }
 }
 
-/// Makes one of the targets required.
+/// Allows one of the targets at most.
 pub fn target() -> clap::ArgGroup {
-    clap::ArgGroup::new("target").required(true)
+    clap::ArgGroup::new("target")
+}
+
+/// The processes that a command is about.
+pub struct Chosen {
+    pub selector: Selector,
+    /// The options that would choose them again.
+    pub typed: String,
 }
 
 impl Targets {
+    /// Empty if none is given.
     pub fn as_typed(&self) -> String {
         let cgroup = self.cgroup.as_ref().map(|path| path.to_string_lossy().into_owned());
         let named = [("--job", &self.job), ("--pod", &self.pod), ("--cgroup", &cgroup)];
         if let Some((option, Some(value))) = named.into_iter().find(|(_, value)| value.is_some()) {
             return format!("{option} {}", shell_word(value));
         }
+        if self.pid.is_empty() {
+            return String::new();
+        }
         let pids: Vec<_> = self.pid.iter().map(u32::to_string).collect();
         format!("--pid {}{}", pids.join(","), if self.tree { " --tree" } else { "" })
     }
 
-    pub fn selector(self) -> Selector {
-        if let Some(job) = self.job {
-            Selector::SlurmJob(job)
-        } else if let Some(pod) = self.pod {
-            Selector::Pod(pod)
-        } else if let Some(cgroup) = self.cgroup {
-            Selector::Cgroup(cgroup)
+    /// `None` if none is given.
+    pub fn selector(&self) -> anyhow::Result<Option<Selector>> {
+        Ok(if let Some(job) = &self.job {
+            Some(jobs::called(job)?)
+        } else if let Some(pod) = &self.pod {
+            Some(Selector::Pod(pod.clone()))
+        } else if let Some(cgroup) = &self.cgroup {
+            Some(Selector::Cgroup(cgroup.clone()))
+        } else if self.pid.is_empty() {
+            None
         } else if self.tree {
-            Selector::Trees(self.pid)
+            Some(Selector::Trees(self.pid.clone()))
         } else {
-            Selector::Pids(self.pid)
+            Some(Selector::Pids(self.pid.clone()))
+        })
+    }
+
+    /// With none given, the host's only job.
+    pub fn choose(&self) -> anyhow::Result<Chosen> {
+        if let Some(selector) = self.selector()? {
+            return Ok(Chosen { selector, typed: self.as_typed() });
         }
+        let (selector, name) = jobs::only()?;
+        Ok(Chosen { selector, typed: format!("--job {}", shell_word(&name)) })
     }
 }
 
@@ -105,7 +129,7 @@ pub struct Capture {
     pub output: PathBuf,
     /// Stop after this long, such as 10s
     #[arg(short, long, value_parser = units::duration)]
-    duration: Option<Duration>,
+    pub duration: Option<Duration>,
     /// Record this many whole training steps, and stop
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     steps: Option<u64>,
@@ -114,7 +138,7 @@ pub struct Capture {
     pub follow_profiler: bool,
     /// Wait until an RFC 3339 time, a Unix time, or for a while (+5s), so that many hosts start together
     #[arg(long, value_name = "TIME", value_parser = start_time)]
-    start_at: Option<SystemTime>,
+    pub start_at: Option<SystemTime>,
     /// Pause the probes as needed to take at most this share of any thread's time [default: 10% for the hot sets and
     /// --function, and no limit for the rest]
     #[arg(long, value_name = "P%", value_parser = units::share)]

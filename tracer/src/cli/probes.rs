@@ -8,7 +8,7 @@ use super::{print, print_json, warn_all};
 use crate::session::listing::Listing;
 
 #[derive(clap::Args)]
-#[command(group = target())]
+#[command(group = target().required(true))]
 pub struct Args {
     /// A library or a program, in place of a process
     #[arg(long, group = "target", value_name = "LIBRARY")]
@@ -25,7 +25,7 @@ pub struct Args {
 pub fn run(Args { file, json, targets, probes }: Args) -> anyhow::Result<ExitCode> {
     let listing = match file {
         Some(path) => Listing::of_file(&path, probes.wanted())?,
-        None => Listing::of_processes(&targets.selector(), probes.wanted())?,
+        None => Listing::of_processes(&targets.choose()?.selector, probes.wanted())?,
     };
     warn_all(&listing.warnings);
     if json {

@@ -4,12 +4,13 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
-use super::options::{Targets, Verbosity, start_time, target};
+use super::hosts::{Hosts, Schedule};
+use super::options::{Chosen, Targets, Verbosity, start_time, target};
 use super::{note, print, print_json, warn_all};
-use crate::import;
-use crate::report::{self, Invocation, Report};
+use crate::import::{self, Inputs};
+use crate::report::{self, Invocation};
 use crate::session::destination::Destination;
-use crate::session::snapshot;
+use crate::session::{results, snapshot};
 use crate::text::{shell_word, units};
 
 #[derive(clap::Args)]
@@ -37,6 +38,8 @@ pub struct Args {
     verbosity: Verbosity,
     #[command(flatten)]
     targets: Targets,
+    #[command(flatten)]
+    hosts: Hosts,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -46,31 +49,39 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         destination.trace.is_none(),
         "a snapshot is kept as a recording\n  End its name in .trec, or pass --json."
     );
-    let inputs = args.output.as_ref().and(destination.readable()).map(|path| shell_word(&path.to_string_lossy()));
-    let invocation = Invocation { targets: Some(args.targets.as_typed()), inputs, is_fleet: false };
-    let mut closing =
-        snapshot::take(args.targets.selector(), args.start_at, args.interval, !args.no_probes, &destination)?;
-    let status = show(&destination, &invocation, args.json, args.verbosity, args.fail_on_finding);
+    if args.hosts.are_given() {
+        let schedule = Schedule { start_at: args.start_at, length: Some(args.interval), is_capture: false };
+        return show(&args, &destination, args.hosts.gather(&args.targets, schedule, &destination)?);
+    }
+    take(&args, &destination)
+}
+
+/// For the host that has asked this one.
+pub fn serve(args: Args, start_at: Option<SystemTime>) -> anyhow::Result<ExitCode> {
+    take(&Args { start_at, ..args }, &Destination::new("-".as_ref())?)
+}
+
+fn take(args: &Args, destination: &Destination) -> anyhow::Result<ExitCode> {
+    let Chosen { selector, typed } = args.targets.choose()?;
+    let mut closing = snapshot::take(selector, args.start_at, args.interval, !args.no_probes, destination)?;
+    let status = show(args, destination, Invocation { targets: Some(typed), ..Invocation::default() });
     warn_all(&closing.wait());
     status
 }
 
-fn show(
-    destination: &Destination,
-    invocation: &Invocation,
-    json: bool,
-    verbosity: Verbosity,
-    fail_on_finding: bool,
-) -> anyhow::Result<ExitCode> {
+fn show(args: &Args, destination: &Destination, mut invocation: Invocation) -> anyhow::Result<ExitCode> {
     let Some(path) = destination.readable() else { return Ok(ExitCode::SUCCESS) };
-    let report = Report::of(&import::load(&[path.into()], &import::Options::default())?, invocation)?;
-    if json {
-        print_json(&report)?
+    invocation.inputs = args.output.as_ref().map(|_| shell_word(&path.to_string_lossy()));
+    let paths = [path.into()];
+    let inputs = Inputs::find(&paths)?;
+    let verdicts = results::judge(&inputs, &inputs.load(&import::Options::default())?, None, &invocation)?;
+    if args.json {
+        print_json(&verdicts.json()?)?
     } else {
-        print(report::text::snapshot(&report, verbosity.detail()))?
+        print(verdicts.text(|report| report::text::snapshot(report, args.verbosity.detail())))?
     };
-    if invocation.inputs.is_some() {
+    if args.output.is_some() {
         note(format_args!("Wrote {}", path.display()));
     }
-    Ok(super::status(&report, fail_on_finding))
+    Ok(super::status(&verdicts, args.fail_on_finding))
 }

@@ -44,12 +44,39 @@ pub enum ClientError {
     File { path: PathBuf, cause: io::Error },
     #[error("cannot reach ClickHouse at {host}: {cause}\n  Check the URL, and that it is the HTTP port.")]
     Unreachable { host: String, cause: String },
-    #[error(
-        "ClickHouse answered {status}: {text}\n  Check the credentials, and that the tables of deploy/clickhouse are there."
-    )]
+    #[error("ClickHouse answered {status}: {text}\n  {}", fix_for(text))]
     Refused { status: u16, text: String },
+    #[error("ClickHouse's answer is larger than {} GiB\n  Ask for less with --last.", MAX_ANSWER_BYTES >> 30)]
+    TooLarge,
     #[error("ClickHouse's answer is not in the form that was asked for\n  Check that the URL is ClickHouse's own.")]
     Garbled,
+}
+
+fn fix_for(reason: &str) -> &'static str {
+    let reason = reason.to_lowercase();
+    let has_any = |words: &[&str]| words.iter().any(|word| reason.contains(word));
+    if has_any(&["password", "unknown user", "authentication", "privileges", "access denied", "readonly"]) {
+        "Check the credentials, and what that user may do."
+    } else if has_any(&["doesn't exist", "does not exist", "unknown table", "unknown database"]) {
+        "Check the database, and that the tables of deploy/clickhouse are there."
+    } else if has_any(&["limit", "timeout", "too many"]) {
+        "Raise that limit on the server, or ask for less with --last."
+    } else {
+        "The server's log has more."
+    }
+}
+
+/// The server's own words. They may come after rows, span lines, and quote the whole query before the cause's name.
+fn reason(body: &str) -> String {
+    const MAX_CHARACTERS: usize = 600;
+    let text = &body[body.find("Code: ").unwrap_or(0)..];
+    let text = text.split("Stack trace").next().unwrap_or_default();
+    let letters: Vec<_> = text.split_whitespace().collect::<Vec<_>>().join(" ").chars().collect();
+    if letters.len() <= MAX_CHARACTERS {
+        return String::from_iter(letters);
+    }
+    let start = String::from_iter(&letters[..MAX_CHARACTERS * 2 / 3]);
+    format!("{start} … {}", String::from_iter(&letters[letters.len() - MAX_CHARACTERS / 3..]))
 }
 
 pub struct Client {
@@ -159,10 +186,9 @@ impl Client {
             .read_to_end(&mut bytes)
             .map_err(|error| unreachable(error.to_string()))?;
         if response.status() == 200 {
-            return Ok(bytes);
+            return if bytes.len() as u64 == MAX_ANSWER_BYTES { Err(ClientError::TooLarge) } else { Ok(bytes) };
         }
-        let text =
-            hide(String::from_utf8_lossy(&bytes).into()).lines().next().unwrap_or_default().chars().take(400).collect();
+        let text = reason(&hide(String::from_utf8_lossy(&bytes).into()));
         Err(ClientError::Refused { status: response.status().as_u16(), text })
     }
 }
@@ -245,6 +271,22 @@ mod tests {
     #[test]
     fn a_literal_has_no_quote_or_backslash_of_its_own() {
         assert_eq!(literal("a'\\é"), r"'a\x27\x5c\xc3\xa9'");
+    }
+
+    #[test]
+    fn a_refusal_keeps_the_servers_reason_wherever_in_its_answer_that_is() {
+        let query = "SELECT a,\n".repeat(500);
+        let answer = format!(
+            "\x01\x02\nrows\nCode: 241. DB::Exception: While {query}. (MEMORY_LIMIT_EXCEEDED)\nStack trace:\n0. x"
+        );
+        let error = ClientError::Refused { status: 500, text: reason(&answer) }.to_string();
+        assert!(
+            error.starts_with("ClickHouse answered 500: Code: 241. DB::Exception: While SELECT a, SELECT"),
+            "{error}"
+        );
+        assert!(
+            error.ends_with("(MEMORY_LIMIT_EXCEEDED)\n  Raise that limit on the server, or ask for less with --last.")
+        );
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use super::client::{Answer, Client, ClientError, literal};
 use super::roster::Roster;
+use super::stored::Window;
 use crate::analysis::facts::beats::Beats;
 use crate::analysis::facts::meetings::{
     Delay, Disagreement, HEAT_COLUMNS, LATE_NANOS, Lateness, MAX_DELAYS, MAX_DISAGREEMENTS, Meetings,
@@ -22,18 +23,18 @@ const MAX_RANGES: usize = 32;
 /// The columns that [`signature`] reads.
 const SIGNATURE: &str = "kind, elements, dtype, op, root, after";
 
-pub fn add(client: &Client, roster: &mut Roster, facts: &mut Facts) -> Result<(), ClientError> {
-    facts.unaligned = unaligned(roster, facts);
+pub fn add(client: &Client, window: &Window, roster: &mut Roster, facts: &mut Facts) -> Result<(), ClientError> {
     facts.meetings = Meetings::new(&roster.meta);
     let coverage = Coverage::of_all(&roster.meta);
-    if let Some(join) = Join::new(client, roster) {
+    if let Some(join) = Join::new(client, window, roster) {
+        warn_of_older_ranges(roster);
         join.lateness(roster, &mut facts.meetings)?;
         join.delays(roster, &mut facts.meetings)?;
         facts.meetings.disagreements = join.disagreements(roster)?;
         forget_unsure_order(roster, &coverage, &mut facts.meetings.disagreements);
     }
     if let Some(process) = facts.needs_beats_of() {
-        facts.beats = beats(client, roster, process, &coverage[process.0 as usize])?;
+        facts.beats = beats(client, window, roster, process, &coverage[process.0 as usize])?;
     }
     Ok(())
 }
@@ -48,17 +49,6 @@ fn forget_unsure_order(roster: &Roster, coverage: &[Coverage], disagreements: &m
             signature.after = None;
         }
     }
-}
-
-/// The communicators in which no member has a number that can be compared.
-fn unaligned(Roster { meta, .. }: &Roster, facts: &Facts) -> BTreeSet<String> {
-    let mut is_numbered = BTreeMap::new();
-    for (member, own) in facts.members().filter(|(member, own)| own.meetings > 0 && meta[*member].size > Some(1)) {
-        if let Some(name) = &meta[member].communicator {
-            *is_numbered.entry(name).or_default() |= own.numbered > 0 && !own.last_calls.is_empty();
-        }
-    }
-    is_numbered.into_iter().filter(|(_, is_numbered): &(_, bool)| !is_numbered).map(|(name, _)| name.clone()).collect()
 }
 
 fn list(values: impl IntoIterator<Item = impl Display>) -> String {
@@ -86,6 +76,7 @@ fn signature(row: &mut Answer, meta: &mut Metadata) -> Option<Option<Signature>>
 
 struct Join<'a> {
     client: &'a Client,
+    window: &'a Window,
     /// A condition for the calls whose numbers can be compared.
     numbered: String,
     /// An expression that is equal on the rows of one communicator. Queries call it `whole`.
@@ -96,7 +87,7 @@ struct Join<'a> {
 
 impl<'a> Join<'a> {
     /// The library's id serves, but for twins, which get a number added to it. `None` if no two members made calls.
-    fn new(client: &'a Client, roster: &Roster) -> Option<Self> {
+    fn new(client: &'a Client, window: &'a Window, roster: &Roster) -> Option<Self> {
         let meta = &roster.meta;
         let mut namesakes: BTreeMap<u64, Vec<_>> = BTreeMap::new();
         let mut offsets = BTreeMap::new();
@@ -125,7 +116,7 @@ impl<'a> Join<'a> {
         } else {
             format!("bitXor(communicator, {})", mapped("member", &offsets))
         };
-        Some(Self { client, numbered: numbered(roster), communicator, size: mapped("whole", &sizes) })
+        Some(Self { client, window, numbered: numbered(window, roster), communicator, size: mapped("whole", &sizes) })
     }
 
     /// Each shard has all the rows of a collective, so it joins them with its own table.
@@ -137,7 +128,7 @@ impl<'a> Join<'a> {
     }
 
     /// The tables and the condition that give each call with the `middle` and the `latest` time of its collective.
-    fn calls_with_meetings(&self, roster: &Roster) -> Result<String, ClientError> {
+    fn calls_with_meetings(&self) -> Result<String, ClientError> {
         let Self { numbered, communicator, size, .. } = self;
         // Twins share a key on the left, so each row finds its own collective among theirs afterwards.
         Ok(format!(
@@ -149,7 +140,7 @@ impl<'a> Join<'a> {
              ) AS meetings USING (communicator, series, seq) \
              WHERE {window} AND {communicator} = whole",
             shard = self.shard_table()?,
-            window = roster.window,
+            window = self.window,
         ))
     }
 
@@ -163,7 +154,7 @@ impl<'a> Join<'a> {
              FROM {calls} GROUP BY member",
             start = extent.from.0,
             width = extent.nanos() / HEAT_COLUMNS as u64 + 1,
-            calls = self.calls_with_meetings(roster)?,
+            calls = self.calls_with_meetings()?,
         );
         self.client.select(&sql)?.each(|row| {
             let member = roster.member(row.number()?);
@@ -189,7 +180,7 @@ impl<'a> Join<'a> {
         let sql = format!(
             "SELECT member, middle, latest FROM {} AND time = latest AND latest - middle >= {LATE_NANOS} \
              ORDER BY latest - middle DESC LIMIT {MAX_DELAYS}",
-            self.calls_with_meetings(roster)?
+            self.calls_with_meetings()?
         );
         self.client.select(&sql)?.each(|row| {
             let last = roster.member(row.number()?);
@@ -213,12 +204,18 @@ impl<'a> Join<'a> {
              GROUP BY whole, series, seq HAVING count() = {size} AND ({any_differs}) \
              ORDER BY first LIMIT {MAX_DISAGREEMENTS} BY whole LIMIT {MAX_FETCHED_DISAGREEMENTS}"
         );
+        let first_ones = self.client.select(&sql)?.rows(|row| row.numbers().zip(row.text()))?;
+        if first_ones.len() == MAX_FETCHED_DISAGREEMENTS {
+            roster
+                .meta
+                .warn(format!("only the first {MAX_FETCHED_DISAGREEMENTS} collectives that differ were fetched"));
+        }
         let mut found = Vec::new();
-        for ([whole, seq, _], series) in self.client.select(&sql)?.rows(|row| row.numbers().zip(row.text()))? {
+        for ([whole, seq, _], series) in first_ones {
             let sql = format!(
                 "SELECT member, {SIGNATURE} FROM calls FINAL \
                  WHERE {} AND series = {} AND seq = {seq} AND {communicator} = {whole} ORDER BY time",
-                roster.window,
+                self.window,
                 literal(&series)
             );
             let mut members = Vec::new();
@@ -234,8 +231,14 @@ impl<'a> Join<'a> {
     }
 }
 
+fn warn_of_older_ranges(roster: &mut Roster) {
+    if roster.members.values().any(|member| roster.drift.ranges(member.id).is_some_and(|all| all.len() > MAX_RANGES)) {
+        roster.meta.warn(format!("only the last {MAX_RANGES} stretches of collectives between transfers are compared"));
+    }
+}
+
 /// Leaves out the calls of members whose counts have drifted apart.
-fn numbered(roster: &Roster) -> String {
+fn numbered(window: &Window, roster: &Roster) -> String {
     let mut by_ranges: BTreeMap<String, Vec<_>> = BTreeMap::new();
     for (key, member) in &roster.members {
         let Some(ranges) = roster.drift.ranges(member.id) else { continue };
@@ -244,7 +247,7 @@ fn numbered(roster: &Roster) -> String {
             tests.map(|range| format!(" OR seq >= {} AND seq < {}", range.start, range.end.min(i64::MAX as u64)));
         by_ranges.entry(tests.collect()).or_default().push(key);
     }
-    let mut condition = format!("{} AND seq >= 0", roster.window);
+    let mut condition = format!("{window} AND seq >= 0");
     for (tests, members) in by_ranges {
         condition += &format!(" AND (member NOT IN ({}){tests})", list(members));
     }
@@ -253,6 +256,7 @@ fn numbered(roster: &Roster) -> String {
 
 fn beats(
     client: &Client,
+    window: &Window,
     roster: &mut Roster,
     process: ProcessId,
     coverage: &Coverage,
@@ -262,9 +266,8 @@ fn beats(
     let mut read_until = 0;
     loop {
         let sql = format!(
-            "SELECT time, member, {SIGNATURE} FROM calls FINAL WHERE {} AND process IN ({keys}) AND time > {read_until} \
-             ORDER BY time LIMIT {MAX_CALLS_FOR_BEATS}",
-            roster.window
+            "SELECT time, member, {SIGNATURE} FROM calls FINAL WHERE {window} AND process IN ({keys}) AND time > {read_until} \
+             ORDER BY time LIMIT {MAX_CALLS_FOR_BEATS}"
         );
         let mut rows = 0;
         client.select(&sql)?.each(|row| {

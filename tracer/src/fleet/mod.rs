@@ -6,18 +6,20 @@ mod roster;
 mod rows;
 mod shipped;
 mod state;
+mod stored;
 mod version1;
 
 use std::time::Duration;
 
 pub use client::{Client, ClientError, Server};
-use roster::Roster;
+pub use roster::{NoteRow, Roster, StateRow, last_run, start_of_last};
 pub use rows::{Batch, CallRow, Owner, Rows, TABLES};
 pub use state::{Key, MemberState, Note, State};
+use stored::{Stored, Window};
 
 use crate::analysis::facts::Facts;
 use crate::replay::identity::cohort::NoSuchJob;
-use crate::timeline::Metadata;
+use crate::timeline::{Job, Metadata, UnixNanos};
 
 #[derive(Debug, thiserror::Error)]
 pub enum FleetError {
@@ -27,15 +29,54 @@ pub enum FleetError {
     Job(#[from] NoSuchJob),
 }
 
-/// The evidence on the `last` stretch of time in which the job made calls, and on what has happened since.
-pub fn fetch(client: &Client, job: &str, last: Duration) -> Result<(Metadata, Facts), FleetError> {
-    let mut roster = Roster::fetch(client, job, last)?;
-    let shipped = shipped::facts(client, &roster)?;
-    let mut facts = Facts { ranks: shipped.ranks, ..Facts::default() };
-    roster.meta.gaps.extend(shipped.restarts);
-    for (member, own) in facts.members() {
-        roster.meta[member].has_calls |= own.calls > 0;
+/// The evidence on one job.
+pub struct Fetched {
+    pub name: String,
+    pub meta: Metadata,
+    pub facts: Facts,
+}
+
+/// The evidence on the `last` stretch of time in which the job made calls, and on what has happened since. Where several
+/// jobs have that label, each has its own.
+pub fn fetch(client: &Client, job: &str, last: Duration) -> Result<Vec<Fetched>, FleetError> {
+    let Stored { name, states, unreadable } = stored::states(client, job)?;
+    let all = Roster::new(last_run(states), Vec::new(), UnixNanos::default());
+    let jobs: Vec<_> = all.meta.evident_jobs().collect();
+    let mut fetched = Vec::new();
+    if jobs.len() <= 1 {
+        fetched.push(fetch_one(client, job.into(), Window::of_label(&name.label), all.states, last)?);
+    } else {
+        let has_pid = |own: &Job, pid| own.workers.iter().any(|&worker| all.meta[worker].pid == pid);
+        for own in jobs.iter().filter(|own| name.pid.is_none_or(|pid| has_pid(own, pid))) {
+            let states = all.states_of(own);
+            let window = Window::of_label(&name.label).of_processes(&states);
+            fetched.push(fetch_one(client, own.name.clone(), window, states, last)?);
+        }
+        if fetched.is_empty() {
+            return Err(NoSuchJob { job: job.into(), known: jobs.iter().map(|own| own.name.clone()).collect() }.into());
+        }
     }
-    joins::add(client, &mut roster, &mut facts)?;
-    Ok((roster.meta, facts))
+    for own in &mut fetched {
+        stored::warn_of_unreadable(&mut own.meta, unreadable, "processes");
+    }
+    Ok(fetched)
+}
+
+fn fetch_one(
+    client: &Client,
+    name: String,
+    window: Window,
+    mut states: Vec<StateRow>,
+    last: Duration,
+) -> Result<Fetched, ClientError> {
+    let from = start_of_last(&states, last);
+    states.retain(|row| row.time >= from || row.state.last_call.is_some());
+    version1::upgrade(&mut states);
+    let window = window.since(from);
+    let notes = stored::notes(client, &window, states.iter().any(|row| !row.state.ships_facts))?;
+    let mut roster = Roster::new(states, notes.rows, from);
+    stored::warn_of_unreadable(&mut roster.meta, notes.unreadable, "notes");
+    let mut facts = shipped::facts(client, &window, &mut roster)?;
+    joins::add(client, &window, &mut roster, &mut facts)?;
+    Ok(Fetched { name, meta: roster.meta, facts })
 }

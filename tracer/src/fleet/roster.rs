@@ -1,29 +1,25 @@
-//! Who is in a job, and where each stands: the part of the evidence that is small enough to fetch whole.
+//! Who is in a job, and where each stands, from what its agents say: in ClickHouse, or in an agent's own memory.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 
-use super::client::{Client, ClientError, literal};
-use super::rows::FACTS;
 use super::state::{Key, Note, State};
-use super::{FleetError, version1};
+use crate::analysis::facts::rank::{LastCall, LastTransfer};
+use crate::analysis::facts::{Facts, RankFacts, steps};
 use crate::libraries;
-use crate::replay::identity::cohort::{self, Life, NoSuchJob};
+use crate::replay::identity::cohort::{self, Life};
 use crate::replay::identity::{Drift, Merge};
+use crate::text::some_of;
 use crate::timeline::align::ASSUMED_NANOS;
 use crate::timeline::snapshot::Snapshot;
-use crate::timeline::{Gap, GapCause, Interval, MemberId, Metadata, ProcessId, UnixNanos};
+use crate::timeline::{Gap, GapCause, Interval, Job, MemberId, Metadata, ProcessId, UnixNanos};
 
 /// An agent that is this far behind the newest has stopped reporting.
 const SILENT_NANOS: u64 = 120_000_000_000;
-const MAX_NAMED_HOSTS: usize = 32;
 
 pub struct Roster {
-    /// A condition that chooses the job and the window, in any table.
-    pub window: String,
     pub meta: Metadata,
     /// A process has two if its agent was upgraded meanwhile, the older first.
     pub states: Vec<StateRow>,
@@ -34,12 +30,14 @@ pub struct Roster {
     pub drift: Drift,
 }
 
+#[derive(Clone)]
 pub struct StateRow {
     pub key: Key,
     pub time: UnixNanos,
     pub state: State,
 }
 
+#[derive(Clone)]
 pub struct NoteRow {
     pub key: Key,
     pub time: UnixNanos,
@@ -54,24 +52,12 @@ pub struct ShippedMember {
 }
 
 impl Roster {
-    pub fn fetch(client: &Client, job: &str, last: Duration) -> Result<Self, FleetError> {
-        let mut states = last_run(states(client, job)?);
-        let Some(newest) = states.iter().map(|row| row.time).max() else {
-            return Err(NoSuchJob { job: job.into(), known: latest_jobs(client)? }.into());
-        };
-        let last_call = states.iter().filter_map(|row| row.state.last_call).max().unwrap_or(newest);
-        let began = states.iter().filter(|row| row.state.last_call.is_some()).map(|row| row.state.first_seen).min();
-        let from = UnixNanos(last_call.0.saturating_sub(last.as_nanos().try_into().unwrap_or(i64::MAX)));
-        let from = from.max(began.unwrap_or_default());
-        states.retain(|row| row.time >= from || row.state.last_call.is_some());
-        version1::upgrade(&mut states);
-
-        // The minute is in the key of most tables, so that a query reads its window alone.
-        let minute = from.0 / 60_000_000_000 * 60;
-        let window = format!("job = {} AND minute >= toDateTime({minute}) AND time >= {}", literal(job), from.0);
+    /// The evidence is whole from `from` on.
+    pub fn new(states: Vec<StateRow>, notes: Vec<NoteRow>, from: UnixNanos) -> Self {
+        let newest = states.iter().map(|row| row.time).max().unwrap_or(from);
+        let last_call = last_call(&states);
         let mut roster = Self {
-            notes: notes(client, &window)?,
-            window,
+            notes,
             meta: Metadata::default(),
             states: Vec::new(),
             processes: HashMap::default(),
@@ -89,14 +75,37 @@ impl Roster {
         roster.states = states;
         roster.weigh_clocks();
         roster.warn_of_silence(newest);
-        Ok(roster)
+        roster
+    }
+
+    pub fn states_of(&self, job: &Job) -> Vec<StateRow> {
+        let is_of_job = |row: &&StateRow| self.meta[self.processes[&row.key]].job.as_ref() == Some(&job.name);
+        self.states.iter().filter(is_of_job).cloned().collect()
+    }
+
+    /// Takes each process's facts over the window. The joins across them are still to be added.
+    pub fn facts(&mut self, mut by_key: HashMap<Key, RankFacts<Key>>) -> Facts {
+        let max_steps = steps::max_steps(self.meta.processes.len());
+        let mut ranks = vec![RankFacts::default(); self.meta.processes.len()];
+        for StateRow { key, state, .. } in &self.states {
+            let mut facts = by_key.remove(key).unwrap_or_default();
+            add_state(&mut facts, state);
+            ranks[self.processes[key].0 as usize].merge(facts.rename_members(|key| self.member(key)), max_steps);
+        }
+        for (&member, own) in ranks.iter_mut().flat_map(|rank| &mut rank.members) {
+            own.last_calls.retain(|call| self.drift.holds(member, call.seq));
+            self.meta[member].has_calls |= own.calls > 0;
+        }
+        let mut facts = Facts { ranks, ..Facts::default() };
+        facts.unaligned = unaligned(self, &facts);
+        facts
     }
 
     pub fn member(&self, key: Key) -> Option<MemberId> {
         self.members.get(&key).map(|member| member.id)
     }
 
-    fn admit(&mut self, merge: &mut Merge, StateRow { key, state, .. }: &StateRow, from: UnixNanos) {
+    fn admit(&mut self, merge: &mut Merge, StateRow { key, time, state }: &StateRow, from: UnixNanos) {
         let host = merge.host(&state.host);
         let known_processes = merge.builder.meta.processes.len();
         let process = merge.process(host, state.process.clone());
@@ -105,6 +114,7 @@ impl Roster {
 
         let meta = &mut merge.builder.meta;
         meta[process].observed.clone_from(&state.observed);
+        meta[process].recorded.push(Interval::new(state.first_seen, *time));
         meta[process].exited = state.exited;
         meta[process].exit_status = state.exit_status;
         meta[process].is_sampled = state.is_sampled;
@@ -169,38 +179,33 @@ impl Roster {
             }
         }
         if !silent.is_empty() {
-            let hosts: Vec<_> = silent.into_iter().take(MAX_NAMED_HOSTS).collect();
-            self.meta.warn(format!("nothing has come from these hosts for minutes: {}", hosts.join(", ")));
+            let hosts = some_of(&Vec::from_iter(silent));
+            self.meta.warn(format!("nothing has come from these hosts for minutes: {hosts}"));
         }
     }
 }
 
-fn latest_jobs(client: &Client) -> Result<Vec<String>, ClientError> {
-    client.select("SELECT job FROM processes GROUP BY job ORDER BY max(time) DESC LIMIT 12")?.rows(|row| row.text())
+/// Or else when the job was last heard of.
+fn last_call(states: &[StateRow]) -> UnixNanos {
+    let last_call = states.iter().filter_map(|row| row.state.last_call).max();
+    last_call.or(states.iter().map(|row| row.time).max()).unwrap_or_default()
 }
 
-fn states(client: &Client, job: &str) -> Result<Vec<StateRow>, ClientError> {
-    let mut states = Vec::new();
-    let sql = format!("SELECT process, time, state FROM processes FINAL WHERE job = {}", literal(job));
-    client.select(&sql)?.each(|row| {
-        let key = row.number()?;
-        let time = row.time()?;
-        states.extend(serde_json::from_str(&row.text()?).ok().map(|state| StateRow { key, time, state }));
-        Some(())
-    })?;
-    // A server may be set not to merge across days.
-    states.sort_by_key(|row| (row.key, Reverse(row.time)));
-    states.dedup_by_key(|row| row.key);
-    states.sort_by_cached_key(|row| (row.state.host.name.clone(), row.state.process.pid, row.time));
-    Ok(states)
+/// When the `last` stretch of the job's calls began.
+pub fn start_of_last(states: &[StateRow], last: Duration) -> UnixNanos {
+    let began = states.iter().filter(|row| row.state.last_call.is_some()).map(|row| row.state.first_seen).min();
+    let from = UnixNanos(last_call(states).0.saturating_sub(last.as_nanos().try_into().unwrap_or(i64::MAX)));
+    from.max(began.unwrap_or_default())
 }
 
-fn last_run(mut states: Vec<StateRow>) -> Vec<StateRow> {
+/// Leaves out what came before the job's last restart.
+pub fn last_run(mut states: Vec<StateRow>) -> Vec<StateRow> {
     let life = |StateRow { state, .. }: &StateRow| Life {
         record: state.process.clone(),
         first: Some(state.first_seen),
         last_call: state.last_call,
         exited: state.exited,
+        ..Life::default()
     };
     let lives: Vec<_> = states.iter().map(life).collect();
     let restart = cohort::restart(lives.iter());
@@ -208,21 +213,38 @@ fn last_run(mut states: Vec<StateRow>) -> Vec<StateRow> {
     states
 }
 
-fn notes(client: &Client, window: &str) -> Result<Vec<NoteRow>, ClientError> {
-    let mut notes = Vec::new();
-    for (kinds, most) in [("= 'snapshot'".into(), 2), (format!("NOT IN ('snapshot', '{FACTS}')"), 64)] {
-        let sql = format!(
-            "SELECT process, time, kind, note FROM notes FINAL WHERE {window} AND kind {kinds} \
-             ORDER BY time DESC LIMIT {most} BY process, kind"
-        );
-        client.select(&sql)?.each(|row| {
-            let key = row.number()?;
-            let time = row.time()?;
-            let _kind = row.text()?;
-            notes.extend(serde_json::from_str(&row.text()?).ok().map(|note| NoteRow { key, time, note }));
-            Some(())
-        })?;
+/// A rank that has made no call in the window still stands somewhere.
+fn add_state(facts: &mut RankFacts<Key>, state: &State) {
+    if state.last_call >= facts.activity.last {
+        facts.recent.clone_from(&state.recent);
+        facts.open.extend(state.open.iter().cloned());
+        facts.activity.last = state.last_call;
+        facts.last_transfer = state.last_transfer.map(|(member, peer)| LastTransfer { member, peer });
     }
-    notes.sort_by_key(|row| row.time);
-    Ok(notes)
+    facts.activity.uses_graphs |= state.uses_graphs;
+    facts.activity.has_enqueue_timing |= state.has_enqueue_timing;
+    for member in &state.members {
+        let Some(identity) = member.identity.known() else { continue };
+        for &(kind, seq, start) in &member.standings {
+            let series = identity.library.series_of(kind);
+            facts.members.entry(member.key).or_default().advance(LastCall {
+                series,
+                seq,
+                kind,
+                start,
+                is_outdated: false,
+            });
+        }
+    }
+}
+
+/// The communicators in which no member has a number that can be compared.
+fn unaligned(Roster { meta, .. }: &Roster, facts: &Facts) -> BTreeSet<String> {
+    let mut is_numbered = BTreeMap::new();
+    for (member, own) in facts.members().filter(|(member, own)| own.meetings > 0 && meta[*member].size > Some(1)) {
+        if let Some(name) = &meta[member].communicator {
+            *is_numbered.entry(name).or_default() |= own.numbered > 0 && !own.last_calls.is_empty();
+        }
+    }
+    is_numbered.into_iter().filter(|(_, is_numbered): &(_, bool)| !is_numbered).map(|(name, _)| name.clone()).collect()
 }

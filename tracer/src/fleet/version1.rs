@@ -5,6 +5,7 @@ use foldhash::{HashMap, HashSet};
 use super::client::{Answer, Client, ClientError};
 use super::roster::{NoteRow, Roster, StateRow};
 use super::state::{Key, Note};
+use super::stored::Window;
 use crate::analysis::facts::RankFacts;
 use crate::analysis::facts::rank::{Failure, MAX_TRANSFERS, Message, Totals};
 use crate::analysis::facts::steps::{self, Step};
@@ -36,10 +37,9 @@ pub fn upgrade(states: &mut [StateRow]) {
     }
 }
 
-pub fn facts(client: &Client, roster: &Roster) -> Result<HashMap<Key, RankFacts<Key>>, ClientError> {
+pub fn facts(client: &Client, window: &Window, roster: &Roster) -> Result<HashMap<Key, RankFacts<Key>>, ClientError> {
     let old = roster.states.iter().filter(|row| !row.state.ships_facts);
-    let mut rows =
-        OldRows { client, window: &roster.window, facts: old.map(|row| (row.key, RankFacts::default())).collect() };
+    let mut rows = OldRows { client, window, facts: old.map(|row| (row.key, RankFacts::default())).collect() };
     if !rows.facts.is_empty() {
         rows.intervals()?;
         rows.totals()?;
@@ -52,7 +52,7 @@ pub fn facts(client: &Client, roster: &Roster) -> Result<HashMap<Key, RankFacts<
 
 struct OldRows<'a> {
     client: &'a Client,
-    window: &'a str,
+    window: &'a Window,
     facts: HashMap<Key, RankFacts<Key>>,
 }
 

@@ -92,6 +92,10 @@ impl Found {
         Ok(found)
     }
 
+    pub fn has_only_recordings(&self) -> bool {
+        self.kineto.is_empty() && self.dumps.is_empty() && self.profiles.is_empty()
+    }
+
     /// Says whether it is, or holds, an input.
     fn add(&mut self, shown: &Path, depth: usize) -> Result<bool, ImportError> {
         let is_in_folder = depth > 0;

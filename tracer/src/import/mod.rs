@@ -18,10 +18,11 @@ use document::{Dialect, Document, MAX_EXPANSION};
 use find::Found;
 
 use crate::os::user;
-use crate::replay::identity::cohort::Choice;
+use crate::replay::identity::cohort::{Choice, NoSuchJob};
+use crate::replay::identity::{Drift, job_name};
 use crate::replay::{self, ReplayError};
 use crate::timeline::sorter::SpillError;
-use crate::timeline::{Builder, Item, RereadError, Timeline, align};
+use crate::timeline::{Builder, Item, Job, Metadata, RereadError, Timeline, align};
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -64,22 +65,69 @@ pub enum ImportError {
 
 /// Loads every input, known by its content, and links them to each other.
 pub fn load(paths: &[PathBuf], options: &Options) -> Result<Timeline, ImportError> {
-    user::reading(paths, || load_as_is(paths, options))
+    Inputs::find(paths)?.load(options)
 }
 
-fn load_as_is(paths: &[PathBuf], options: &Options) -> Result<Timeline, ImportError> {
-    let found = Found::among(paths)?;
+/// They can be loaded more than once, also if one is a pipe.
+pub struct Inputs<'a> {
+    /// As the user gave them.
+    paths: &'a [PathBuf],
+    found: Found,
+}
+
+impl<'a> Inputs<'a> {
+    pub fn find(paths: &'a [PathBuf]) -> Result<Self, ImportError> {
+        Ok(Self { paths, found: user::reading(paths, || Found::among(paths))? })
+    }
+
+    pub fn load(&self, options: &Options) -> Result<Timeline, ImportError> {
+        user::reading(self.paths, || load_found(self.paths, &self.found, options))
+    }
+
+    /// One of the jobs that a load of them all has found.
+    pub fn load_job(&self, all: &Metadata, job: &Job, filter: fn(&Item) -> bool) -> Result<Timeline, ImportError> {
+        let options = Options { choice: Choice::only(all, &[job]), filter: Some(filter), diagnostics: None };
+        let mut recordings = Found::default();
+        recordings.recordings.clone_from(&self.found.recordings);
+        let mut timeline = user::reading(self.paths, || load_found(self.paths, &recordings, &options))?;
+        if !self.found.has_only_recordings() {
+            timeline
+                .meta
+                .warn("the traces and dumps are left out, since they do not say which job they are of; add --job");
+        }
+        timeline.meta.other_jobs.clone_from(&all.other_jobs);
+        Ok(timeline)
+    }
+}
+
+fn replay_recordings(paths: &[PathBuf], found: &Found, options: &Options) -> Result<(Builder, Drift), ReplayError> {
     let filter = options.filter.filter(|_| found.kineto.is_empty() && found.profiles.is_empty());
     let is_in_folder = |path: &Path| !paths.iter().any(|named| named == path);
-    let (mut builder, drift) = replay::load(&found.recordings, &options.choice, filter, is_in_folder)?;
+    let (builder, drift) = replay::load(&found.recordings, &options.choice, filter, is_in_folder)?;
+    let Choice::Job(name) = &options.choice else { return Ok((builder, drift)) };
 
+    // Jobs that have one label are told apart only once they have been replayed.
+    let meta = &builder.meta;
+    let called = job_name::called(meta, name);
+    if meta.evident_jobs().all(|job| called.iter().any(|own| own.name == job.name)) {
+        return Ok((builder, drift));
+    }
+    if called.is_empty() {
+        let known = meta.evident_jobs().map(|job| job.name.clone()).collect();
+        return Err(NoSuchJob { job: name.clone(), known }.into());
+    }
+    replay::load(&found.recordings, &Choice::only(meta, &called), filter, is_in_folder)
+}
+
+fn load_found(paths: &[PathBuf], found: &Found, options: &Options) -> Result<Timeline, ImportError> {
+    let (mut builder, drift) = replay_recordings(paths, found, options)?;
     dump::read(&found.dumps, &mut builder.meta)?;
     let mut imported = kineto::Imported::default();
     for file in &found.kineto {
         kineto::read(&file.open()?, &mut builder, &mut imported)?;
     }
     let mut diagnostics = Diagnostics::new(options.diagnostics.as_deref());
-    let tasks = read_profiles(&found, paths, &mut builder, &mut diagnostics)?;
+    let tasks = read_profiles(found, paths, &mut builder, &mut diagnostics)?;
     let is_merge = !found.recordings.is_empty() && !found.kineto.is_empty();
     if !is_merge {
         for (kernel, _) in &imported.kernels {

@@ -90,7 +90,7 @@ pub fn run(Args { sample, scratch, duration, seed }: Args) -> anyhow::Result<()>
         }
         fs::write(&path, bytes)?;
         if let Ok(timeline) = import::load(std::slice::from_ref(&path), &import::Options::default()) {
-            report::html::page(&Report::of(&timeline, &report::Invocation::default())?)?;
+            report::html::page(&Report::of(&timeline, None, &report::Invocation::default())?)?;
             let format = [export::Format::Json, export::Format::Pftrace, export::Format::Param][runs % 3];
             let _ = export::write(
                 &timeline,

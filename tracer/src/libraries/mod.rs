@@ -57,6 +57,11 @@ pub fn sets() -> &'static [ProbeSet] {
     &SETS
 }
 
+/// Whether the library of this name is one that users know a job by.
+pub fn has_title(name: &str) -> bool {
+    LIBRARIES.iter().any(|library| library.name == name && library.title.is_some())
+}
+
 /// As `NCCL, UCC, the Ascend runtime or PyTorch`.
 pub fn titles() -> String {
     let mut titles: Vec<_> = LIBRARIES.iter().filter_map(|library| library.title).collect();

@@ -82,6 +82,12 @@ impl Capture<'_> {
         self.host.as_ref().is_some_and(|host| host.rolling)
     }
 
+    /// Whether it began after the other, on the same host.
+    pub fn follows(&self, other: &Self) -> bool {
+        let hosts = self.host.as_ref().zip(other.host.as_ref());
+        hosts.is_some_and(|(own, theirs)| own.name == theirs.name && own.clock.wall > theirs.clock.wall)
+    }
+
     /// Each frame's number and content. One that cannot be had is left out, as a damaged one is.
     pub fn contents(&self) -> impl Iterator<Item = Result<(u32, Vec<u8>), ReplayError>> {
         let mut open: Option<(&Path, File)> = None;

@@ -63,14 +63,12 @@ pub fn load(
         merge.builder.meta.warn(format!("{} holds nothing", path.display()));
     }
     let cohort = Census::take(&index.captures, choice)?.cohort(choice)?;
-    if let Some(note) = &cohort.note {
-        merge.builder.meta.warn(note);
-    }
+    merge.builder.meta.other_jobs.clone_from(&cohort.other_jobs);
 
     let store = Arc::<Store>::default();
     let total_bytes: u64 = index.captures.iter().map(Capture::bytes).sum();
     let mut shares = Vec::new();
-    for capture in &index.captures {
+    for capture in index.captures.iter().filter(|capture| !cohort.foreign.contains(&capture.id)) {
         // Captures of one host go by one reading of its clocks, so that their times agree exactly.
         let host = capture.host.as_ref().map(|record| merge.host(record));
         let clock = host.map(|host| merge.builder.meta[host].clock.clone()).unwrap_or_default();

@@ -1,9 +1,11 @@
 //! Words for what to do next, with the user's own targets and files in them.
 
+use super::MissingHost;
 use super::names::named;
 use crate::analysis::job::Rank;
 use crate::analysis::next_step::NextStep;
 use crate::analysis::reason::Reason;
+use crate::text::{shell_word, some_of};
 use crate::timeline::Metadata;
 
 /// The parts of the command that was typed, as they would be typed again.
@@ -13,13 +15,33 @@ pub struct Invocation {
     pub targets: Option<String>,
     /// What `analyze` takes to give this report again, where there is such a thing.
     pub inputs: Option<String>,
+    /// What `analyze` was given as `--job`.
+    pub chosen_job: Option<String>,
     /// The evidence is the agents', so it cannot be merged with a file.
     pub is_fleet: bool,
+    /// The one of several jobs that the report is about.
+    pub job: Option<String>,
+    pub missing_hosts: Vec<MissingHost>,
+}
+
+impl Invocation {
+    /// For the report on one of several jobs.
+    pub fn of_job(&self, job: &str) -> Self {
+        Self { job: Some(job.into()), ..self.clone() }
+    }
+
+    fn inputs(&self) -> String {
+        let inputs = self.inputs.as_deref().unwrap_or("trace.trec");
+        match self.job.as_ref().or(self.chosen_job.as_ref()) {
+            Some(job) => format!("{inputs} --job {}", shell_word(job)),
+            None => inputs.into(),
+        }
+    }
 }
 
 pub fn word(meta: &Metadata, step: NextStep, invocation: &Invocation) -> String {
     let targets = invocation.targets.as_deref().unwrap_or("--pid PID --tree");
-    let inputs = invocation.inputs.as_deref().unwrap_or("trace.trec");
+    let inputs = invocation.inputs();
     let on_its_host = |rank: Rank| match &*meta[meta[rank.process].host].name {
         "" => named(meta, &[rank]),
         host => format!("{} on {host}", named(meta, &[rank])),
@@ -30,8 +52,12 @@ pub fn word(meta: &Metadata, step: NextStep, invocation: &Invocation) -> String 
              its calls with `--function 'MPI_*'`".into()
         }
         NextStep::RecordEveryRank if invocation.is_fleet => "see that the hosts of the absent ranks are up, and run an agent".into(),
+        NextStep::RecordEveryRank if !invocation.missing_hosts.is_empty() => {
+            let hosts: Vec<_> = invocation.missing_hosts.iter().map(|missing| &missing.host).collect();
+            format!("look at {}, from which no recording came", some_of(&hosts))
+        }
         NextStep::RecordEveryRank => {
-            "record every rank (`tracer attach --job ID -d 30s -o DIR/` on each host), then `tracer analyze DIR`".into()
+            "record every rank: give `snapshot` or `attach` the job's hosts, as `--hosts LIST` or `--via srun --job ID`".into()
         }
         NextStep::TakeSnapshot => format!("see where the ranks stand: `tracer snapshot {targets}` on their hosts"),
         NextStep::WatchLonger => format!("watch for longer: `tracer snapshot {targets} --interval 30s`"),

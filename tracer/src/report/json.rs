@@ -11,6 +11,8 @@ use crate::timeline::snapshot::Look;
 
 #[derive(Debug, Serialize)]
 pub struct Report {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
     pub findings: Vec<Finding>,
     /// `None` if no two ranks were compared.
     pub lost_time: Option<LostTime>,
@@ -34,20 +36,21 @@ pub struct Report {
     pub figures: Figures,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Check {
     pub state: State,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub why: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+/// The worst comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Found,
-    Clear,
     Doubt,
     Unchecked,
+    Clear,
 }
 
 #[derive(Debug, Serialize)]
@@ -82,6 +85,8 @@ pub struct ReasonLoss {
 pub struct Finding {
     pub kind: Kind,
     pub cause: Cause,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
     pub summary: String,
     pub culprits: Vec<Culprit>,
     pub links: Vec<Link>,
@@ -135,6 +140,7 @@ impl Finding {
         Self {
             kind,
             cause,
+            job: None,
             summary: String::new(),
             culprits: Vec::new(),
             links: Vec::new(),

@@ -19,18 +19,22 @@ mod reasons;
 mod simulation;
 mod tables;
 pub mod text;
+mod verdicts;
 
 pub use hints::Invocation;
-pub use json::Report;
+pub use json::{Finding, Report};
+pub use verdicts::{MissingHost, Verdicts};
 
+use crate::analysis::Analysis;
+use crate::analysis::facts::{self, Facts};
 use crate::analysis::rules::Kind;
-use crate::analysis::{Analysis, facts};
+use crate::text::some_of;
 use crate::timeline::Timeline;
 use crate::timeline::sorter::SpillError;
 
 impl Report {
-    pub fn of(timeline: &Timeline, invocation: &Invocation) -> Result<Self, SpillError> {
-        Ok(Self::new(&Analysis::new(&timeline.meta, &facts::fold(timeline)?, None), invocation))
+    pub fn of(timeline: &Timeline, baseline: Option<&Facts>, invocation: &Invocation) -> Result<Self, SpillError> {
+        Ok(Self::new(&Analysis::new(&timeline.meta, &facts::fold(timeline)?, baseline), invocation))
     }
 
     /// Beside a job that stands still, the time that it lost before is of no use to a reader.
@@ -43,11 +47,19 @@ impl Report {
         let mut caveats: Vec<_> = evidence.limits().iter().map(|limit| caveats::limit(evidence.meta, limit)).collect();
         caveats.extend(verdict.doubts.iter().map(|doubt| caveats::doubt(evidence, doubt)));
         caveats.extend(evidence.meta.warnings.iter().cloned());
+        let job = invocation.job.clone().or_else(|| evidence.job.name().map(String::from));
+        if !evidence.meta.other_jobs.is_empty() {
+            let own = job.as_ref().map_or("the processes with no job's name".into(), |job| format!("job {job}"));
+            let others = some_of(&evidence.meta.other_jobs);
+            caveats.push(format!("this is about {own}; --job chooses among the others: {others}"));
+        }
         let checks = Kind::ALL.into_iter().map(|kind| (kind, checks::word(analysis, kind))).collect();
-        let findings: Vec<_> = verdict.findings.iter().map(|finding| findings::word(evidence, finding)).collect();
+        let word = |finding| json::Finding { job: job.clone(), ..findings::word(evidence, finding) };
+        let findings: Vec<_> = verdict.findings.iter().map(word).collect();
         let stacks = processes::groups(evidence, &findings);
         Self {
-            figures: html::Figures::of(analysis, &findings, &stacks),
+            figures: html::Figures::of(analysis, job.clone(), &findings, &stacks),
+            job,
             findings,
             lost_time: verdict.lost_time.as_ref().map(|lost| lateness::lost_time(evidence.meta, lost)),
             collectives: tables::collectives(evidence.facts, *baseline),

@@ -13,14 +13,9 @@ use crate::target::symbolize::Symbolizer;
 use crate::target::{cgroups, deadline, labels};
 use crate::timeline::{ExitStatus, MonotonicNanos};
 
-/// In a pod, the kernel's name is the pod's and not the node's, so `TRACER_HOST` can give another.
-pub fn host_name() -> String {
-    std::env::var("TRACER_HOST").unwrap_or_else(|_| rustix::system::uname().nodename().to_string_lossy().into())
-}
-
 pub fn host() -> HostRecord {
     HostRecord {
-        name: host_name(),
+        name: labels::host_name(),
         boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into(),
         kernel: rustix::system::uname().release().to_string_lossy().into(),
         arch: std::env::consts::ARCH.into(),

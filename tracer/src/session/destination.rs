@@ -4,10 +4,10 @@ use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::describe::host_name;
 use crate::export::Format;
 use crate::os::output::{self, OutputError, OutputFile};
 use crate::recording::{Stream, Writer};
+use crate::target::labels::host_name;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DestinationError {

@@ -1,19 +1,24 @@
 //! Follows a session's processes as they load libraries and start others.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use super::bystanders::Changed;
 use super::survey::Request;
-use super::traced::Late;
+use super::traced::{Late, Traced};
 use super::{SECOND, Session};
 use crate::capture::Backend;
 use crate::recording::Sink;
 use crate::target::process::{Process, Status};
+use crate::target::selection::Selector;
 use crate::timeline::{GapCause, MonotonicNanos};
 
 /// A library can replace another of its own size, which nothing cheap shows.
 const RESCAN_NANOS: u64 = 10 * SECOND;
+/// A program that starts loads one library after another.
+const SETTLE_NANOS: u64 = 2 * SECOND;
 
 impl<S: Sink + 'static> Session<S> {
     /// `before` is the time of the last poll.
@@ -24,8 +29,7 @@ impl<S: Sink + 'static> Session<S> {
         now: MonotonicNanos,
     ) {
         for traced in &mut self.processes {
-            // Reading the maps takes a lock that the job needs, and this does not.
-            let code = statuses.get(&traced.id).and_then(|it| Some(it.number("VmLib")? + it.number("VmExe")?));
+            let code = statuses.get(&traced.id).and_then(Status::code_kilobytes);
             let has_changed = code != traced.code;
             let is_due = has_changed || now.0.saturating_sub(traced.surveyed.0) >= RESCAN_NANOS;
             if !is_due || self.surveyor.is_at(traced.process.pid) {
@@ -44,6 +48,7 @@ impl<S: Sink + 'static> Session<S> {
     pub(super) fn follow_processes(&mut self, since: MonotonicNanos) {
         let mut parents = Vec::new();
         for pid in self.family.refresh() {
+            self.bystanders.forget(pid);
             parents.extend(self.family.ancestors(pid).take_while(|&above| above != std::process::id()));
             self.follow(pid, Some(Late { since, cause: GapCause::ProcessStarted }));
         }
@@ -58,18 +63,51 @@ impl<S: Sink + 'static> Session<S> {
 
     /// Adds the processes that belong to the followed selectors now, as after a move between cgroups.
     pub fn rediscover(&mut self) {
-        for pid in self.family.pids() {
-            self.follow(pid, None);
+        self.bystanders.forget_those_gone(&self.family);
+        let mut found: BTreeMap<u32, Vec<Selector>> = BTreeMap::new();
+        for selector in &self.placer.settings.follow {
+            for pid in selector.candidates(&self.family).into_iter().filter(|&pid| !self.bystanders.has(pid)) {
+                found.entry(pid).or_default().push(selector.clone());
+            }
+        }
+        for (pid, selectors) in found {
+            self.survey_if_new(pid, selectors, None);
         }
     }
 
-    fn follow(&mut self, pid: u32, late: Option<Late>) {
-        if self.surveyor.is_at(pid) || self.processes.iter().any(|traced| traced.process.pid == pid) {
-            return;
+    /// Sets aside the processes that have nothing to probe and have stopped loading code, and takes back those of them
+    /// that load more.
+    pub(super) fn follow_bystanders(&mut self, now: MonotonicNanos) {
+        let is_bystander = |traced: &mut Traced| {
+            let is_settled = now.0.saturating_sub(traced.surveyed.0) >= SETTLE_NANOS;
+            !traced.is_announced
+                && traced.libraries.is_empty()
+                && is_settled
+                && !self.surveyor.is_at(traced.process.pid)
+        };
+        for traced in self.processes.extract_if(.., is_bystander) {
+            self.bystanders.add(traced.process.pid, traced.code, now);
         }
+        for Changed { pid, since } in self.bystanders.take_changed(now) {
+            self.follow(pid, Some(Late { since, cause: GapCause::LibraryLoaded }));
+        }
+    }
+
+    /// Whether it has started a process that is on record and is not among `own`.
+    pub fn has_started_others(&self, pid: u32, own: &[u32]) -> bool {
+        let mut others = self.processes.iter().filter(|it| it.is_announced && !own.contains(&it.process.pid));
+        others.any(|other| self.family.ancestors(other.process.pid).any(|above| above == pid))
+    }
+
+    fn follow(&mut self, pid: u32, late: Option<Late>) {
         let selectors = self.placer.settings.follow.iter().filter(|selector| selector.may_hold(pid, &self.family));
-        let selectors: Vec<_> = selectors.cloned().collect();
+        self.survey_if_new(pid, selectors.cloned().collect(), late);
+    }
+
+    fn survey_if_new(&mut self, pid: u32, selectors: Vec<Selector>, late: Option<Late>) {
         if !selectors.is_empty()
+            && !self.surveyor.is_at(pid)
+            && self.processes.iter().all(|traced| traced.process.pid != pid)
             && let Ok(process) = Process::open(pid)
         {
             if let Some(late) = late {

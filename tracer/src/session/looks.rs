@@ -40,14 +40,24 @@ impl Looks {
     /// Starts a look at each of these, which are on record, and at their descendants. Those that are new get their
     /// numbers from `new_id`, and their records come before their looks.
     pub fn ask(&mut self, known: &[(u32, Arc<Process>)], new_id: impl FnMut() -> u32) {
+        self.add_known(known);
+        let roots: Vec<_> = known.iter().map(|(_, process)| process.pid).collect();
+        self.add(Family::now().descendants(&roots), new_id);
+        self.ask_again();
+    }
+
+    /// The same, without their descendants.
+    pub fn ask_only(&mut self, known: &[(u32, Arc<Process>)]) {
+        self.add_known(known);
+        self.ask_again();
+    }
+
+    fn add_known(&mut self, known: &[(u32, Arc<Process>)]) {
         for (id, process) in known {
             if self.is_new(process.pid) {
                 self.lookers.push(Looker::start(*id, process.clone(), true, &self.symbolizer));
             }
         }
-        let roots: Vec<_> = known.iter().map(|(_, process)| process.pid).collect();
-        self.add(Family::now().descendants(&roots), new_id);
-        self.ask_again();
     }
 
     /// Takes in processes that are not on record yet.

@@ -2,11 +2,13 @@
 //!
 //! No method waits for a target: surveys, looks, and the placing and lifting of probes have threads of their own.
 
+mod bystanders;
 pub mod catalog;
 pub mod describe;
 pub mod destination;
 mod following;
 mod gate;
+pub mod jobs;
 pub mod launch;
 pub mod listing;
 pub mod looks;
@@ -19,7 +21,7 @@ pub mod results;
 mod samples;
 mod settings;
 pub mod snapshot;
-mod stops;
+pub mod stops;
 pub mod survey;
 mod traced;
 
@@ -28,6 +30,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use bystanders::Bystanders;
 use catalog::Catalog;
 use foldhash::HashMap;
 use gate::Gate;
@@ -71,6 +74,7 @@ pub struct Session<S> {
     placer: Placer<S>,
     family: Family,
     pub processes: Vec<Traced>,
+    bystanders: Bystanders,
     /// Of the processes that have gone.
     pub seen: Vec<Seen>,
     surveyor: Surveyor,
@@ -105,6 +109,7 @@ impl<S: Sink + 'static> Session<S> {
             placer: Placer::new(capture, settings),
             family,
             processes: Vec::new(),
+            bystanders: Bystanders::default(),
             seen: Vec::new(),
             surveyor: Surveyor::new(catalog),
             lateness: HashMap::default(),
@@ -242,11 +247,18 @@ impl<S: Sink + 'static> Session<S> {
         self.placer.capture.with_sink(act)
     }
 
-    /// Starts a look at the recorded processes that are wanted. Returns the numbers of the descendants that this
-    /// puts on record.
-    pub fn look(&mut self, looks: &mut Looks, is_wanted: impl Fn(&Traced) -> bool) -> Vec<u32> {
+    /// Starts a look at all the recorded processes.
+    pub fn look(&mut self, looks: &mut Looks) {
+        let pids: Vec<_> = self.processes.iter().map(|traced| traced.process.pid).collect();
+        self.look_at_trees(looks, &pids);
+    }
+
+    /// Starts a look at the recorded ones among these processes, and at their descendants. Returns the numbers of the
+    /// descendants that this puts on record.
+    pub fn look_at_trees(&mut self, looks: &mut Looks, roots: &[u32]) -> Vec<u32> {
         let first = self.ids + 1;
-        let wanted = self.processes.iter().filter(|traced| traced.is_announced && is_wanted(traced));
+        let is_wanted = |pid| roots.contains(&pid) || self.family.ancestors(pid).any(|above| roots.contains(&above));
+        let wanted = self.processes.iter().filter(|traced| traced.is_announced && is_wanted(traced.process.pid));
         let known: Vec<_> = wanted.map(|traced| (traced.id, traced.process.clone())).collect();
         let new_id = || {
             self.ids += 1;
@@ -286,6 +298,7 @@ impl<S: Sink + 'static> Session<S> {
             traced.watch_for_exit();
         }
         self.follow_processes(before);
+        self.follow_bystanders(now);
         for warning in self.placer.capture.reap() {
             self.warn(warning);
         }

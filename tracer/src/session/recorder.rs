@@ -125,12 +125,12 @@ pub fn record(
     tell(recorder.live_news());
     let mut command = held.map(Held::release).transpose()?;
     if options.looks {
-        recorder.session.look(&mut recorder.looks, |_| true);
+        recorder.session.look(&mut recorder.looks);
     }
     let mut lulls = Lulls::new();
     while recorder.tick(began, &mut tell) {
         if options.looks && recorder.looks.is_idle() && lulls.is_look_due(&recorder.session.processes) {
-            recorder.session.look(&mut recorder.looks, |_| true);
+            recorder.session.look(&mut recorder.looks);
         }
         let left = options.duration.map_or(TICK, |duration| duration.saturating_sub(began.elapsed()));
         if left.is_zero() || command.as_mut().is_some_and(|child| !matches!(child.try_wait(), Ok(None))) {
@@ -296,7 +296,7 @@ impl Recorder {
         let elapsed = began.elapsed();
         let totals = self.session.totals();
         if options.looks {
-            self.session.look(&mut self.looks, |_| true);
+            self.session.look(&mut self.looks);
         }
         let (traces, warnings) = self.plugins.take().map(Plugins::finish).unwrap_or_default();
         self.session.record_all(traces);

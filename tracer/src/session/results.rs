@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use super::destination::{Destination, numbered};
 use super::recorder::News;
+use crate::analysis::facts::{self, Facts};
 use crate::export::{self, Moment};
-use crate::import;
+use crate::import::{self, ImportError, Inputs};
 use crate::os::output;
-use crate::report::{Invocation, Report};
+use crate::report::{Invocation, Report, Verdicts};
 use crate::text::shell_word;
 use crate::timeline::{Metadata, Timeline};
 
@@ -21,9 +22,29 @@ pub struct WrittenFile {
 
 pub struct Results {
     pub files: Vec<WrittenFile>,
-    /// This and the report are `None` where the recording was not read back.
+    /// This and the verdicts are `None` where the recording was not read back.
     pub meta: Option<Metadata>,
-    pub report: Option<Report>,
+    pub verdicts: Option<Verdicts>,
+}
+
+/// A verdict on each job of a timeline, which was loaded from these inputs.
+pub fn judge(
+    inputs: &Inputs,
+    timeline: &Timeline,
+    baseline: Option<&Facts>,
+    invocation: &Invocation,
+) -> Result<Verdicts, ImportError> {
+    let jobs: Vec<_> = timeline.meta.evident_jobs().collect();
+    let mut reports = Vec::new();
+    if jobs.len() <= 1 {
+        reports.push(Report::of(timeline, baseline, invocation)?);
+    } else {
+        for job in jobs {
+            let own = inputs.load_job(&timeline.meta, job, facts::matters)?;
+            reports.push(Report::of(&own, baseline, &invocation.of_job(&job.name))?);
+        }
+    }
+    Ok(Verdicts::new(reports, invocation.missing_hosts.clone()))
 }
 
 pub struct ResultWriter<'a> {
@@ -50,18 +71,20 @@ impl<'a> ResultWriter<'a> {
 
     pub fn finish(
         mut self,
-        events: u64,
+        events: Option<u64>,
         diagnostics: Option<PathBuf>,
-        targets: Option<String>,
+        invocation: Invocation,
         tell: &mut impl FnMut(News),
     ) -> anyhow::Result<Results> {
-        let mut results = Results { files: Vec::new(), meta: None, report: None };
+        let mut results = Results { files: Vec::new(), meta: None, verdicts: None };
         let Some(recording) = self.destination.readable() else { return Ok(results) };
-        if self.destination.trace.is_some() || diagnostics.is_some() || events <= MAX_EVENTS_FOR_VERDICT {
-            let timeline = import::load(&[recording.into()], &import::Options { diagnostics, ..Default::default() })?;
+        if self.destination.trace.is_some() || diagnostics.is_some() || events <= Some(MAX_EVENTS_FOR_VERDICT) {
+            let paths = [recording.into()];
+            let inputs = Inputs::find(&paths)?;
+            let timeline = inputs.load(&import::Options { diagnostics, ..Default::default() })?;
             self.write_traces(&timeline, tell)?;
-            let inputs = Some(shell_word(&recording.to_string_lossy()));
-            results.report = Some(Report::of(&timeline, &Invocation { targets, inputs, is_fleet: false })?);
+            let invocation = Invocation { inputs: Some(shell_word(&recording.to_string_lossy())), ..invocation };
+            results.verdicts = Some(judge(&inputs, &timeline, None, &invocation)?);
             results.meta = Some(timeline.meta);
         }
         if let Some(found) = output::metadata(recording) {

@@ -10,7 +10,7 @@ use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
 
 /// sudo and `timeout` can deliver one Ctrl-C twice.
-const SAME_SIGNAL: Duration = Duration::from_secs(1);
+pub const SAME_SIGNAL: Duration = Duration::from_secs(1);
 
 /// Once this is dropped, a first signal still lets the outputs be written, and a second ends the tracer at once.
 pub struct Stops(mpsc::Receiver<Signal>);

@@ -3,9 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::hierarchy::memberships;
 use super::process::Process;
-
-const ROOT: &str = "/sys/fs/cgroup";
 
 /// How long its cgroup has been held back by a CPU limit, if ever.
 pub fn throttled_nanos(process: &Process) -> Option<u64> {
@@ -14,9 +13,10 @@ pub fn throttled_nanos(process: &Process) -> Option<u64> {
         let number = |key| text.lines().find_map(|line| line.strip_prefix(key)?.parse::<u64>().ok());
         number("throttled_usec ").map(|micros| micros.saturating_mul(1000)).or_else(|| number("throttled_time "))
     };
+    let is_cgroup = |folder: &&Path| folder.join("cgroup.procs").exists();
     // A limit may be set on any cgroup above.
     let own = folders(process, "cpu");
-    let all = own.iter().flat_map(|folder| folder.ancestors()).filter(|folder| folder.starts_with(ROOT));
+    let all = own.iter().flat_map(|folder| folder.ancestors().take_while(is_cgroup));
     all.filter_map(total).max().filter(|&total| total > 0)
 }
 
@@ -31,15 +31,9 @@ pub fn is_frozen(process: &Process) -> bool {
 /// Its cgroup of version 2, and the one of version 1 that has this controller.
 fn folders(process: &Process, controller: &str) -> Vec<PathBuf> {
     let mut folders = Vec::new();
-    for line in process.text("cgroup").unwrap_or_default().lines() {
-        let Some((controllers, path)) = line.split_once(':').and_then(|(_, rest)| rest.split_once(":/")) else {
-            continue;
-        };
-        if controllers.is_empty() {
-            // Beside version 1, it is mounted one level down.
-            folders.extend(["", "unified"].map(|mount| Path::new(ROOT).join(mount).join(path)));
-        } else if controllers.split(',').any(|it| it == controller) {
-            folders.push(Path::new(ROOT).join(controllers).join(path));
+    for membership in memberships(&process.text("cgroup").unwrap_or_default()) {
+        if membership.controllers.is_empty() || membership.controllers.split(',').any(|it| it == controller) {
+            folders.extend(membership.folders());
         }
     }
     folders

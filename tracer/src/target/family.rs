@@ -1,47 +1,92 @@
 //! Who started whom.
 
 use std::fs;
+use std::ops::RangeInclusive;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
-use procfs::FromRead;
-use procfs::process::Stat;
 
-use super::process::numbered;
+use super::process::{Status, numbered};
 
-/// The parent of every live process, kept current at the cost of one small read while nothing is forked.
-#[derive(Default)]
+/// Only a listing of all processes shows which have gone.
+const LIST_EVERY: Duration = Duration::from_secs(5);
+/// Past this many new pids, a listing is quicker than asking after each.
+const MAX_ASKED: u32 = 256;
+
+/// The parent of every process, kept current at the cost of one small read while nothing is forked.
 pub struct Family {
     parents: HashMap<u32, u32>,
-    last_pid: Option<String>,
-    /// A pid is handed out a moment before its process shows, so each change is looked at twice.
-    looks_owed: u8,
+    listed: Instant,
+    /// The last pid that the kernel had handed out at the last look, and at the one before. A pid is handed out a
+    /// moment before its process shows, so each is asked after twice.
+    last_pid: u32,
+    earlier_pid: u32,
+}
+
+fn last_pid() -> Option<u32> {
+    fs::read_to_string("/proc/loadavg").ok()?.split_whitespace().next_back()?.parse().ok()
+}
+
+/// `None` for a thread, and for a process that has gone.
+fn parent_of(pid: u32) -> Option<u32> {
+    let status = Status::read(format!("/proc/{pid}/status")).ok()?;
+    if status.number("Tgid")? != u64::from(pid) {
+        return None;
+    }
+    status.number("PPid")?.try_into().ok()
 }
 
 impl Family {
     pub fn now() -> Self {
-        let mut family = Self::default();
-        family.refresh();
+        let last_pid = last_pid().unwrap_or(0);
+        let mut family = Self { parents: HashMap::default(), listed: Instant::now(), last_pid, earlier_pid: last_pid };
+        family.list();
         family
     }
 
     /// Returns the processes that have appeared since the last call.
     pub fn refresh(&mut self) -> Vec<u32> {
-        let last_pid = fs::read_to_string("/proc/loadavg").ok().and_then(|text| Some(text.rsplit(' ').next()?.into()));
-        if last_pid.is_none() || last_pid != self.last_pid {
-            (self.last_pid, self.looks_owed) = (last_pid, 2);
+        let Some(newest) = last_pid() else { return self.list() };
+        let from = self.earlier_pid;
+        self.earlier_pid = std::mem::replace(&mut self.last_pid, newest);
+        let are_few = newest.checked_sub(from).is_some_and(|count| count <= MAX_ASKED);
+        let mut new = if are_few { self.ask_after(from + 1..=newest) } else { self.list() };
+        if self.listed.elapsed() >= LIST_EVERY {
+            new.extend(self.list());
         }
-        let Some(owed) = self.looks_owed.checked_sub(1) else { return Vec::new() };
-        self.looks_owed = owed;
+        new
+    }
+
+    fn ask_after(&mut self, pids: RangeInclusive<u32>) -> Vec<u32> {
+        let unknown: Vec<_> = pids.filter(|pid| !self.parents.contains_key(pid)).collect();
+        self.add(unknown)
+    }
+
+    fn list(&mut self) -> Vec<u32> {
+        self.listed = Instant::now();
         let live: HashSet<u32> = numbered(Path::new("/proc")).into_iter().collect();
         self.parents.retain(|pid, _| live.contains(pid));
-        let mut new: Vec<_> = live.into_iter().filter(|pid| !self.parents.contains_key(pid)).collect();
-        new.sort_unstable();
-        self.parents.extend(new.iter().filter_map(|&pid| {
-            let stat = Stat::from_read(&fs::read(format!("/proc/{pid}/stat")).ok()?[..]).ok()?;
-            Some((pid, stat.ppid as u32))
-        }));
-        new
+        let mut unknown: Vec<_> = live.into_iter().filter(|pid| !self.parents.contains_key(pid)).collect();
+        unknown.sort_unstable();
+        self.add(unknown)
+    }
+
+    /// Returns those that are processes.
+    fn add(&mut self, pids: Vec<u32>) -> Vec<u32> {
+        let mut added = Vec::new();
+        for pid in pids {
+            if let Some(parent) = parent_of(pid) {
+                self.parents.insert(pid, parent);
+                added.push(pid);
+            }
+        }
+        added
+    }
+
+    /// It may have gone in the last few seconds.
+    pub fn has(&self, pid: u32) -> bool {
+        self.parents.contains_key(&pid)
     }
 
     pub fn pids(&self) -> Vec<u32> {

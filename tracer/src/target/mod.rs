@@ -7,6 +7,7 @@ pub mod deadline;
 pub mod exit;
 pub mod family;
 pub mod files;
+mod hierarchy;
 pub mod labels;
 pub mod maps;
 pub mod memory;

@@ -98,6 +98,11 @@ impl Status {
         self.get(key)?.split_whitespace().next()?.parse().ok()
     }
 
+    /// It changes as a library is loaded. Reading the maps takes a lock that the job needs, and this does not.
+    pub fn code_kilobytes(&self) -> Option<u64> {
+        Some(self.number("VmLib")? + self.number("VmExe")?)
+    }
+
     /// The letter that `ps` shows.
     pub fn state(&self) -> char {
         self.get("State").and_then(|state| state.chars().next()).unwrap_or('?')

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use super::deadline;
 use super::family::Family;
+use super::hierarchy::{self, MOUNTS, memberships};
 use super::labels;
 use super::process::{Process, ProcessError};
 use crate::os::task::Task;
@@ -28,7 +30,7 @@ pub enum SelectionError {
     #[error(transparent)]
     Process(#[from] ProcessError),
     #[error(
-        "no process on this host belongs to Slurm job {0}\n  Run on its nodes: srun --overlap --jobid {0} --ntasks-per-node 1 sudo tracer …"
+        "no process on this host belongs to Slurm job {0}\n  `tracer jobs` lists this host's jobs. To reach a Slurm job's nodes from here, add: --via srun"
     )]
     SlurmJob(String),
     #[error(
@@ -50,9 +52,7 @@ impl Selector {
         let (named, found) = match self {
             Self::Pids(pids) => (&pids[..], Vec::new()),
             Self::Trees(roots) => (&roots[..], family.descendants(roots)),
-            _ => {
-                (&[][..], self.with_labels(family.pids().into_iter().filter(|&pid| self.may_hold(pid, family)), family))
-            }
+            _ => (&[][..], self.with_labels(self.candidates(family), family)),
         };
         let mut processes: Vec<Arc<Process>> = Vec::new();
         for &pid in named {
@@ -78,16 +78,15 @@ impl Selector {
     /// Whether it holds a process with these labels, of those that it [may hold](Self::may_hold).
     pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
         match self {
-            Self::SlurmJob(job) => labels.get("slurm_job") == Some(job),
+            Self::SlurmJob(job) => labels::is_in_slurm_job(labels, job),
             Self::Pod(pod) => labels.get("pod") == Some(pod) || labels.get("pod_uid") == Some(pod),
             _ => true,
         }
     }
 
-    fn with_labels(&self, pids: impl Iterator<Item = u32>, family: &Family) -> Vec<u32> {
+    fn with_labels(&self, pids: Vec<u32>, family: &Family) -> Vec<u32> {
         /// Processes are read side by side, so that several which are stuck cost one deadline.
         const AT_ONCE: usize = 64;
-        let pids: Vec<_> = pids.collect();
         if self.matches(&BTreeMap::new()) {
             return pids;
         }
@@ -110,29 +109,39 @@ impl Selector {
         [found, stuck].concat()
     }
 
+    /// All the processes that it [may hold](Self::may_hold), in one pass.
+    pub fn candidates(&self, family: &Family) -> Vec<u32> {
+        if let Self::Cgroup(path) = self
+            && let Some(pids) = processes_in_cgroup(path)
+        {
+            return pids.into_iter().filter(|&pid| !is_ours(pid, family)).collect();
+        }
+        family.pids().into_iter().filter(|&pid| self.may_hold(pid, family)).collect()
+    }
+
     /// All that can be told without reading the process's variables, which it could block.
     pub fn may_hold(&self, pid: u32, family: &Family) -> bool {
         let own = std::process::id();
-        let cgroups = || cgroups(pid);
-        // Under `srun --overlap` the tracer and the shells above it are in the job too.
-        let is_ours = || pid == own || family.ancestors(pid).any(|above| above == own);
-        let is_above_us = || family.ancestors(own).any(|above| above == pid);
         match self {
             Self::Pids(pids) => pids.contains(&pid),
             Self::Trees(roots) => {
                 let mut line = std::iter::once(pid).chain(family.ancestors(pid)).take_while(|&above| above != own);
                 line.any(|above| roots.contains(&above))
             }
-            _ if is_ours() => false,
-            Self::SlurmJob(_) => !is_above_us(),
+            _ if is_ours(pid, family) => false,
+            // Under `srun --overlap`, the tracer and the shells above it are in the job too.
+            Self::SlurmJob(_) => !family.ancestors(own).any(|above| above == pid),
             Self::Pod(_) => true,
-            Self::Cgroup(path) => is_in_cgroup(&cgroups(), path) || is_listed(path, pid),
-            Self::User(uid) => {
-                let status = Process::open(pid).ok().and_then(|process| process.status());
-                status.and_then(|status| status.number("Uid")) == Some((*uid).into())
-            }
+            Self::Cgroup(path) => is_in_cgroup(&cgroups(pid), path),
+            Self::User(uid) => fs::metadata(format!("/proc/{pid}")).is_ok_and(|folder| folder.uid() == *uid),
         }
     }
+}
+
+/// Whether it is the tracer, or was started by it.
+fn is_ours(pid: u32, family: &Family) -> bool {
+    let own = std::process::id();
+    pid == own || family.ancestors(pid).any(|above| above == own)
 }
 
 fn cgroups(pid: u32) -> String {
@@ -147,22 +156,36 @@ fn read_labels(pid: u32) -> (BTreeMap<String, String>, bool) {
     (labels::labels(&environment.unwrap_or_default(), &cgroups(pid)), is_stuck)
 }
 
-/// `wanted` is a path within a hierarchy, or a folder under the usual mount.
-fn is_in_cgroup(cgroups: &str, wanted: &Path) -> bool {
-    let inner = wanted.strip_prefix("/sys/fs/cgroup").or(wanted.strip_prefix("/")).unwrap_or(wanted);
-    cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(':')).any(|(controllers, path)| {
-        let path = Path::new(path.trim_start_matches('/'));
-        let mount = if controllers.is_empty() { "unified" } else { controllers.trim_start_matches("name=") };
-        path.starts_with(inner) || Path::new(mount).join(path).starts_with(inner)
-    })
+/// A cgroup is named by its folder, or by its path within the hierarchies.
+fn folders_of_cgroup(wanted: &Path) -> Vec<PathBuf> {
+    if wanted.join("cgroup.procs").exists() {
+        return wanted.canonicalize().into_iter().collect();
+    }
+    MOUNTS.iter().map(|mount| mount.folder.join(within_hierarchy(wanted))).collect()
 }
 
-/// For a hierarchy that is mounted elsewhere, or seen from another cgroup namespace.
-fn is_listed(folder: &Path, pid: u32) -> bool {
-    let Ok(listed) = fs::read_to_string(folder.join("cgroup.procs")) else { return false };
-    let mut below = fs::read_dir(folder).into_iter().flatten().flatten();
-    listed.lines().any(|line| line.parse() == Ok(pid))
-        || below.any(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()) && is_listed(&entry.path(), pid))
+fn within_hierarchy(wanted: &Path) -> &Path {
+    wanted.strip_prefix("/sys/fs/cgroup").or(wanted.strip_prefix("/")).unwrap_or(wanted)
+}
+
+/// `None` if no mount shows it, so that each process has to be asked.
+fn processes_in_cgroup(wanted: &Path) -> Option<Vec<u32>> {
+    let folders = folders_of_cgroup(wanted);
+    if folders.is_empty() || wanted.components().any(|part| part == Component::ParentDir) && !wanted.exists() {
+        return None;
+    }
+    let mut pids: Vec<_> = folders.iter().flat_map(|folder| hierarchy::processes_in(folder)).collect();
+    pids.sort_unstable();
+    pids.dedup();
+    Some(pids)
+}
+
+fn is_in_cgroup(cgroups: &str, wanted: &Path) -> bool {
+    let folders = folders_of_cgroup(wanted);
+    memberships(cgroups).any(|own| {
+        let has_path = own.path.strip_prefix("/").is_ok_and(|path| path.starts_with(within_hierarchy(wanted)));
+        has_path || own.folders().any(|own| folders.iter().any(|folder| own.starts_with(folder)))
+    })
 }
 
 #[cfg(test)]
@@ -172,9 +195,7 @@ mod tests {
     #[test]
     fn a_cgroup_holds_those_below_it_and_not_its_namesakes() {
         let cgroups = "4:cpu,cpuacct:/jobs/a\n0::/train.slice/job_1/step_0\n";
-        for inside in
-            ["/train.slice", "train.slice/job_1/", "/sys/fs/cgroup/train.slice", "/sys/fs/cgroup/cpu,cpuacct/jobs"]
-        {
+        for inside in ["/train.slice", "train.slice/job_1/", "/sys/fs/cgroup/train.slice", "/jobs"] {
             assert!(is_in_cgroup(cgroups, Path::new(inside)), "{inside}");
         }
         for outside in ["/train", "/train.slice/job_12", "/job_1"] {

@@ -17,6 +17,10 @@ pub struct Metadata {
     /// The probe sets that this release knows, which the gaps and the observed times name.
     pub sets: &'static [ProbeSet],
     pub hosts: Vec<Host>,
+    /// Those of the recordings, by name.
+    pub jobs: Vec<Job>,
+    /// The labels of the jobs in an agent's history that were left out, since they have ended.
+    pub other_jobs: Vec<String>,
     pub processes: Vec<Process>,
     pub tracks: Vec<Track>,
     pub members: Vec<Member>,
@@ -95,6 +99,15 @@ impl Metadata {
     pub fn process_group(&self, communicator: &str) -> Option<&ProcessGroup> {
         let mut members = self.members.iter().filter(|member| member.communicator.as_deref() == Some(communicator));
         members.find_map(|member| member.process_group.as_ref())
+    }
+
+    /// The jobs that each get a verdict.
+    pub fn evident_jobs(&self) -> impl Iterator<Item = &Job> {
+        self.jobs.iter().filter(|job| job.is_evident)
+    }
+
+    pub fn processes_of<'a>(&'a self, job: &'a Job) -> impl Iterator<Item = ProcessId> + 'a {
+        self.process_ids().filter(|&id| self[id].job.as_ref() == Some(&job.name))
     }
 
     pub fn process_ids(&self) -> impl Iterator<Item = ProcessId> + use<> {
@@ -184,6 +197,17 @@ pub struct Host {
 }
 
 #[derive(Clone, Debug)]
+pub struct Job {
+    pub name: String,
+    /// What its variables call it, which another job's may too. Empty if they give it no name.
+    pub label: String,
+    /// The processes that may be its ranks, without their launchers and their helpers.
+    pub workers: Vec<ProcessId>,
+    /// It has a label or a rank. Any other is a process by itself that has loaded a library.
+    pub is_evident: bool,
+}
+
+#[derive(Clone, Debug)]
 pub struct Process {
     pub host: HostId,
     /// As the tracer saw it, so as the user passed it.
@@ -195,9 +219,13 @@ pub struct Process {
     pub parent: Option<ProcessId>,
     /// This row stands for an accelerator, not for a process of the host.
     pub device: Option<i64>,
+    /// Clock ticks from boot to its start.
+    pub started: u64,
     /// The rank in the job. A helper that only inherited a rank's environment has none.
     pub rank: Option<u32>,
     pub world_size: Option<u32>,
+    /// The name of its job, which no other job here has. A bystander has none, and so has what started several jobs.
+    pub job: Option<String>,
     /// `job`, `slurm_job` and `pod`, where known.
     pub labels: BTreeMap<String, String>,
     /// When each probe set was live. Outside these, the absence of a call means nothing.
@@ -227,8 +255,10 @@ impl Process {
             name: name.into(),
             parent: None,
             device: None,
+            started: 0,
             rank: None,
             world_size: None,
+            job: None,
             labels: BTreeMap::new(),
             observed: Vec::new(),
             recorded: Vec::new(),

@@ -24,6 +24,9 @@ pub struct Look {
     pub state: RunState,
     /// It maps a library that can be traced.
     pub has_library: bool,
+    /// Its work is to start ranks and watch them.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_launcher: bool,
     /// It maps MPI, whose calls cannot be traced unless they go through UCC.
     pub has_mpi: bool,
     /// The job wrote it itself, so it has histories and no threads.

@@ -28,7 +28,7 @@ pub fn fold(timeline: &Timeline) -> Result<Facts, SpillError> {
     })?;
     let (ranks, arrivals): (Vec<_>, Vec<_>) = tallied.into_iter().unzip();
     let mut facts =
-        Facts { ranks, meetings: join.finish(&arrivals)?, beats: Vec::new(), unaligned: numbering.unaligned };
+        Facts { ranks, meetings: join.finish(&arrivals, |_| {})?, beats: Vec::new(), unaligned: numbering.unaligned };
     if let Some(process) = facts.needs_beats_of() {
         facts.beats = beats(timeline, process, &coverage[process.0 as usize])?;
     }

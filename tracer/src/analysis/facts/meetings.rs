@@ -182,7 +182,8 @@ impl<'a> Join<'a> {
         self.communicators[member.0 as usize]
     }
 
-    pub fn finish(self, arrivals: &[Sorted<Arrival>]) -> Result<Meetings, SpillError> {
+    /// `see` gets the arrivals at each collective that every member came to.
+    pub fn finish(self, arrivals: &[Sorted<Arrival>], mut see: impl FnMut(&[Arrival])) -> Result<Meetings, SpillError> {
         let mut meetings = Meetings::new(self.meta);
         let mut disagreements: Vec<Vec<Dated>> = self.sizes.iter().map(|_| Vec::new()).collect();
         let mut merge = Merge::new(arrivals);
@@ -205,6 +206,7 @@ impl<'a> Join<'a> {
                 continue;
             };
             meetings.add(self.meta, &gathered, &mut times);
+            see(&gathered);
             if Signature::disagree(gathered.iter().map(|arrival| arrival.signature)) {
                 keep_if_early(&mut disagreements[index], &mut gathered);
             }

@@ -15,10 +15,17 @@ fn is_in_rendezvous(thread: &ThreadLook) -> bool {
     thread.python.iter().any(|frame| frame.function.ends_with("_rendezvous") && frame.file.contains("/elastic/agent/"))
 }
 
+/// A rank that it has forked has those frames too, further out than its own.
+fn is_in_launcher(thread: &ThreadLook) -> bool {
+    let mut frames = thread.python.iter().take_while(|frame| frame.is_installed());
+    frames.any(|frame| frame.file.contains("/elastic/agent/"))
+}
+
 struct Arguments;
 
 impl Reader for Arguments {
     fn read(&mut self, process: &Process, look: &mut Look) {
+        look.is_launcher = look.threads.first().is_some_and(is_in_launcher);
         let Some(main) = look.threads.first().filter(|main| is_in_rendezvous(main)) else { return };
         // Any other kind of rendezvous numbers the hosts only once all have come.
         if main.python.iter().any(|frame| frame.file.ends_with("/static_tcp_rendezvous.py")) {

@@ -2,21 +2,43 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::ranks::claim;
+use super::job_name::JobName;
+use super::roles::claim;
 use crate::os::parallel;
 use crate::recording::{Decoder, Entry, ProcessRecord, Record};
 use crate::replay::{Capture, ReplayError};
-use crate::text::one_line;
-use crate::timeline::{HostClock, UnixNanos};
+use crate::text::{one_line, some_of};
+use crate::timeline::{HostClock, Job, Metadata, ProcessId, UnixNanos};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Choice {
     #[default]
     All,
-    /// Of an agent's history, the job that was active last. Other recordings are taken whole.
+    /// Of an agent's history, the jobs that still run, or else the one that was active last. Other recordings are taken whole.
     Latest,
     /// The last run of this job.
     Job(String),
+    /// These, which an earlier load has found to be one job.
+    Processes(BTreeSet<ProcessName>),
+}
+
+/// Names a process in every load of the same recordings.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ProcessName {
+    host: String,
+    pid: i64,
+    started: u64,
+}
+
+impl Choice {
+    pub fn only(meta: &Metadata, jobs: &[&Job]) -> Self {
+        let name = |id: ProcessId| ProcessName {
+            host: meta[meta[id].host].name.clone(),
+            pid: meta[id].pid,
+            started: meta[id].started,
+        };
+        Self::Processes(jobs.iter().flat_map(|job| meta.processes_of(job)).map(name).collect())
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -30,16 +52,19 @@ fn list_jobs(known: &[String]) -> String {
     if known.is_empty() {
         return "No process has a job's name.".into();
     }
-    format!("These jobs are there: {}.", one_line(&known.join(", ")))
+    format!("These jobs are there: {}.", one_line(&some_of(known)))
 }
 
 /// When one process was there.
 #[derive(Default)]
 pub struct Life {
+    pub host: String,
     pub record: ProcessRecord,
     pub first: Option<UnixNanos>,
     pub last_call: Option<UnixNanos>,
     pub exited: Option<UnixNanos>,
+    /// Its host has a later capture.
+    pub has_later_agent: bool,
 }
 
 /// When the last run of a job began: the latest moment at which a rank came after its namesake had gone.
@@ -64,6 +89,15 @@ impl Life {
     fn job(&self) -> Option<&String> {
         self.record.labels.get("job")
     }
+
+    fn name(&self) -> ProcessName {
+        ProcessName { host: self.host.clone(), pid: self.record.pid.into(), started: self.record.started }
+    }
+
+    /// A pid in the name picks a job among those that are left, which takes their replay.
+    pub fn may_be_of(&self, job: &JobName) -> bool {
+        job.has_label_of(&self.record.labels) && job.host.as_ref().is_none_or(|host| *host == self.host)
+    }
 }
 
 /// By capture, and by its number there, each process that the choice may leave out.
@@ -72,8 +106,10 @@ pub struct Census(BTreeMap<u64, BTreeMap<u32, Life>>);
 /// The processes that a verdict is not about.
 pub struct Cohort {
     left_out: BTreeMap<u64, Vec<u32>>,
-    /// For the user, if that leaves out other jobs.
-    pub note: Option<String>,
+    /// The captures that have only such processes.
+    pub foreign: BTreeSet<u64>,
+    /// Their jobs' labels, where the user has not chosen a job.
+    pub other_jobs: Vec<String>,
 }
 
 impl Cohort {
@@ -88,10 +124,16 @@ impl Census {
         let is_counted = |capture: &&Capture| match choice {
             Choice::All => false,
             Choice::Latest => capture.is_rolling(),
-            Choice::Job(_) => true,
+            Choice::Job(_) | Choice::Processes(_) => true,
         };
         let counted: Vec<_> = captures.iter().filter(is_counted).collect();
-        let lives = parallel::try_map(&counted, |capture| lives_in(capture))?;
+        let mut lives = parallel::try_map(&counted, |capture| lives_in(capture))?;
+        for (capture, lives) in counted.iter().zip(&mut lives) {
+            let has_later_agent = counted.iter().any(|other| other.follows(capture));
+            for life in lives.values_mut() {
+                life.has_later_agent = has_later_agent;
+            }
+        }
         Ok(Self(counted.iter().map(|capture| capture.id).zip(lives).collect()))
     }
 
@@ -100,29 +142,54 @@ impl Census {
     }
 
     pub fn cohort(&self, choice: &Choice) -> Result<Cohort, NoSuchJob> {
-        const MAX_NAMED: usize = 12;
-        let jobs: BTreeSet<_> = self.lives().filter_map(Life::job).collect();
-        let others = |job: Option<&String>| -> Vec<String> {
-            jobs.iter().filter(|&&other| Some(other) != job).take(MAX_NAMED).map(|&other| other.clone()).collect()
+        let jobs = match choice {
+            Choice::Processes(names) => return Ok(self.keeping(|life| names.contains(&life.name()))),
+            Choice::Job(text) => {
+                let is_there = |name: &JobName| self.lives().any(|life| life.may_be_of(name));
+                let name = JobName::readings(text).into_iter().find(is_there);
+                vec![name.ok_or_else(|| NoSuchJob { job: text.clone(), known: self.labels_beside(&[]) })?]
+            }
+            Choice::All | Choice::Latest => self.latest_jobs(),
         };
-        let activity = |life: &&Life| (life.exited.is_none() && life.last_call.is_some(), life.last_call, life.first);
-        let job = match choice {
-            Choice::Job(job) if !jobs.contains(job) => return Err(NoSuchJob { job: job.clone(), known: others(None) }),
-            Choice::Job(job) => Some(job),
-            _ => self.lives().max_by_key(activity).and_then(Life::job),
-        };
-        let restart = restart(self.lives().filter(|life| life.job() == job));
-        let mut cohort = Cohort { left_out: BTreeMap::new(), note: None };
-        for (&capture, lives) in &self.0 {
-            let left_out = lives.iter().filter(|(_, life)| life.job() != job || life.ended_before(restart));
-            cohort.left_out.insert(capture, left_out.map(|(&process, _)| process).collect());
-        }
-        if *choice == Choice::Latest && !others(job).is_empty() {
-            let name = job.map_or("the processes with no job's name".into(), |job| format!("job {job}"));
-            cohort.note =
-                Some(format!("this is about {name}; --job chooses among the others: {}", others(job).join(", ")));
+        let restarts: Vec<_> =
+            jobs.iter().map(|job| restart(self.lives().filter(|life| life.may_be_of(job)))).collect();
+        let mut cohort = self.keeping(|life| {
+            jobs.iter().zip(&restarts).any(|(job, &restart)| life.may_be_of(job) && !life.ended_before(restart))
+        });
+        if *choice == Choice::Latest {
+            cohort.other_jobs = self.labels_beside(&jobs);
         }
         Ok(cohort)
+    }
+
+    fn latest_jobs(&self) -> Vec<JobName> {
+        // Nothing says how a process ended while no agent was there.
+        let is_running = |life: &&Life| life.exited.is_none() && !life.has_later_agent;
+        let is_rank = |life: &&Life| life.last_call.is_some() || life.first.is_some() && claim(&life.record).is_some();
+        let mut labels: BTreeSet<_> = self.lives().filter(is_running).filter(is_rank).map(Life::job).collect();
+        if labels.is_empty() {
+            labels.extend(self.lives().max_by_key(|life| (life.last_call, life.first)).map(Life::job));
+        }
+        let name =
+            |label: Option<&String>| JobName { label: label.cloned().unwrap_or_default(), pid: None, host: None };
+        labels.into_iter().map(name).collect()
+    }
+
+    fn labels_beside(&self, jobs: &[JobName]) -> Vec<String> {
+        let labels: BTreeSet<_> = self.lives().filter_map(Life::job).collect();
+        labels.into_iter().filter(|label| jobs.iter().all(|job| job.label != **label)).cloned().collect()
+    }
+
+    fn keeping(&self, is_kept: impl Fn(&Life) -> bool) -> Cohort {
+        let mut cohort = Cohort { left_out: BTreeMap::new(), foreign: BTreeSet::new(), other_jobs: Vec::new() };
+        for (&capture, lives) in &self.0 {
+            if !lives.is_empty() && !lives.values().any(&is_kept) {
+                cohort.foreign.insert(capture);
+            }
+            let left_out = lives.iter().filter(|(_, life)| !is_kept(life));
+            cohort.left_out.insert(capture, left_out.map(|(&process, _)| process).collect());
+        }
+        cohort
     }
 }
 
@@ -139,7 +206,8 @@ fn lives_in(capture: &Capture) -> Result<BTreeMap<u32, Life>, ReplayError> {
                 Entry::Record(Record::Host(host)) => clock.add(host.clock),
                 Entry::Record(Record::Process(record)) => {
                     let life = lives.entry(record.id).or_default();
-                    life.record = record;
+                    life.host = capture.host.as_ref().map(|host| host.name.clone()).unwrap_or_default();
+                    life.record = record.after(&life.record);
                 }
                 Entry::Record(Record::Attach { id, process, .. }) => _ = owners.insert(id, process),
                 Entry::Record(Record::Exit { process, time, .. }) => {
@@ -170,7 +238,8 @@ mod tests {
 
     fn life(rank: u32, first: i64, exited: Option<i64>) -> Life {
         let record = ProcessRecord { environment: [("RANK".into(), rank.to_string())].into(), ..Default::default() };
-        Life { record, first: Some(UnixNanos(first)), last_call: Some(UnixNanos(first)), exited: exited.map(UnixNanos) }
+        let first = Some(UnixNanos(first));
+        Life { record, first, last_call: first, exited: exited.map(UnixNanos), ..Life::default() }
     }
 
     #[test]

@@ -2,8 +2,13 @@
 
 pub mod cohort;
 mod drift;
+pub mod job_name;
+mod jobs;
 mod looks;
 mod ranks;
+mod roles;
+#[cfg(test)]
+mod tests;
 mod twins;
 
 use std::collections::BTreeMap;
@@ -77,6 +82,7 @@ impl Merge {
             record = record.after(earlier);
         }
         meta[id].inner_pid = record.inner_pid.into();
+        meta[id].started = record.started;
         meta[id].name.clone_from(&record.name);
         meta[id].labels.clone_from(&record.labels);
         self.records.insert(id, record);
@@ -162,6 +168,7 @@ impl Merge {
         let meta = &mut self.builder.meta;
         ranks::find_parents(meta, &self.records);
         looks::admit(meta, &mut self.communicators);
+        jobs::assign(meta, &self.records, &self.communicators.evidence);
         ranks::assign(meta, &self.records);
         for (&member, evidence) in &self.communicators.evidence {
             meta[member].process_group.clone_from(&evidence.process_group);

@@ -1,35 +1,14 @@
-//! Which processes are the ranks of their job. Launchers and helpers have a rank's variables too.
+//! Which processes are the ranks of their job, and their numbers.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::{HashMap, HashSet};
 
+use super::roles::{Claim, Place, Records, Roles};
 use crate::libraries::decode::OWN;
 use crate::recording::ProcessRecord;
-use crate::target::labels::RANKS;
 use crate::timeline::{HostId, Metadata, ProcessId};
-
-/// What a process's environment says of it.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Claim {
-    /// An index of [`RANKS`].
-    variable: usize,
-    place: Place,
-}
-
-/// A rank, and how many there are.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Place {
-    rank: u32,
-    size: Option<u32>,
-}
-
-pub fn claim(record: &ProcessRecord) -> Option<Claim> {
-    let number = |variable| record.environment.get(variable)?.parse().ok();
-    RANKS.iter().enumerate().find_map(|(variable, &(rank, size))| {
-        Some(Claim { variable, place: Place { rank: number(rank)?, size: number(size) } })
-    })
-}
 
 /// The rank of a process that is replayed by itself, by all its evidence so far.
 pub fn rank_alone(meta: &mut Metadata, record: &ProcessRecord) -> Option<u32> {
@@ -37,7 +16,7 @@ pub fn rank_alone(meta: &mut Metadata, record: &ProcessRecord) -> Option<u32> {
     meta[OWN].rank
 }
 
-pub fn find_parents(meta: &mut Metadata, records: &BTreeMap<ProcessId, ProcessRecord>) {
+pub fn find_parents(meta: &mut Metadata, records: &Records) {
     let by_pid: HashMap<(HostId, u32), ProcessId> =
         records.iter().map(|(&id, it)| ((meta[id].host, it.pid), id)).collect();
     for (&id, record) in records {
@@ -46,126 +25,88 @@ pub fn find_parents(meta: &mut Metadata, records: &BTreeMap<ProcessId, ProcessRe
     }
 }
 
-/// Each process must know its parent.
-pub fn assign(meta: &mut Metadata, records: &BTreeMap<ProcessId, ProcessRecord>) {
-    let places = largest_places(meta);
-    let largest = places.values().map(|place| place.size).max().flatten();
-    let launchers = launchers(meta, records, &places);
-    let mut by_claim: BTreeMap<_, Vec<ProcessId>> = BTreeMap::new();
-    for (&id, record) in records {
-        by_claim.entry((record.labels.get("job"), claim(record))).or_default().push(id);
+/// Each process must know its parent and its job.
+pub fn assign(meta: &mut Metadata, records: &Records) {
+    let roles = Roles::new(meta, records);
+    let mut jobs: BTreeMap<Option<String>, Vec<ProcessId>> = BTreeMap::new();
+    for &id in records.keys() {
         meta[id].rank = None;
         meta[id].world_size = None;
+        if roles.could_be_rank(id) && !roles.is_launcher(id) {
+            jobs.entry(meta[id].job.clone()).or_default().push(id);
+        }
     }
-    let looked_at = meta.snapshots.iter().filter(|snapshot| snapshot.look.has_library);
-    let with_library: HashSet<_> = looked_at.map(|snapshot| snapshot.process).collect();
-    for ((_, claim), rivals) in by_claim {
-        let active: Vec<_> = rivals.iter().copied().filter(|id| places.contains_key(id)).collect();
-        let is_contested = active.iter().any(|id| places[id].rank != places[&active[0]].rank);
-        let Some(claim) = claim.filter(|_| !is_contested) else {
-            let full: Vec<_> = active.into_iter().filter(|id| places[id].size == largest).collect();
-            // Two with one rank are in different communicators, of which neither need be the whole job.
-            let distinct: HashSet<_> = full.iter().map(|id| places[id].rank).collect();
-            if distinct.len() == full.len() {
-                for id in full {
-                    give(meta, id, places[&id]);
+    for processes in jobs.values() {
+        let mut ranks = places_in_job(meta, &roles, processes);
+        ranks.extend(last_one_missing(meta, &roles, processes, &ranks));
+        for (process, place) in ranks {
+            meta[process].rank = Some(place.rank);
+            meta[process].world_size = place.size;
+        }
+    }
+}
+
+fn places_in_job(meta: &Metadata, roles: &Roles, processes: &[ProcessId]) -> BTreeMap<ProcessId, Place> {
+    let largest = processes.iter().filter_map(|id| roles.places.get(id)?.size).max();
+    let mut by_claim: BTreeMap<Option<Claim>, Vec<ProcessId>> = BTreeMap::new();
+    for &id in processes {
+        by_claim.entry(roles.claim(id)).or_default().push(id);
+    }
+    // The launcher that is nearest to the ranks has numbered them. Those around it number other things, such as hosts.
+    let scale = |claim: Claim| (Reverse(claim.variable), claim.place.size);
+    let with_library = processes.iter().filter(|&&id| roles.has_library(id));
+    let scale_of_ranks = with_library.filter_map(|&id| roles.claim(id)).map(scale).max();
+
+    let mut places = BTreeMap::new();
+    for (claim, rivals) in by_claim {
+        let (active, idle): (Vec<_>, Vec<_>) = rivals.into_iter().partition(|&id| roles.is_active(id));
+        match claim {
+            Some(claim) if active.is_empty() => {
+                let idle =
+                    idle.into_iter().filter(|id| !roles.records[id].is_copy && Some(scale(claim)) >= scale_of_ranks);
+                let best = idle.min_by_key(|&id| (!roles.has_library(id), meta.ancestors(id).count()));
+                places.extend(best.map(|id| (id, claim.place)));
+            }
+            Some(claim) if !is_only_inherited(roles, claim, &active) => {
+                places.extend(active.iter().map(|&id| (id, claim.place)));
+            }
+            _ => {
+                let full: Vec<_> = active.into_iter().filter(|id| roles.places[id].size == largest).collect();
+                // Two with one rank are in different communicators, of which neither need be the whole job.
+                let distinct: HashSet<_> = full.iter().map(|id| roles.places[id].rank).collect();
+                if distinct.len() == full.len() {
+                    places.extend(full.into_iter().map(|id| (id, roles.places[&id])));
                 }
             }
-            continue;
-        };
-        if active.is_empty() {
-            let is_probed = |id: ProcessId| !meta[id].observed.is_empty() || with_library.contains(&id);
-            let idle = rivals.into_iter().filter(|id| !launchers.contains(id) && !records[id].is_copy);
-            if let Some(best) = idle.min_by_key(|&id| (!is_probed(id), meta.ancestors(id).count())) {
-                give(meta, best, claim.place);
-            }
-        }
-        for id in active {
-            give(meta, id, claim.place);
-        }
-    }
-}
-
-fn give(meta: &mut Metadata, process: ProcessId, place: Place) {
-    meta[process].rank = Some(place.rank);
-    meta[process].world_size = place.size;
-}
-
-/// The processes that have started a rank, and have no communicator themselves.
-fn launchers(
-    meta: &Metadata,
-    records: &BTreeMap<ProcessId, ProcessRecord>,
-    places: &HashMap<ProcessId, Place>,
-) -> HashSet<ProcessId> {
-    let mut launchers = HashSet::default();
-    for (&id, record) in records {
-        let own = claim(record);
-        for above in meta.ancestors(id).filter(|above| !places.contains_key(above)) {
-            // Ranks that one process starts with no variables of their own are told by their communicators.
-            if own.is_some() && claim(&records[&above]) != own || places.contains_key(&id) {
-                launchers.insert(above);
-            }
-        }
-    }
-    launchers
-}
-
-/// Each process's place in its largest communicator. One that drives several devices goes by its first.
-fn largest_places(meta: &Metadata) -> HashMap<ProcessId, Place> {
-    let mut places: HashMap<ProcessId, Place> = HashMap::default();
-    for member in &meta.members {
-        if let (Some(rank), size @ Some(_)) = (member.rank, member.size)
-            && places.get(&member.process).is_none_or(|known| known.size < size)
-        {
-            places.insert(member.process, Place { rank, size });
         }
     }
     places
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::timeline::{Host, Member, Process};
+/// All that `mp.spawn` starts have their parent's variables, which their communicators then belie.
+fn is_only_inherited(roles: &Roles, claim: Claim, active: &[ProcessId]) -> bool {
+    let first = roles.places[&active[0]];
+    let is_outgrown = roles.records[&active[0]].is_copy && claim.place.size.is_some() && first.size > claim.place.size;
+    is_outgrown || active.iter().any(|id| roles.places[id].rank != first.rank)
+}
 
-    /// Each process has its parent's index, its variable, whether it is a copy, and its rank in a communicator of 2.
-    fn ranks(processes: &[(u32, &str, bool, Option<u32>)]) -> Vec<Option<u32>> {
-        let (mut meta, mut records) = (Metadata::default(), BTreeMap::new());
-        let host = meta.add_host(Host::default());
-        for (&(parent_pid, variable, is_copy, rank), pid) in processes.iter().zip(0..) {
-            let process = meta.add_process(Process::new(host, pid.into(), "python"));
-            let environment =
-                variable.split_once('=').map(|(key, value)| (key.into(), value.into())).into_iter().collect();
-            records.insert(process, ProcessRecord { pid, parent_pid, environment, is_copy, ..Default::default() });
-            if rank.is_some() {
-                meta.add_member(Member::new(process, &crate::libraries::nccl::COMMS, rank, Some(2)));
-            }
-        }
-        find_parents(&mut meta, &records);
-        assign(&mut meta, &records);
-        meta.processes.iter().map(|process| process.rank).collect()
+/// A rank that never got into a communicator, and has no variable of its own, has the one number that is left.
+fn last_one_missing(
+    meta: &Metadata,
+    roles: &Roles,
+    processes: &[ProcessId],
+    ranks: &BTreeMap<ProcessId, Place>,
+) -> Option<(ProcessId, Place)> {
+    let size = ranks.values().filter_map(|place| place.size).max()?;
+    let numbers: BTreeSet<_> = ranks.values().map(|place| place.rank).collect();
+    if numbers.len() + 1 != size as usize {
+        return None;
     }
-
-    #[test]
-    fn torchrun_under_srun_and_a_loaders_worker_are_not_ranks() {
-        let job = [(9, "SLURM_PROCID=0", false, None), (0, "RANK=1", false, None), (1, "RANK=1", true, None)];
-        assert_eq!(ranks(&job), [None, Some(1), None]);
-    }
-
-    #[test]
-    fn a_shell_around_a_rank_is_not_the_rank() {
-        assert_eq!(ranks(&[(9, "RANK=1", false, None), (0, "RANK=1", false, Some(1))]), [None, Some(1)]);
-    }
-
-    #[test]
-    fn ranks_spawned_with_their_parents_variable_go_by_their_communicator() {
-        let inherited = "SLURM_PROCID=0";
-        let job = [(9, inherited, false, None), (0, inherited, true, Some(1)), (0, inherited, true, Some(0))];
-        assert_eq!(ranks(&job), [None, Some(1), Some(0)]);
-    }
-
-    #[test]
-    fn the_halves_of_a_split_give_no_rank_in_the_job() {
-        assert_eq!(ranks(&[(9, "", false, Some(0)), (9, "", false, Some(0))]), [None, None]);
-    }
+    let origin = |id: &ProcessId| (meta[*id].host, roles.records[id].parent_pid, roles.claim(*id));
+    let origins: HashSet<_> = ranks.keys().map(origin).collect();
+    let is_sibling =
+        |id: &&ProcessId| !ranks.contains_key(id) && !roles.is_active(**id) && origins.contains(&origin(id));
+    let [&only] = processes.iter().filter(is_sibling).collect::<Vec<_>>()[..] else { return None };
+    let rank = (0..size).find(|number| !numbers.contains(number))?;
+    Some((only, Place { rank, size: Some(size) }))
 }

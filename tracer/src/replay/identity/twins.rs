@@ -22,7 +22,7 @@ pub fn name(meta: &mut Metadata, evidence: &BTreeMap<MemberId, Evidence>) {
     for (&id, evidence) in evidence {
         let Some(own) = evidence.id else { continue };
         let member = &meta[id];
-        let job = meta[member.process].labels.get("job").filter(|_| !member.library.has_random_ids);
+        let job = meta[member.process].job.as_ref().filter(|_| !member.library.has_random_ids);
         let candidates = namesakes.entry((member.library, own)).or_default().entry((job, member.size)).or_default();
         candidates.push(Candidate { id, meta, evidence });
     }

@@ -87,7 +87,7 @@ struct Page<'a> {
 }
 
 impl Figures {
-    pub fn of(analysis: &Analysis, findings: &[Finding], stacks: &[StackGroup]) -> Self {
+    pub fn of(analysis: &Analysis, job: Option<String>, findings: &[Finding], stacks: &[StackGroup]) -> Self {
         let evidence = &analysis.evidence;
         let meta = evidence.meta;
         let is_culprit = |rank: &Rank| {
@@ -99,7 +99,6 @@ impl Figures {
         let axis =
             meta.extent.filter(|_| evidence.meetings() > 0 || !evidence.facts.most_steps().is_empty()).map(Axis::new);
         let stands_still = analysis.verdict.findings.iter().any(rules::Finding::is_standstill);
-        let job = evidence.job.ranks().find_map(|rank| meta[rank.process].labels.get("job")).cloned();
         Self {
             about: about(analysis, job.clone()),
             job,

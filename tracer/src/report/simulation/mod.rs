@@ -32,7 +32,7 @@ impl Played {
     }
 
     fn report(&self, view: &View) -> Report {
-        Report::of(&view::timeline(&self.job, &self.histories, view), &Invocation::default()).unwrap()
+        Report::of(&view::timeline(&self.job, &self.histories, view), None, &Invocation::default()).unwrap()
     }
 
     /// All that there is to see. A slow device shows only in a profile.

@@ -109,7 +109,7 @@ pub fn since(finding: &Finding) -> Option<String> {
     Some(if finding.may_be_older { format!("{time}, or earlier") } else { time.clone() })
 }
 
-fn finding(finding: &Finding, detail: Detail) -> String {
+pub fn finding(finding: &Finding, detail: Detail) -> String {
     let Finding { kind, summary, culprits, .. } = finding;
     let most = detail.or_all(MAX_CULPRITS);
     let mut text = format!("{}: {}", kind_name(*kind).to_uppercase(), one_line(summary));

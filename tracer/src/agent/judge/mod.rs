@@ -1,0 +1,253 @@
+//! Keeps the host's jobs apart, and judges each as it runs.
+
+mod memory;
+mod stalls;
+mod verdict;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use memory::{Memory, WINDOW};
+pub use stalls::Occasion;
+use stalls::{Progress, Stalls};
+pub use verdict::Verdict;
+
+use super::harvest::Harvest;
+use crate::analysis::facts::meetings::Lateness;
+use crate::analysis::rules::{Cause, Kind};
+use crate::analysis::standstill::Conduct;
+use crate::fleet::{self, Key, Roster};
+use crate::report::Finding;
+use crate::report::text::{self, Detail};
+use crate::text::one_line;
+use crate::timeline::UnixNanos;
+
+const JUDGE_EVERY: Duration = Duration::from_secs(10);
+/// A job that has ended keeps its verdict for this long, so that a scrape gets it.
+const LINGER: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Judge {
+    pub host: String,
+    processes: BTreeMap<Key, Memory>,
+    /// By name.
+    pub jobs: BTreeMap<String, Job>,
+    ranks: HashMap<Key, u32>,
+    /// Since each process's last harvest.
+    lateness: HashMap<Key, Lateness>,
+    /// Lines for the log.
+    pub news: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct Job {
+    /// Its name in the metrics, which is the same on all its hosts unless another job here has it too.
+    pub label: String,
+    pub verdict: Verdict,
+    /// It has a label or a rank.
+    pub is_evident: bool,
+    keys: Vec<Key>,
+    progress: Progress,
+    stalls: Stalls,
+    judged: UnixNanos,
+    is_being_looked_at: bool,
+    needs_verdict: bool,
+}
+
+/// A job that is to be looked at.
+pub struct Stalled {
+    pub pids: Vec<u32>,
+    pub occasion: Occasion,
+}
+
+/// What the judge knows of a process that its own harvest cannot.
+pub struct Placing {
+    pub job_label: Option<String>,
+    pub rank: Option<u32>,
+    pub lateness: Lateness,
+}
+
+/// What makes a finding the same from one verdict to the next.
+#[derive(PartialEq)]
+struct Gist {
+    kind: Kind,
+    cause: Cause,
+    pids: Vec<i64>,
+}
+
+impl Judge {
+    pub fn see(&mut self, harvests: &[Harvest], now: UnixNanos) {
+        let mut has_changed = false;
+        for harvest in harvests {
+            self.host.clone_from(&harvest.state.host.name);
+            let key = harvest.owner.process;
+            has_changed |= !self.processes.contains_key(&key);
+            has_changed |= self.processes.entry(key).or_insert_with(|| Memory::new(harvest)).add(harvest);
+        }
+        if has_changed {
+            self.sort_into_jobs();
+        }
+        for ended in
+            harvests.iter().filter(|harvest| harvest.state.exited.is_some() && harvest.state.last_call.is_some())
+        {
+            for job in self.jobs.values_mut().filter(|job| job.keys.contains(&ended.owner.process)) {
+                job.needs_verdict = true;
+            }
+        }
+        self.forget_ended(now);
+        for name in self.jobs.keys().cloned().collect::<Vec<_>>() {
+            self.judge_if_due(&name, now);
+        }
+    }
+
+    pub fn place(&mut self, harvest: &Harvest) -> Placing {
+        let key = harvest.owner.process;
+        Placing {
+            job_label: self.jobs.values().find(|job| job.keys.contains(&key)).map(|job| job.label.clone()),
+            rank: self.ranks.get(&key).copied().or(harvest.rank),
+            lateness: self.lateness.remove(&key).unwrap_or_default(),
+        }
+    }
+
+    /// `is_launcher` tells by its pids a job that is only what has started another.
+    pub fn next_stalled(&mut self, after: Duration, is_launcher: impl Fn(&[u32]) -> bool) -> Option<Stalled> {
+        for job in self.jobs.values_mut() {
+            let Some(occasion) = job.stalls.occasion(job.progress, after) else { continue };
+            let pids: Vec<_> = job.keys.iter().map(|key| self.processes[key].row.state.process.pid).collect();
+            if occasion == Occasion::SameStall && !job.is_evident || !job.progress.has_called && is_launcher(&pids) {
+                continue;
+            }
+            job.stalls.note_look(job.progress, occasion, after);
+            job.is_being_looked_at = true;
+            return Some(Stalled { pids, occasion });
+        }
+        None
+    }
+
+    /// The looks come with the next harvest.
+    pub fn note_looks_done(&mut self) {
+        for job in self.jobs.values_mut().filter(|job| job.is_being_looked_at) {
+            job.is_being_looked_at = false;
+            job.needs_verdict = true;
+        }
+    }
+
+    /// The job of one of these processes, if it has stalled, and is no mere process that has loaded a library.
+    pub fn stalled_job(&self, pids: &[u32]) -> Option<&str> {
+        let has_pid = |key: &Key| pids.contains(&self.processes[key].row.state.process.pid);
+        let is_stalled = |job: &Job| {
+            let has_still_rank = job.verdict.conduct.iter().any(|(_, conduct)| *conduct != Conduct::Working);
+            job.progress.has_called || has_still_rank || !job.verdict.findings.is_empty()
+        };
+        self.jobs.iter().find(|(_, job)| job.keys.iter().any(has_pid) && is_stalled(job)).map(|(name, _)| &**name)
+    }
+
+    /// One that has ended may be why its job is hung, so it stays until the job has moved on or ended too.
+    fn forget_ended(&mut self, now: UnixNanos) {
+        let mut needed = Vec::new();
+        for job in self.jobs.values() {
+            let processes: Vec<_> = job.keys.iter().map(|key| &self.processes[key]).collect();
+            let Progress { now: heard, moved, .. } = Progress::of(&processes);
+            let is_over = moved.is_none() && Duration::from_nanos(now.since(heard)) > LINGER;
+            let matters = |process: &&&Memory| {
+                let is_recent = Duration::from_nanos(moved.unwrap_or(heard).since(process.row.time)) <= WINDOW;
+                is_recent
+                    && (process.row.state.last_call.is_some()
+                        || !process.row.state.process.is_copy
+                        || process.has_looks())
+            };
+            needed.extend(processes.iter().filter(matters).filter(|_| !is_over).map(|process| process.row.key));
+        }
+        let count = self.processes.len();
+        self.processes.retain(|key, process| !process.has_ended || needed.contains(key));
+        if self.processes.len() < count {
+            self.sort_into_jobs();
+        }
+    }
+
+    fn sort_into_jobs(&mut self) {
+        let states = self.processes.values().map(|process| process.row.clone()).collect();
+        let notes = self.processes.values().flat_map(|process| process.notes(UnixNanos::default())).cloned().collect();
+        let roster = Roster::new(states, notes, UnixNanos::default());
+        let meta = &roster.meta;
+        self.ranks = roster.processes.iter().filter_map(|(&key, &id)| Some((key, meta[id].rank?))).collect();
+        self.lateness.retain(|key, _| self.processes.contains_key(key));
+
+        let mut before = std::mem::take(&mut self.jobs);
+        for found in &meta.jobs {
+            let keys: Vec<_> = fleet::last_run(roster.states_of(found)).iter().map(|row| row.key).collect();
+            // A job's name changes when another comes that has its label.
+            let old_name = before
+                .iter()
+                .find(|(_, job)| job.keys.iter().any(|key| keys.contains(key)))
+                .map(|(name, _)| name.clone());
+            let mut job = old_name.and_then(|name| before.remove(&name)).unwrap_or_default();
+            let has_namesake = meta.evident_jobs().any(|other| other.label == found.label && other.name != found.name);
+            job.label = if has_namesake { found.name.clone() } else { found.label.clone() };
+            job.is_evident = found.is_evident;
+            job.keys = keys;
+            self.jobs.insert(found.name.clone(), job);
+        }
+    }
+
+    fn judge_if_due(&mut self, name: &str, now: UnixNanos) {
+        let Some(job) = self.jobs.get_mut(name) else { return };
+        let processes: Vec<_> = job.keys.iter().map(|key| &self.processes[key]).collect();
+        job.progress = Progress::of(&processes);
+        let stands_still = job.stalls.stands_still(job.progress);
+        let has_moved_on = !stands_still && job.verdict.is_of_standstill();
+        let is_at_work = job.progress.has_called || job.is_evident && stands_still;
+        let is_due = is_at_work && Duration::from_nanos(now.since(job.judged)) >= JUDGE_EVERY
+            || processes.iter().any(|process| process.is_filling_up());
+        if job.is_being_looked_at || !(is_due || has_moved_on || job.needs_verdict) {
+            return;
+        }
+        job.judged = now;
+        job.needs_verdict = false;
+        let (mut verdict, lateness) = match verdict::of(&processes) {
+            Ok(judged) => judged,
+            Err(error) => {
+                return self.news.push(format!("warning: job `{}` cannot be judged: {error}", one_line(name)));
+            }
+        };
+        // A pause shorter than `stall_after` is no hang, and neither is a job that has been ended.
+        if !stands_still {
+            verdict.findings.retain(|finding| !is_standstill(finding.kind));
+            verdict.conduct.clear();
+        }
+        self.news.extend(changes(name, &job.verdict, &verdict));
+        job.verdict = verdict;
+        for (key, own) in lateness {
+            self.lateness.entry(key).or_default().add(&own);
+        }
+        for key in &job.keys {
+            self.processes.get_mut(key).expect("a job has only processes that are remembered").note_as_compared();
+        }
+    }
+}
+
+fn is_standstill(kind: Kind) -> bool {
+    matches!(kind, Kind::Hang | Kind::QueueStall)
+}
+
+impl Verdict {
+    fn is_of_standstill(&self) -> bool {
+        !self.conduct.is_empty() || self.findings.iter().any(|finding| is_standstill(finding.kind))
+    }
+}
+
+/// For the log.
+fn changes(job: &str, before: &Verdict, now: &Verdict) -> Vec<String> {
+    let job = one_line(job);
+    let gist = |finding: &Finding| Gist {
+        kind: finding.kind,
+        cause: finding.cause,
+        pids: finding.culprits.iter().map(|culprit| culprit.pid).collect(),
+    };
+    if now.findings.is_empty() && !before.findings.is_empty() {
+        return vec![format!("Verdict on job `{job}`: no finding any more")];
+    }
+    let new = now.findings.iter().filter(|finding| before.findings.iter().all(|known| gist(known) != gist(finding)));
+    new.map(|finding| format!("Verdict on job `{job}`: {}", text::finding(finding, Detail::Brief))).collect()
+}
