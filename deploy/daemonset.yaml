@@ -7,8 +7,8 @@ data:
   agent.toml: |
     listen = "0.0.0.0:9464"
     [select]
-    # The node's hierarchy as it is mounted below, since a pod has a cgroup namespace of its own.
-    cgroups = ["/host/cgroup/kubepods.slice", "/host/cgroup/kubepods"]
+    # In either version of cgroups. The agent finds them in the node's hierarchies, which are mounted below.
+    cgroups = ["/kubepods.slice", "/kubepods"]
     # [clickhouse]
     # url = "http://clickhouse:8123"
 ---
@@ -55,8 +55,8 @@ spec:
             seccompProfile: {type: Unconfined}
             capabilities:
               drop: [ALL]
-              # Before Linux 6.10, add SYS_ADMIN and SYS_RESOURCE. Where NFS squashes root, add SETUID and SETGID.
-              add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH, CHECKPOINT_RESTORE]
+              # From Linux 6.10 on, SYS_ADMIN and SYS_RESOURCE can go. Where NFS squashes root, add SETUID and SETGID.
+              add: [BPF, PERFMON, SYS_PTRACE, DAC_READ_SEARCH, CHECKPOINT_RESTORE, SYS_ADMIN, SYS_RESOURCE]
           volumeMounts:
             - {name: config, mountPath: /etc/tracer, readOnly: true}
             - {name: cgroup, mountPath: /host/cgroup, readOnly: true}

@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::Result;
-use tracer_tests::agent::{Agent, free_port, http};
-use tracer_tests::assets::{NCCL_NEWEST, UCC_NEWEST, debian, system};
+use tracer_tests::agent::Agent;
+use tracer_tests::assets::{Arch, NCCL_NEWEST, UCC_NEWEST, nccl, system};
 use tracer_tests::command::CommandExt;
 use tracer_tests::job::Launch;
-use tracer_tests::process::{Process, Signal, wait_for};
+use tracer_tests::process::{Signal, wait_for};
 use tracer_tests::repository;
 use tracer_tests::tracer::{binary, expect_failure, export, json, tracer};
 
@@ -177,34 +177,28 @@ fn idle_connections_keep_no_one_from_an_answer() -> Result<()> {
 }
 
 #[test]
-fn prometheus_scrapes_it_and_passes_its_metrics_and_rules() -> Result<()> {
-    let (programs, port) = (debian("prometheus")?.join("usr/bin"), free_port()?);
+fn the_time_of_a_step_is_exported() -> Result<()> {
     let mut job = Launch::ddp(2)?.start()?;
     let agent = Agent::start(&job.pids(), "")?;
     agent.wait_for_processes(2)?;
-    job.run("repeat(step, 4)")?;
-    agent.wait_for_metric("tracer_step_duration_seconds{pod=\"\",rank=\"1\"", |seconds| seconds > 0.0)?;
-    let (metrics, config, rules) =
-        (job.dir().join("metrics"), job.dir().join("prometheus.yml"), repository().join("deploy/prometheus"));
-    fs::write(&metrics, agent.get("/metrics")?)?;
-    Command::new(programs.join("promtool")).args(["check", "metrics"]).stdin(fs::File::open(metrics)?).run()?;
-    Command::new(programs.join("promtool")).args(["test", "rules", "alerts_test.yml"]).current_dir(&rules).read()?;
-    let scrape =
-        format!("{{job_name: tracer, scrape_interval: 1s, static_configs: [{{targets: ['{}']}}]}}", agent.address);
-    fs::write(&config, format!("scrape_configs: [{scrape}]\nrule_files: [{:?}]", rules.join("alerts.yml")))?;
-    let mut prometheus = Command::new(programs.join("prometheus"));
-    prometheus
-        .arg(format!("--web.listen-address=127.0.0.1:{port}"))
-        .arg("--config.file")
-        .arg(config)
-        .arg("--storage.tsdb.path")
-        .arg(job.dir().join("tsdb"));
-    let _prometheus = Process::spawn(&mut prometheus)?;
-    let query = format!("http://127.0.0.1:{port}/api/v1/query?query=sum(tracer_collectives_total)");
-    wait_for("one allreduce a step and a rank", || {
-        Ok(http(&query, None).ok().filter(|answer| answer.contains("\"8\"]")))
+    job.run("repeat(lambda: step(delay=0.1), 4)")?;
+    let seconds = agent.wait_for_metric("tracer_step_duration_seconds{pod=\"\",rank=\"1\"", |seconds| seconds > 0.0)?;
+    assert!(seconds >= 0.1, "{seconds}");
+    Ok(())
+}
+
+#[test]
+fn a_process_that_loads_its_library_long_after_it_started_is_probed() -> Result<()> {
+    let mut job = Launch::nccl(NCCL_NEWEST, 1)?.first_line("").start()?;
+    let idle = Launch::functions(40)?.start()?;
+    let agent = Agent::start(&[job.pids(), idle.pids()].concat(), "")?;
+    // By then it has been set aside.
+    job.run("sleep ms=4000")?;
+    job.run(&format!("load path={}; init", nccl(NCCL_NEWEST, Arch::HOST)?.display()))?;
+    wait_for("a call to be counted", || {
+        job.run("allreduce; sync; sleep ms=100")?;
+        Ok((agent.metric("tracer_collectives_total")? > 0.0).then_some(()))
     })
-    .map(drop)
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! End-to-end tests, one module a topic. They share one binary because linking is slow. Most need root.
 
 mod agent;
+mod alerts;
 mod ascend;
 mod binaries;
 mod capture;
@@ -13,11 +14,14 @@ mod fleet;
 mod formats;
 mod hccl;
 mod history;
+mod hosts;
 mod imports;
+mod jobs;
 mod layout;
 mod nccl;
 mod network;
 mod plugins;
+mod pods;
 mod privilege;
 mod pytorch;
 mod reasons;

@@ -7,7 +7,9 @@ use anyhow::{Context, Result};
 
 /// Its processes leave it, and it goes, when it is dropped.
 pub struct Cgroup {
-    folder: PathBuf,
+    pub folder: PathBuf,
+    /// The one above it that the test has not made.
+    root: PathBuf,
     pids: Vec<u32>,
 }
 
@@ -33,10 +35,39 @@ impl Cgroup {
         Ok(cgroup)
     }
 
+    /// At this path below a cgroup of the test's own, in version 2.
+    pub fn at(path: &str, pids: &[u32]) -> Result<Self> {
+        Self::below(version_2()?, path, pids)
+    }
+
+    /// The same in the `pids` hierarchy of version 1. `None` if that is not mounted.
+    pub fn of_version_1_at(path: &str, pids: &[u32]) -> Result<Option<Self>> {
+        let root = Path::new("/sys/fs/cgroup/pids");
+        root.join("tasks").exists().then(|| Self::below(root, path, pids)).transpose()
+    }
+
+    /// Its processes come back to this one when it is dropped.
+    pub fn child(&self, path: &str, pids: &[u32]) -> Result<Self> {
+        Self::holding(Self { folder: self.folder.join(path), root: self.folder.clone(), pids: pids.to_vec() })
+    }
+
+    /// The test's own, as `/proc/PID/cgroup` spells it.
+    pub fn top(&self) -> String {
+        format!("/tracer-test-{}", self.pids[0])
+    }
+
     fn new(root: &Path, pids: &[u32]) -> Result<Self> {
-        let cgroup = Self { folder: root.join(format!("tracer-test-{}", pids[0])), pids: pids.to_vec() };
-        fs::create_dir(&cgroup.folder)?;
-        for pid in pids {
+        Self::below(root, "", pids)
+    }
+
+    fn below(root: &Path, path: &str, pids: &[u32]) -> Result<Self> {
+        let folder = root.join(format!("tracer-test-{}", pids[0])).join(path);
+        Self::holding(Self { folder, root: root.into(), pids: pids.to_vec() })
+    }
+
+    fn holding(cgroup: Self) -> Result<Self> {
+        fs::create_dir_all(&cgroup.folder)?;
+        for pid in &cgroup.pids {
             fs::write(cgroup.folder.join("cgroup.procs"), pid.to_string())?;
         }
         Ok(cgroup)
@@ -52,8 +83,10 @@ impl Drop for Cgroup {
     fn drop(&mut self) {
         // A process that has ended has left by itself.
         for pid in &self.pids {
-            let _ = fs::write(self.folder.with_file_name("cgroup.procs"), pid.to_string());
+            let _ = fs::write(self.root.join("cgroup.procs"), pid.to_string());
         }
-        let _ = fs::remove_dir(&self.folder);
+        for folder in self.folder.ancestors().take_while(|&folder| folder != self.root) {
+            let _ = fs::remove_dir(folder);
+        }
     }
 }

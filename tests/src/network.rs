@@ -30,6 +30,15 @@ impl Network {
         )))
     }
 
+    /// Does `work` on a thread that is inside the namespace.
+    pub fn inside<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let enter_and_work = || {
+            move_into_link_name_space(self.0.as_fd(), None)?;
+            work()
+        };
+        std::thread::scope(|scope| scope.spawn(enter_and_work).join().expect("the work does not panic"))
+    }
+
     /// Makes the command start inside the namespace.
     pub fn enter<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         let namespace = self.0.clone();

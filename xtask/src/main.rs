@@ -7,6 +7,7 @@ mod ebpf;
 mod faults;
 mod fuzz;
 mod hardware;
+mod image;
 mod lint;
 mod root;
 mod rust_src;
@@ -36,6 +37,8 @@ enum Task {
     Bench(bench::Options),
     /// Run the core tests under QEMU, on other kernels and on arm64
     Vm(vm::Options),
+    /// Build the container image, and run it as the DaemonSet would
+    Image,
     /// Attach and detach a thousand times, capture for minutes, and start jobs under an agent
     Soak(soak::Options),
     /// Feed changed recordings, traces and libraries to their readers
@@ -54,6 +57,7 @@ fn main() -> anyhow::Result<()> {
         Task::BuildEbpf => ebpf::run(),
         Task::Bench(options) => bench::run(options),
         Task::Vm(options) => vm::run(options),
+        Task::Image => image::run(),
         Task::Soak(options) => soak::run(options),
         Task::Fuzz(options) => fuzz::run(options),
         Task::Dist(options) => dist::run(options),

@@ -3,12 +3,15 @@
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::process::Command;
+use std::sync::Arc;
 
 use anyhow::Result;
 
 use super::Job;
 use crate::assets::{self, Arch, Compile, TORCH_NPU, UCC_NEWEST};
+use crate::cluster::Cluster;
 use crate::command::CommandExt;
+use crate::host::Host;
 use crate::repository;
 
 /// A job that is yet to start.
@@ -20,6 +23,8 @@ pub struct Launch {
     pub(super) first_line: String,
     /// A line that can be read only once the first has run.
     pub(super) warm_up: &'static str,
+    /// It runs there, and on its network.
+    pub(super) cluster: Option<Arc<Cluster>>,
     argv: Vec<OsString>,
     env: Vec<(String, OsString)>,
 }
@@ -124,10 +129,50 @@ impl Launch {
 
     /// The first of two hosts' torchrun, each for two ranks. The second never comes, so no rank starts.
     pub fn lone_torchrun() -> Result<Self> {
-        let mut launch = Self::python("ddp.py", 0)?;
-        let options = "-m torch.distributed.run --master-addr=127.0.0.1 --nnodes=2 --node-rank=0 --nproc-per-node=2";
-        launch.argv.splice(1..1, options.split(' ').map(OsString::from));
+        Ok(Self::ddp(0)?.under_torchrun("--master-addr=127.0.0.1 --nnodes=2 --node-rank=0 --nproc-per-node=2"))
+    }
+
+    /// [`Self::ddp`] under torchrun, with its master at `127.0.0.1:29500`.
+    pub fn torchrun(ranks: usize) -> Result<Self> {
+        Ok(Self::ddp(ranks)?.under_torchrun(&format!("--master-addr=127.0.0.1 --nproc-per-node={ranks}")))
+    }
+
+    /// [`Self::ddp`] under `sbatch`, srun and torchrun, with two ranks on each node of a new [`Cluster`].
+    pub fn sbatch() -> Result<Self> {
+        let cluster = Cluster::start()?;
+        let launch = Self::ddp(4)?.under_torchrun("--master-addr=n01 --nnodes=2 --nproc-per-node=2");
+        let launch =
+            launch.under([cluster.batch_script()]).under(["sbatch", "--wait", "--nodes=2", "--output=/dev/null"]);
+        let launch = launch.on(&cluster.login);
+        Ok(Self { cluster: Some(Arc::new(cluster)), ..launch })
+    }
+
+    /// [`Self::ddp`] under `torch.multiprocessing.spawn`, so that no process has a rank in its variables.
+    pub fn spawned(ranks: usize) -> Result<Self> {
+        let mut launch = Self::ddp(ranks)?.env("WORKLOAD_RANKS", ranks.to_string());
+        launch.argv[1] = repository().join("tests/workloads/spawned.py").into();
         Ok(Self { has_launcher: true, ..launch })
+    }
+
+    fn under_torchrun(mut self, options: &str) -> Self {
+        self.argv
+            .splice(1..1, ["-m", "torch.distributed.run"].into_iter().chain(options.split(' ')).map(OsString::from));
+        Self { has_launcher: true, ..self }
+    }
+
+    /// One shell starts all the ranks, as in a container.
+    pub fn started_by_a_shell(self) -> Self {
+        let line = format!(
+            r#"for rank in $(seq 0 {}); do RANK=$rank WORLD_SIZE={} "$@" & done; wait"#,
+            self.ranks - 1,
+            self.ranks
+        );
+        Self { has_launcher: true, ..self.under(["sh", "-c", &line, "sh"]) }
+    }
+
+    /// Starts it among that host's processes, on a network of its own.
+    pub fn on(self, host: &Host) -> Self {
+        self.under(host.entrance())
     }
 
     /// `workloads/npu.py` on real PyTorch, the real torch_npu and the CANN double.
@@ -166,7 +211,15 @@ impl Launch {
     /// Any program that obeys `workloads/script.h`.
     pub fn new(program: impl AsRef<OsStr>, ranks: usize) -> Self {
         let argv = vec![program.as_ref().to_owned()];
-        Self { ranks, has_launcher: false, first_line: String::new(), warm_up: "", argv, env: Vec::new() }
+        Self {
+            ranks,
+            has_launcher: false,
+            first_line: String::new(),
+            warm_up: "",
+            cluster: None,
+            argv,
+            env: Vec::new(),
+        }
     }
 
     pub fn env(mut self, key: &str, value: impl AsRef<OsStr>) -> Self {

@@ -27,6 +27,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use tempfile::TempDir;
 
+use crate::cluster::Cluster;
 use crate::network::Network;
 use crate::process::{PATIENCE, Process, wait_for};
 
@@ -63,7 +64,7 @@ impl Job {
         let dir = crate::scratch("job")?;
         let listener = UnixListener::bind(dir.path().join("control"))?;
         listener.set_nonblocking(true)?;
-        let network = Network::new()?;
+        let network = launch.cluster.as_ref().map_or_else(Network::new, |cluster| Ok(cluster.login.network.clone()))?;
         let processes = (0..if launch.has_launcher { 1 } else { launch.ranks })
             .map(|rank| Process::spawn(network.enter(&mut launch.command(dir.path(), rank))))
             .collect::<Result<_>>()?;
@@ -114,6 +115,34 @@ impl Job {
     /// The process that started the ranks, or the first rank if there is none.
     pub fn launcher(&self) -> u32 {
         self.processes[0].pid()
+    }
+
+    /// With their descendants, these are all that it runs.
+    pub fn roots(&self) -> Vec<u32> {
+        match self.cluster() {
+            Some(cluster) => cluster.nodes.iter().map(|node| node.init).collect(),
+            None => self.processes.iter().map(Process::pid).collect(),
+        }
+    }
+
+    pub fn cluster(&self) -> Option<&Cluster> {
+        self.launch.cluster.as_deref()
+    }
+
+    /// A path that blocks whoever opens it.
+    pub fn fifo(&self) -> Result<PathBuf> {
+        let path = self.dir().join("fifo");
+        if !path.exists() {
+            rustix::fs::mkfifoat(rustix::fs::CWD, &path, rustix::fs::Mode::RWXU)?;
+        }
+        Ok(path)
+    }
+
+    /// For `ddp.py`: one rank blocks in opening [`Self::fifo`], and the others wait for it. Then all take steps for good.
+    pub fn hang_on(&mut self, culprit: usize) -> Result<()> {
+        let fifo = self.fifo()?;
+        self.send(culprit, &format!("open({fifo:?}).close()"))?;
+        self.send_all("repeat(lambda: step(delay=0.02), 1 << 30)")
     }
 
     /// A folder that goes when the job does.

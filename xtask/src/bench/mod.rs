@@ -7,6 +7,7 @@ mod calls;
 mod capture;
 mod files;
 mod gpu;
+mod hosts;
 pub mod measure;
 mod network;
 mod pytorch;
@@ -38,6 +39,9 @@ const BENCHMARKS: &[Benchmark] = &[
     ("import", "reading and merging Kineto traces", files::kineto),
     ("correlate", "linking 1 and 10 million Ascend device tasks", files::correlate),
     ("agent", "the agent on 8 ranks", agent::host),
+    ("selection", "the agent among 2,500 processes", hosts::selection),
+    ("alert", "from a hang to Prometheus's alert, with two agents", hosts::alert),
+    ("hosts", "one verdict from 256 hosts", hosts::many),
     ("fleet", "verdicts from two ClickHouse shards", agent::fleet),
 ];
 

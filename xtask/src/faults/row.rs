@@ -41,6 +41,8 @@ pub struct Row {
     pub recorder: Option<Recorder>,
     /// Each half of its ranks is recorded by itself, as on a host of its own.
     pub has_two_hosts: bool,
+    /// A healthy job that has the same name, and is among the targets.
+    pub neighbour: Option<Launcher>,
     /// More of its agent's settings, as TOML.
     pub agent_settings: &'static str,
     /// Other processes keep every CPU busy meanwhile.
@@ -69,6 +71,7 @@ impl Row {
             targets: None,
             recorder: None,
             has_two_hosts: false,
+            neighbour: None,
             agent_settings: "",
             is_contended: false,
             is_for_files_only: false,

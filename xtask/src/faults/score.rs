@@ -116,6 +116,16 @@ pub fn names(report: &Value, truth: &Truth, fault: Fault) -> Score {
     }
 }
 
+/// The second of two jobs has its own report, in which a hang is ruled out.
+pub fn has_healthy_neighbour(report: &Value) -> Score {
+    let [_, neighbour] = list(&report["jobs"]) else {
+        return Score::Wrong(format!("{} jobs are judged, of 2", list(&report["jobs"]).len().max(1)));
+    };
+    let hang = &neighbour["checks"]["hang"];
+    no_finding(neighbour)
+        .and(|| if hang["state"] == "clear" { Score::Right } else { Score::Silent(hang["why"].to_string()) })
+}
+
 fn blamed(report: &Value) -> Vec<&Value> {
     list(&report["findings"])
         .iter()

@@ -13,7 +13,7 @@ use tracer_tests::job::{Call, Job, Launch};
 use tracer_tests::process::{Signal, wait_for};
 use tracer_tests::tracer::{Capture, json, pid_list, tracer};
 
-use super::row::Row;
+use super::row::{Launcher, Row};
 
 /// When `tracer` comes to the job.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,11 +67,16 @@ pub struct Trial {
 pub fn play(row: &Row, server: &ClickHouse) -> Result<Trial> {
     let folder = tracer_tests::scratch("faults")?;
     let mut job = (row.launch)()?.env("TRACER_JOB", &row.name).start()?;
-    std::process::Command::new("mkfifo").arg(job.dir().join("fifo")).read()?;
+    job.fifo()?;
+    let neighbour = row.neighbour.map(|launch| start_neighbour(launch, &row.name)).transpose()?;
+    let roots: Vec<_> = neighbour.iter().chain([&job]).flat_map(Job::roots).collect();
     let healthy_step = take_steps(&mut job)?.into_iter().next().and_then(|mut steps| steps.pop());
     let hogs = row.is_contended.then(keep_cpus_busy).transpose()?;
-    let agent =
-        row.moments.contains(&Moment::Agent).then(|| start_agent(&job, server, row.agent_settings)).transpose()?;
+    let agent = row
+        .moments
+        .contains(&Moment::Agent)
+        .then(|| start_agent(&job, &roots, server, row.agent_settings))
+        .transpose()?;
 
     let mut recordings = Vec::new();
     if let Some(recorder) = row.recorder {
@@ -86,7 +91,7 @@ pub fn play(row: &Row, server: &ClickHouse) -> Result<Trial> {
             if matches!(moment, Moment::Agent | Moment::Dumps) {
                 continue;
             }
-            recordings.push((moment, record(row, &mut job, moment, &folder.path().join(index.to_string()))?));
+            recordings.push((moment, record(row, &mut job, &roots, moment, &folder.path().join(index.to_string()))?));
         }
     }
     let mut verdicts = Vec::new();
@@ -99,7 +104,7 @@ pub fn play(row: &Row, server: &ClickHouse) -> Result<Trial> {
         verdicts.push(Verdict { moment: Moment::Dumps, is_from_fleet: false, report: analyze(&[job.dump()?])? });
     }
     let truth = Truth { pids: job.pids(), steps: take_steps(&mut job)?, healthy_step };
-    drop((job, hogs));
+    drop((job, neighbour, hogs));
 
     for (index, (moment, paths)) in recordings.into_iter().enumerate() {
         verdicts.push(Verdict { moment, is_from_fleet: false, report: analyze(&paths)? });
@@ -118,13 +123,15 @@ fn keep_cpus_busy() -> Result<Job> {
     Ok(hogs)
 }
 
-fn roots(job: &Job) -> Vec<u32> {
-    job.processes.iter().map(|process| process.pid()).collect()
+fn start_neighbour(launch: Launcher, name: &str) -> Result<Job> {
+    let mut job = launch()?.env("TRACER_JOB", name).start()?;
+    job.send_all("repeat(lambda: step(delay=0.05))")?;
+    Ok(job)
 }
 
-fn start_agent(job: &Job, server: &ClickHouse, more: &str) -> Result<Agent> {
+fn start_agent(job: &Job, roots: &[u32], server: &ClickHouse, more: &str) -> Result<Agent> {
     let settings = format!("stall_after = 2\nclickhouse.url = \"{}\"\n{more}", server.url(0));
-    let agent = Agent::start(&roots(job), &settings)?;
+    let agent = Agent::start(roots, &settings)?;
     wait_for(
         "the agent's probes",
         || Ok((agent.metric("tracer_agent_processes")? >= job.size() as f64).then_some(())),
@@ -136,21 +143,21 @@ fn start(row: &Row, job: &mut Job) -> Result<()> {
     if let Some(start) = row.start {
         return start(job);
     }
-    let fifo = job.dir().join("fifo");
+    let fifo = job.fifo()?;
     (0..job.size()).try_for_each(|rank| job.send(rank, &(row.line)(rank).replace("FIFO", &fifo.to_string_lossy())))
 }
 
 /// The processes that each tracer is given.
-fn targets(row: &Row, job: &Job) -> Vec<Vec<u32>> {
-    let pids = row.targets.map_or_else(|| roots(job), |ranks| ranks.iter().map(|&rank| job.pids()[rank]).collect());
+fn targets(row: &Row, job: &Job, roots: &[u32]) -> Vec<Vec<u32>> {
+    let pids = row.targets.map_or_else(|| roots.to_vec(), |ranks| ranks.iter().map(|&rank| job.pids()[rank]).collect());
     pids.chunks(if row.has_two_hosts { pids.len() / 2 } else { pids.len() }).map(Vec::from).collect()
 }
 
 /// Returns the recordings, whose names start with `stem`.
-fn record(row: &Row, job: &mut Job, moment: Moment, stem: &Path) -> Result<Vec<PathBuf>> {
+fn record(row: &Row, job: &mut Job, roots: &[u32], moment: Moment, stem: &Path) -> Result<Vec<PathBuf>> {
     let mut paths = Vec::new();
     let mut commands = Vec::new();
-    for (host, pids) in targets(row, job).iter().enumerate() {
+    for (host, pids) in targets(row, job, roots).iter().enumerate() {
         let mut command = match moment {
             Moment::Snapshot => tracer(["snapshot"]),
             Moment::Look => tracer(["snapshot", "--no-probes"]),

@@ -7,6 +7,7 @@ mod disagreements;
 mod gaps;
 mod hangs;
 mod healthy;
+mod jobs;
 mod reasons;
 mod slowness;
 
@@ -29,6 +30,7 @@ pub fn all() -> Vec<Row> {
         builds::all(),
         below::all(),
         reasons::all(),
+        jobs::all(),
     ]
     .into_iter()
     .flatten()
