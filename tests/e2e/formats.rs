@@ -13,7 +13,8 @@ use tracer_tests::trace::Trace;
 use tracer_tests::tracer::{Capture, attach, expect_failure, tracer};
 
 const HTA: &str = "import sys; from hta.trace_analysis import TraceAnalysis as T; t = T(trace_dir=sys.argv[1]).t
-print({rank: len(t.get_trace(rank)) for rank in sorted(t.traces)})";
+collective = t.symbol_table.get_sym_id_map()['collective_comm']
+print({rank: int((t.get_trace(rank).cat == collective).sum()) for rank in sorted(t.traces)})";
 
 #[test]
 fn each_format_holds_what_the_job_did() -> Result<()> {

@@ -1,7 +1,8 @@
 //! A login host and two nodes on one private loopback, with the real Slurm and the real sshd.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::io::ErrorKind;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -35,6 +36,11 @@ impl Cluster {
     pub fn start() -> Result<Self> {
         system(&["iproute2", "openssh-client", "procps", "sudo"])?;
         let packages = [debian("slurm-wlm")?, debian("openssh-server")?];
+        // Debian's installation would make these links.
+        for daemon in ["slurmctld", "slurmd", "slurmstepd"] {
+            let linked = symlink(format!("{daemon}-wlm"), packages[0].join("usr/sbin").join(daemon));
+            linked.or_else(|error| if error.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })?;
+        }
         let network = Network::new()?;
         let host = |name| Host::with(name, network.clone(), &packages);
         let nodes = [host("n01")?, host("n02")?];

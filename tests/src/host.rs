@@ -57,9 +57,10 @@ impl Host {
 
     /// The words that start a program in it, on whichever network they are run.
     pub fn entrance(&self) -> Vec<OsString> {
-        let words = ["nsenter", "--pid", "--mount", "--uts", "--wd=.", "--target", &self.init.to_string()];
-        let path = ["env", "PATH=/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin"];
-        words.into_iter().chain(path).map(OsString::from).collect()
+        // The working folder is found again by its path, since a handle on it would stay outside.
+        let path = "PATH=/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin";
+        let line = format!(r#"exec nsenter --pid --mount --uts --target {} env -C "$PWD" {path} "$@""#, self.init);
+        ["sh", "-c", &line, "sh"].map(OsString::from).into()
     }
 
     pub fn command(&self, words: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Command {

@@ -15,10 +15,13 @@ fn is_in_rendezvous(thread: &ThreadLook) -> bool {
     thread.python.iter().any(|frame| frame.function.ends_with("_rendezvous") && frame.file.contains("/elastic/agent/"))
 }
 
-/// A rank that it has forked has those frames too, further out than its own.
+/// It or `torch.multiprocessing.spawn`. A rank that either has forked has those frames too, further out than its own.
 fn is_in_launcher(thread: &ThreadLook) -> bool {
     let mut frames = thread.python.iter().take_while(|frame| frame.is_installed());
-    frames.any(|frame| frame.file.contains("/elastic/agent/"))
+    frames.any(|frame| {
+        frame.file.contains("/elastic/agent/")
+            || frame.file.ends_with("/torch/multiprocessing/spawn.py") && frame.function == "join"
+    })
 }
 
 struct Arguments;

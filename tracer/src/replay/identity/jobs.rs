@@ -256,8 +256,12 @@ impl<'a> Workers<'a> {
         // Of several addresses of its master, the one that holds on every host.
         let is_local = |id: ProcessId| labels::meets_on_loopback(&self.roles.records[&id].environment);
         let label = group.iter().filter_map(|&id| Some((is_local(id), self.label(id)?))).min().map(|(_, label)| label);
-        let is_evident =
-            group.iter().any(|&id| self.seats.contains_key(&id) || label.is_some() && self.roles.has_library(id));
+        let is_launched =
+            |id: ProcessId| self.meta[id].parent.is_some_and(|parent| self.roles.is_known_launcher(parent));
+        let is_rank = |&id: &ProcessId| {
+            self.seats.contains_key(&id) || self.roles.has_library(id) && (label.is_some() || is_launched(id))
+        };
+        let is_evident = group.iter().any(is_rank);
         Job { name: String::new(), label: label.unwrap_or_default().into(), workers: group.clone(), is_evident }
     }
 

@@ -66,7 +66,8 @@ impl<'a> Roles<'a> {
             for above in meta.ancestors(id) {
                 // Ranks that one process starts with no variables of their own are told by their communicators.
                 let is_told_apart = own.is_some() && roles.claim(above) != own || roles.is_active(id);
-                if is_told_apart && !roles.is_active(above) {
+                let is_launched = roles.known_launchers.contains(&above) && roles.has_library(id);
+                if (is_told_apart || is_launched) && !roles.is_active(above) {
                     roles.with_ranks_below.insert(above);
                 }
             }
@@ -92,7 +93,12 @@ impl<'a> Roles<'a> {
     }
 
     pub fn is_launcher(&self, process: ProcessId) -> bool {
-        self.has_ranks_below(process) || self.known_launchers.contains(&process) && !self.is_active(process)
+        self.has_ranks_below(process) || self.is_known_launcher(process)
+    }
+
+    /// By its own stack.
+    pub fn is_known_launcher(&self, process: ProcessId) -> bool {
+        self.known_launchers.contains(&process) && !self.is_active(process)
     }
 
     /// One that has yet to load a library counts only if its variables were meant for it.

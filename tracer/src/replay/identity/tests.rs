@@ -106,6 +106,13 @@ fn spawned_ranks_go_by_their_communicator_and_one_that_never_got_there_by_the_nu
 }
 
 #[test]
+fn spawned_processes_are_one_job_before_any_has_a_communicator() {
+    let meta = conclude("n1 10 1 launcher\nn1 11 10 copy\nn1 12 10 copy lib\nn1 13 10 copy lib");
+    let [job] = &meta.jobs[..] else { panic!("{:?}", meta.jobs) };
+    assert!(job.is_evident && job.workers.iter().map(|&id| meta[id].pid).eq([12, 13]), "{job:?}");
+}
+
+#[test]
 fn the_halves_of_a_split_are_one_job_and_give_no_rank_in_it() {
     let job = "n1 10 1 lib\nn1 11 10 copy nccl:5:0/2\nn1 12 10 copy nccl:6:0/2";
     assert_eq!(places(job), ["pid-11"; 3]);
