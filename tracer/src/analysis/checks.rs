@@ -28,6 +28,8 @@ pub enum Blindness {
     NotWatched(Ranks),
     AbsentRanks,
     Gaps(Ranks),
+    /// Their traces are cut short.
+    Cut(Ranks),
     /// Their recordings end before the others' last calls.
     EndedEarly(Ranks),
     Graphs,
@@ -158,6 +160,7 @@ impl Evidence<'_> {
         unless(self.facts.activities().all(|activity| activity.last.is_none()), Blindness::NoCalls)?;
         self.sees_every_rank()?;
         self.none(|rank| self.coverage(rank).last_gap(Topic::Progress).is_some(), Blindness::Gaps)?;
+        self.none(|rank| self.meta[rank.process].is_cut, Blindness::Cut)?;
         self.has_no_early_end()?;
         unless(self.facts.activities().any(|activity| activity.uses_graphs), Blindness::Graphs)
     }
@@ -221,6 +224,7 @@ impl Evidence<'_> {
         let tasks = self.facts.ranks.iter().filter_map(|rank| rank.queue.as_ref()).map(|queue| queue.tasks);
         unless(tasks.min() < Some(fewest_tasks), Blindness::TooFewTasks)?;
         unless(self.job.absent.count > 0, Blindness::AbsentRanks)?;
+        self.none(|rank| self.meta[rank.process].is_cut, Blindness::Cut)?;
         self.none(|rank| !self.coverage(rank).has_no_gap(), Blindness::Gaps)
     }
 

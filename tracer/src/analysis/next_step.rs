@@ -59,6 +59,10 @@ impl Analysis<'_> {
             Finding::Hang(hang) => self.after_hang(hang),
             Finding::Mismatch(mismatch) if mismatch.culprits.is_empty() && has_absent => NextStep::RecordEveryRank,
             Finding::Mismatch(_) => NextStep::CompareCode,
+            Finding::Straggler(it) if it.cause == Cause::Device => {
+                let slow = it.culprits.iter().find(|(_, own)| own.slow_kernels.is_some());
+                first(slow.map(|(rank, _)| rank), NextStep::LookAtDeviceOf)
+            }
             Finding::Straggler(it) => after_lateness(it.culprits.iter().map(|(rank, own)| (rank, &own.explanation))),
             Finding::Stall(stall) => after_lateness(stall.culprits.iter()),
             Finding::Jitter(jitter) => {

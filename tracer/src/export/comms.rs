@@ -1,17 +1,33 @@
 //! PyTorch's UCC comms trace for one rank, and the variant of it that PARAM replays.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::buffer::{Buffer, Size};
 use super::pieces::Json;
 use super::{ExportError, Writer};
 use crate::timeline::CollectiveKind::{self, *};
-use crate::timeline::{Body, Collective, Ending, Item, Member, Memory, Metadata, UnixNanos};
+use crate::timeline::{Collective, Ending, Item, Member, Memory, Metadata, Timing, UnixNanos};
 
 /// By communicator: its number, and the job's rank of each member.
 pub type Groups<'a> = BTreeMap<&'a str, (usize, Vec<u32>)>;
 
+/// What the files lack: for each sort of collective, how many there were.
+#[derive(Default)]
+pub struct Omissions(RefCell<BTreeMap<&'static str, u64>>);
+
+impl Omissions {
+    fn add(&self, what: &'static str) {
+        *self.0.borrow_mut().entry(what).or_default() += 1;
+    }
+
+    pub fn warnings(self) -> impl Iterator<Item = String> {
+        self.0.into_inner().into_iter().map(|(what, count)| format!("{what} ({count})"))
+    }
+}
+
 pub struct Comms<'a> {
+    omissions: &'a Omissions,
     buffer: Buffer,
     meta: &'a Metadata,
     /// Only for PARAM.
@@ -65,9 +81,14 @@ pub fn groups(meta: &Metadata) -> Groups<'_> {
 }
 
 impl<'a> Comms<'a> {
-    pub fn new(mut buffer: Buffer, meta: &'a Metadata, groups: Option<&'a Groups<'a>>) -> Self {
+    pub fn new(
+        mut buffer: Buffer,
+        meta: &'a Metadata,
+        groups: Option<&'a Groups<'a>>,
+        omissions: &'a Omissions,
+    ) -> Self {
         buffer.bytes.raw("[");
-        let mut comms = Self { buffer, meta, groups, first: None, records: 0, pending: BTreeSet::new() };
+        let mut comms = Self { omissions, buffer, meta, groups, first: None, records: 0, pending: BTreeSet::new() };
         // PyTorch has every rank take part in making a group, member or not, and in one order.
         for (id, ranks) in groups.into_iter().flat_map(Groups::values) {
             let out = comms.record(UnixNanos::default(), "init", 0, Some(ranks.len() as u32));
@@ -98,12 +119,50 @@ impl<'a> Comms<'a> {
         }
     }
 
+    /// A profiler's trace has less than a recording.
+    fn note_what_is_unknown(&self, call: &Collective, member: &Member) {
+        if member.size.is_none() && self.groups.is_some() {
+            self.omissions.add("collectives whose group the trace does not give are written as the whole job's");
+        } else if member.size.is_none() {
+            self.omissions.add("collectives whose group the trace does not give have a world_size of -1");
+        }
+        if call.bytes().is_none() && call.kind != Barrier {
+            self.omissions.add("collectives whose size the trace does not give have none");
+        }
+        if matches!(call.kind, Broadcast | Reduce | Gather | Scatter) {
+            self.omissions.add("collectives that have a root lack it, since a profiler does not record it");
+        }
+    }
+
+    /// Why it cannot be written, if so.
+    fn obstacle(&self, call: &Collective) -> Option<&'static str> {
+        if call.captured {
+            Some("collectives that were only recorded into a graph are left out")
+        } else if self.groups.is_none() {
+            None
+        } else if call.has_failed() {
+            Some("collectives that failed are left out")
+        } else if names(call.kind).1.is_none() {
+            Some("collectives of kinds that PARAM cannot replay are left out")
+        } else if call.kind.is_point_to_point() && call.peer.is_none() {
+            Some("sends and receives whose peer is not known are left out")
+        } else {
+            None
+        }
+    }
+
     fn collective(&mut self, item: &Item, call: &Collective, name: &str) {
         let (meta, for_param, member) = (self.meta, self.groups.is_some(), call.member.map(|it| &self.meta[it]));
-        let size = member.and_then(|it| it.size);
+        let mut size = member.and_then(|it| it.size);
+        if let Some(member) = member.filter(|member| member.is_profiled) {
+            self.note_what_is_unknown(call, member);
+            size = size.or(meta[member.process].world_size.filter(|_| for_param));
+        }
         let group = match self.groups.zip(member.filter(|it| is_in_subgroup(meta, it))) {
             Some((groups, member)) => match member.communicator.as_deref().and_then(|name| groups.get(name)) {
-                None => return,
+                None => {
+                    return self.omissions.add("collectives of groups whose members are not all known are left out");
+                }
                 known => known,
             },
             None => None,
@@ -164,20 +223,23 @@ impl<'a> Comms<'a> {
             field("use_batch", Some(false.into()));
         }
         out.raw("}");
-        self.pending.extend((item.ending != Ending::Unfinished).then_some((item.end(), request)));
+        // A kernel does not show when its host waited for it, but a replay has to wait.
+        if item.ending != Ending::Unfinished && (for_param || call.timing != Timing::Device) {
+            self.pending.insert((item.end(), request));
+        }
     }
 }
 
 impl Writer for Comms<'_> {
     fn push(&mut self, item: Item) -> Result<(), ExportError> {
-        let Body::Collective(call) = &item.body else { return Ok(()) };
-        let (own, param) = names(call.kind);
-        if let Some(name) = if self.groups.is_some() { param.filter(|_| !call.has_failed()) } else { Some(own) }
-            .filter(|_| !call.captured)
-        {
-            self.wait_until(item.start);
-            self.collective(&item, call, name);
+        let Some(call) = item.as_call(self.meta) else { return Ok(()) };
+        if let Some(obstacle) = self.obstacle(call) {
+            self.omissions.add(obstacle);
+            return Ok(());
         }
+        let (own, param) = names(call.kind);
+        self.wait_until(item.start);
+        self.collective(&item, call, param.filter(|_| self.groups.is_some()).unwrap_or(own));
         Ok(self.buffer.drain()?)
     }
 

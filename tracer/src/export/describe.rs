@@ -125,7 +125,9 @@ impl<F: FnMut(Key, Arg)> Args<'_, F> {
                 self.uint("correlation_id", task.number);
                 self.uint("External id", task.external_id);
             }
-            Body::Operator { external_id } | Body::Range { external_id, .. } => self.uint("External id", *external_id),
+            Body::Operator { external_id, .. } | Body::Range { external_id, .. } => {
+                self.uint("External id", *external_id)
+            }
             Body::Device(task) => {
                 self.int("stream", task.stream);
                 self.uint("External id", task.external_id);

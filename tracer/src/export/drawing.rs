@@ -10,7 +10,7 @@ use super::lanes::{MainLane, SideLanes};
 use super::rows::{Lane, LaneLabel, ProcessRow, Rows};
 use super::selection::Selection;
 use super::{ExportError, Writer};
-use crate::timeline::{Body, Item, Metadata, ProcessId, Timing};
+use crate::timeline::{Body, Collective, Item, Metadata, ProcessId, Timing};
 
 /// The most items held back while a span before them may still have to leave its track's own lane.
 const LOOKAHEAD: usize = 1 << 14;
@@ -52,6 +52,8 @@ pub struct Drawing<'a, C> {
     drawn: u64,
     /// The strongest claim that an item of this timeline can have.
     top_claim: u8,
+    /// A profiler calls every process `python`, so among several ranks its names and its order give way.
+    renames_originals: bool,
 }
 
 /// How strong a span's claim is to its track's own lane; `None` for a point in time, which crosses nothing.
@@ -77,6 +79,7 @@ impl<'a, C: Canvas> Drawing<'a, C> {
             held: VecDeque::new(),
             drawn: 0,
             top_claim: if meta.sources.is_empty() { 1 } else { 2 },
+            renames_originals: selection.ranks().len() > 1,
         };
         // A rank that did nothing is worth a row: it may be the one that hangs.
         let mut ranks: Vec<_> = (0..meta.processes.len() as u32).map(ProcessId).collect();
@@ -88,7 +91,9 @@ impl<'a, C: Canvas> Drawing<'a, C> {
 
     fn announce(&mut self, process: ProcessId) {
         if self.announced.insert(process)
-            && (C::DRAWS_ORIGINALS || self.meta.sources.iter().all(|it| it.process != Some(process)))
+            && (C::DRAWS_ORIGINALS
+                || self.renames_originals
+                || self.meta.sources.iter().all(|it| it.process != Some(process)))
         {
             self.canvas.process(self.rows.process(process));
         }
@@ -97,7 +102,16 @@ impl<'a, C: Canvas> Drawing<'a, C> {
     fn draw(&mut self, item: &Item, aside: bool) -> Result<(), ExportError> {
         self.flows.of(item, &mut self.item_flows);
         self.drawn += 1;
-        if item.origin.is_some() && !C::DRAWS_ORIGINALS {
+        if let Some(origin) = item.origin.filter(|_| !C::DRAWS_ORIGINALS) {
+            let track = &self.meta[item.track];
+            if self.renames_originals {
+                self.announce(track.process);
+                let is_label = matches!(&self.meta.texts[item.name], "process_name" | "process_sort_index");
+                // A row whose pid is a word has no number, and keeps its own name.
+                if origin.phase == b'M' && is_label && track.kind.thread().is_some() {
+                    return Ok(());
+                }
+            }
             return self.canvas.item(item, &self.rows.own_lane(item.track), &self.item_flows);
         }
         if self.tracks[item.track.0 as usize].as_ref().is_none_or(|lanes| lanes.announced.is_empty()) {
@@ -116,6 +130,13 @@ impl<'a, C: Canvas> Drawing<'a, C> {
 
 impl<C: Canvas> Writer for Drawing<'_, C> {
     fn push(&mut self, item: Item) -> Result<(), ExportError> {
+        // It was put together from a profiler's own spans, which are drawn already.
+        if let Body::Collective(Collective { member: Some(member), .. }) = item.body
+            && self.meta[member].is_profiled
+            && item.origin.is_none()
+        {
+            return Ok(());
+        }
         let (now, top_claim, drawn) = (item.start, self.top_claim, self.drawn);
         let aside = claim(&item).is_some_and(|claim| {
             let ticket = drawn + self.held.len() as u64;

@@ -22,7 +22,7 @@ use std::path::{Path, PathBuf};
 
 use buffer::Buffer;
 use chrome::Chrome;
-use comms::Comms;
+use comms::{Comms, Groups, Omissions};
 use drawing::Drawing;
 use pftrace::Pftrace;
 use selection::Selection;
@@ -148,17 +148,8 @@ pub fn write(timeline: &Timeline, path: &Path, options: &Options) -> Result<Writ
         Format::JsonGz => export.file(chrome(Buffer::gzipped(path)?, &selection)?)?,
         Format::PerRank => export.folder(path, |rank| format!("rank{rank}.json"), chrome)?,
         Format::Pftrace => export.file(Drawing::new(Pftrace::new(Buffer::plain(path)?, &meta), &meta, &selection))?,
-        Format::Comms => {
-            export.folder(path, |rank| format!("rank{rank}.json"), |buffer, _| Ok(Comms::new(buffer, &meta, None)))?
-        }
-        Format::Param => {
-            let groups = comms::groups(&meta);
-            export.folder(
-                path,
-                |rank| format!("{rank}.json"),
-                |buffer, _| Ok(Comms::new(buffer, &meta, Some(&groups))),
-            )?
-        }
+        Format::Comms => export.comms(path, |rank| format!("rank{rank}.json"), None)?,
+        Format::Param => export.comms(path, |rank| format!("{rank}.json"), Some(&comms::groups(&meta)))?,
     }
     Ok(export.written)
 }
@@ -179,6 +170,17 @@ impl Export<'_> {
             self.written.warnings.push("nothing happens in the selected window and ranks".into());
         }
         self.finish(writer)
+    }
+
+    fn comms(&mut self, folder: &Path, name: fn(u32) -> String, groups: Option<&Groups>) -> Result<(), ExportError> {
+        let meta = self.meta;
+        let omissions = Omissions::default();
+        self.folder(folder, name, |buffer, _| Ok(Comms::new(buffer, meta, groups, &omissions)))?;
+        self.written.warnings.extend(omissions.warnings());
+        if meta.members.is_empty() {
+            self.written.warnings.push("the inputs hold no collective".into());
+        }
+        Ok(())
     }
 
     /// Writes one file a rank.

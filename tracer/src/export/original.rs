@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::describe::{self, Key};
 use super::pieces::Json;
-use crate::text::json::{Fields, repair};
+use crate::text::json::{Fields, repair_event};
 use crate::timeline::{Body, Excerpt, Item, Metadata, Origin, RereadError, Rereader, UnixNanos};
 
 pub struct Originals<'a> {
@@ -33,7 +33,7 @@ impl<'a> Originals<'a> {
         let reader =
             self.reader.get_or_insert_with(|| Rereader::new(self.meta.sources.iter().map(|source| &source.file)));
         let text = reader.read(source, excerpt)?;
-        Ok(if strict { text.into() } else { repair(text).into() })
+        Ok(if strict { text.into() } else { repair_event(text).unwrap_or_else(|| b"null".into()).into() })
     }
 
     /// `pid` is the number of its row in this file, and `base` the file's base time.

@@ -135,9 +135,15 @@ fn process_rows(meta: &Metadata, selection: &Selection) -> HashMap<ProcessId, Pr
 fn process_name(meta: &Metadata, process: &Process, rank: Option<u32>, shown_pid: i64) -> String {
     let moved = shown_pid != process.pid && process.device.is_none() && process.pid > 0;
     let real_pid = if moved { format!("pid {}", process.pid) } else { String::new() };
+    let has_no_own_name =
+        process.name.is_empty() || process.parent.is_some_and(|parent| meta[parent].name == process.name);
     let own = process.rank.is_some() && process.device.is_none();
     let (title, program) = match rank {
         Some(rank) if own => (format!("rank {rank}"), &*process.name),
+        // Kineto gives a device the name of its process.
+        Some(rank) if let Some(device) = process.device.filter(|_| has_no_own_name) => {
+            (format!("rank {rank}: GPU {device}"), "")
+        }
         Some(rank) => (format!("rank {rank}: {}", process.name), ""),
         None => (process.name.clone(), ""),
     };

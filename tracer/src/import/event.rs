@@ -35,6 +35,13 @@ impl<'a> Event<'a> {
         })
     }
 
+    /// The digits of a kernel's `grid`. A search costs far less than parsing all its arguments.
+    pub fn grid(&self) -> Option<Vec<u8>> {
+        let (_, rest) = self.args.0?.get().split_once("\"grid\"")?;
+        let (grid, _) = rest.split_once(']')?;
+        Some(grid.bytes().filter(|byte| !byte.is_ascii_whitespace()).collect())
+    }
+
     pub fn args(&self) -> Fields<'a> {
         self.args.0.map(|args| Fields::parse(args.get().as_bytes())).unwrap_or_default()
     }

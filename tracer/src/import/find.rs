@@ -2,26 +2,63 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
+use std::hash::BuildHasher;
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::ascend::owner::Owner;
+use super::document::{self, NO_EVENTS};
 use super::{Dialect, Document, ImportError, dump};
 use crate::recording::MAGIC;
 use crate::target::process::path_of;
 
 const MAX_DEPTH: usize = 16;
+/// Only traces that agree this far are compared to their ends.
+const HEAD_BYTES: usize = 64 << 10;
 
 pub struct Input {
     pub shown: PathBuf,
     /// Another file, for one that came through a pipe.
     path: PathBuf,
+    /// The text of one that is gzipped.
+    expanded: Option<Arc<File>>,
+    /// The user named its folder, and not the file itself.
+    pub is_in_folder: bool,
 }
 
 impl Input {
+    fn file(&self) -> Result<File, ImportError> {
+        File::open(&self.path).map_err(failed(&self.shown))
+    }
+
     pub fn open(&self) -> Result<Document, ImportError> {
-        Document::open(&self.shown, File::open(&self.path).map_err(failed(&self.shown))?)
+        let text = match &self.expanded {
+            Some(expanded) => expanded.clone(),
+            None => Arc::new(self.file()?),
+        };
+        Document::new(&self.shown, text)
+    }
+
+    /// `None` for a trace in a folder that `tracer` itself made from the recordings there.
+    fn dialect(&mut self) -> Result<Option<Dialect>, ImportError> {
+        self.expanded = document::expand(&self.shown, &self.file()?)?.map(Arc::new);
+        let document = self.open()?;
+        let dialect = document.dialect()?;
+        Ok((!self.is_in_folder || !document.is_own()).then_some(dialect))
+    }
+
+    /// Whether the user should hear that it cannot be read. A folder may hold other things too.
+    fn looks_like_a_trace(&self, error: &ImportError) -> bool {
+        let name = name(&self.shown);
+        let is_named_so = ["trace", "rank", "worker", "msprof"].iter().any(|word| name.contains(word));
+        let is_json = name.contains(".json") && !name.contains(".jsonl") && !name.starts_with('.');
+        match error {
+            ImportError::Foreign { why: NO_EVENTS, .. } => is_json && is_named_so,
+            _ => is_json,
+        }
     }
 
     pub fn modified(&self) -> Result<SystemTime, ImportError> {
@@ -41,6 +78,9 @@ pub struct Found {
     pub dumps: Vec<Input>,
     /// By the folder that holds their clock reference, or for a file with its own marks, by its path.
     pub profiles: BTreeMap<PathBuf, ProfileFiles>,
+    /// The files in folders that look like traces, and cannot be read.
+    pub unreadable: Vec<ImportError>,
+    pub warnings: Vec<String>,
     /// By device and inode.
     seen: BTreeSet<(u64, u64)>,
     /// What came from pipes, which cannot be read twice.
@@ -84,11 +124,13 @@ impl Found {
     pub fn among(paths: &[PathBuf]) -> Result<Self, ImportError> {
         let mut found = Self::default();
         for path in paths {
+            let known = found.unreadable.len();
             if !found.add(path, 0)? {
-                return Err(ImportError::EmptyFolder(path.clone()));
+                return Err(found.unreadable.drain(known..).next().unwrap_or(ImportError::EmptyFolder(path.clone())));
             }
         }
         found.drop_repeats();
+        found.drop_copies()?;
         Ok(found)
     }
 
@@ -120,7 +162,7 @@ impl Found {
             path = path_of(&copy);
             self.copies.push(copy);
         }
-        self.add_file(Input { shown: shown.into(), path }, is_in_folder)
+        self.add_file(Input { shown: shown.into(), path, expanded: None, is_in_folder })
     }
 
     fn add_folder(&mut self, folder: &Path, depth: usize) -> Result<bool, ImportError> {
@@ -135,27 +177,32 @@ impl Found {
         Ok(has_any)
     }
 
-    fn add_file(&mut self, input: Input, is_in_folder: bool) -> Result<bool, ImportError> {
+    fn add_file(&mut self, mut input: Input) -> Result<bool, ImportError> {
         let mut head = Vec::new();
-        File::open(&input.path).and_then(|file| file.take(12).read_to_end(&mut head)).map_err(failed(&input.shown))?;
+        let read = File::open(&input.path).and_then(|file| file.take(12).read_to_end(&mut head));
+        let name = name(&input.shown);
+        if !input.is_in_folder || !name.contains(".json") {
+            read.map_err(failed(&input.shown))?;
+        }
         // A first frame after a damaged header is a recording too.
         if head.starts_with(MAGIC) || head.ends_with(b"TRFM") {
             self.recordings.push(input.path);
             return Ok(true);
         }
-        let name = name(&input.shown);
         let may_be_dump = dump::may_be_pickle(&head) || name.contains("rank");
-        if is_in_folder && !name.contains(".json") && !head.trim_ascii_start().starts_with(b"{") && !may_be_dump {
+        if input.is_in_folder && !name.contains(".json") && !head.trim_ascii_start().starts_with(b"{") && !may_be_dump {
             return Ok(false);
         }
-        let is_named_so = name.starts_with("msprof") && name.contains(".json") || name.starts_with("trace_view.json");
-        let dialect = match input.open().and_then(|document| Ok((document.dialect()?, document.is_own()))) {
-            // A folder may hold other things, and the traces that were made from its recordings.
-            Err(ImportError::Foreign { .. } | ImportError::Empty(_)) if is_in_folder && !is_named_so => {
+        let dialect = match input.dialect() {
+            Ok(Some(dialect)) => dialect,
+            Ok(None) => return Ok(false),
+            Err(error) if input.is_in_folder => {
+                if input.looks_like_a_trace(&error) {
+                    self.unreadable.push(error);
+                }
                 return Ok(false);
             }
-            Ok((_, true)) if is_in_folder => return Ok(false),
-            opened => opened?.0,
+            Err(error) => return Err(error),
         };
         let root = match dialect {
             Dialect::Kineto => {
@@ -171,6 +218,24 @@ impl Found {
         };
         self.profiles.entry(root.into()).or_insert(ProfileFiles { dialect, files: Vec::new() }).files.push(input);
         Ok(true)
+    }
+
+    /// A trace beside its own archive counts once.
+    fn drop_copies(&mut self) -> Result<(), ImportError> {
+        let mut copies = copies_among(self.kineto.iter())?;
+        let mut views: BTreeMap<Option<u32>, Vec<&Input>> = BTreeMap::new();
+        for profile in self.profiles.values().filter(|profile| profile.dialect == Dialect::TraceView) {
+            views.entry(Owner::of(&profile.files[0].shown).rank).or_default().extend(&profile.files);
+        }
+        for of_one_rank in views.into_values() {
+            copies.append(&mut copies_among(of_one_rank.into_iter())?);
+        }
+        self.kineto.retain(|input| !copies.contains_key(&input.shown));
+        self.profiles.retain(|root, _| !copies.contains_key(root));
+        for (copy, kept) in copies {
+            self.warnings.push(format!("{} is a copy of {}, and counts once", copy.display(), kept.display()));
+        }
+        Ok(())
     }
 
     /// torch_npu's folder has msprof's export both alone and inside its `trace_view.json`. A recording needs the first.
@@ -190,4 +255,27 @@ impl Found {
             }
         }
     }
+}
+
+/// For each input whose text another one holds too, that other one.
+fn copies_among<'a>(inputs: impl Iterator<Item = &'a Input>) -> Result<BTreeMap<PathBuf, PathBuf>, ImportError> {
+    let mut by_head: BTreeMap<u64, Vec<(usize, &Input)>> = BTreeMap::new();
+    for input in inputs {
+        let text = input.open()?.text;
+        let head = foldhash::quality::FixedState::default().hash_one(&text[..text.len().min(HEAD_BYTES)]);
+        by_head.entry(head).or_default().push((text.len(), input));
+    }
+    let mut copies = BTreeMap::new();
+    for mut alike in by_head.into_values() {
+        alike.sort_by_key(|(length, _)| std::cmp::Reverse(*length));
+        for (index, (_, input)) in alike.iter().enumerate() {
+            for (_, longer) in &alike[..index] {
+                if input.open()?.is_start_of(&longer.open()?) {
+                    copies.insert(input.shown.clone(), longer.shown.clone());
+                    break;
+                }
+            }
+        }
+    }
+    Ok(copies)
 }

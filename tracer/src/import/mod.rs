@@ -7,6 +7,7 @@ mod dump;
 mod event;
 mod find;
 mod kineto;
+mod line_up;
 mod walk;
 
 use std::io;
@@ -16,6 +17,7 @@ use ascend::Profile;
 use ascend::join::{Diagnostics, Tasks};
 use document::{Dialect, Document, MAX_EXPANSION};
 use find::Found;
+use line_up::Lineup;
 
 use crate::os::user;
 use crate::replay::identity::cohort::{Choice, NoSuchJob};
@@ -47,6 +49,8 @@ pub enum ImportError {
     Foreign { path: PathBuf, why: &'static str },
     #[error("{} is cut short at byte {at}\n  Wait until its writer has finished, or copy it again.", path.display())]
     Cut { path: PathBuf, at: usize },
+    #[error("{} became shorter as it was read\n  Leave an input as it is until the command ends.", .0.display())]
+    Shrunk(PathBuf),
     #[error("{} is damaged near byte {at}: {why}\n  Export or copy it again.", path.display())]
     Damaged { path: PathBuf, at: usize, why: String },
     #[error("{} expands more than {MAX_EXPANSION} times, which no trace does\n  If it is one, gunzip it first.", .0.display())]
@@ -61,6 +65,17 @@ pub enum ImportError {
     Reread(#[from] RereadError),
     #[error(transparent)]
     Spill(#[from] SpillError),
+}
+
+impl ImportError {
+    /// Whether one file is at fault, and nothing of it has been taken in.
+    fn spares_the_others(&self) -> bool {
+        matches!(self, Self::Cut { .. } | Self::Damaged { .. } | Self::Foreign { .. })
+    }
+
+    fn as_warning(&self) -> String {
+        format!("{}; it is left out", self.to_string().lines().next().unwrap_or_default())
+    }
 }
 
 /// Loads every input, known by its content, and links them to each other.
@@ -122,16 +137,24 @@ fn replay_recordings(paths: &[PathBuf], found: &Found, options: &Options) -> Res
 fn load_found(paths: &[PathBuf], found: &Found, options: &Options) -> Result<Timeline, ImportError> {
     let (mut builder, drift) = replay_recordings(paths, found, options)?;
     dump::read(&found.dumps, &mut builder.meta)?;
-    let mut imported = kineto::Imported::default();
-    for file in &found.kineto {
-        kineto::read(&file.open()?, &mut builder, &mut imported)?;
-    }
+    let mut unreadable = Vec::new();
+    let mut imported = kineto::read_all(&found.kineto, &mut builder, &mut unreadable)?;
     let mut diagnostics = Diagnostics::new(options.diagnostics.as_deref());
-    let tasks = read_profiles(found, paths, &mut builder, &mut diagnostics)?;
+    let mut lineup = std::mem::take(&mut imported.lineup);
+    let tasks = read_profiles(found, paths, &mut builder, &mut lineup, &mut diagnostics, &mut unreadable)?;
+    if builder.meta.processes.is_empty() && !unreadable.is_empty() {
+        return Err(unreadable.swap_remove(0));
+    }
+    let left_out = found.unreadable.iter().chain(&unreadable).map(ImportError::as_warning);
+    for warning in left_out.chain(found.warnings.iter().cloned()) {
+        builder.meta.warn(warning);
+    }
+    imported.number(&lineup.finish(&mut builder.meta));
     let is_merge = !found.recordings.is_empty() && !found.kineto.is_empty();
+    imported.push_calls(&mut builder)?;
     if !is_merge {
-        for (kernel, _) in &imported.kernels {
-            builder.push(kernel)?;
+        for kernel in &imported.kernels {
+            builder.push(&kernel.item)?;
         }
     }
 
@@ -153,7 +176,9 @@ fn read_profiles(
     found: &Found,
     named: &[PathBuf],
     builder: &mut Builder,
+    lineup: &mut Lineup,
     diagnostics: &mut Diagnostics,
+    unreadable: &mut Vec<ImportError>,
 ) -> Result<Tasks, ImportError> {
     let mut tasks = Tasks::default();
     let folders: Vec<_> = named.iter().filter(|path| path.is_dir()).collect();
@@ -171,9 +196,13 @@ fn read_profiles(
                 diagnostics.keep(source, source.strip_prefix(base).unwrap_or(name));
             }
         }
+        let is_in_folder = profile.files.iter().all(|file| file.is_in_folder);
         let documents = profile.files.iter().map(find::Input::open).collect::<Result<_, _>>()?;
         let profile = Profile { documents, has_marks, start_info: references.first().cloned() };
-        ascend::read(&profile, builder, &mut tasks, diagnostics)?;
+        match ascend::read(&profile, builder, &mut tasks, lineup, diagnostics) {
+            Err(error) if is_in_folder && error.spares_the_others() => unreadable.push(error),
+            read => read?,
+        }
     }
     Ok(tasks)
 }

@@ -8,7 +8,7 @@ pub mod decode;
 pub mod digest;
 mod frames;
 pub mod function;
-mod gloo;
+pub mod gloo;
 pub mod hccl;
 pub mod joins;
 mod mpi;

@@ -48,7 +48,7 @@ fn clear(evidence: &Evidence, kind: Kind) -> String {
         Kind::Straggler => format!("no rank keeps coming late, in {} collectives", evidence.meetings()),
         Kind::Mismatch => "the members of each collective passed the same arguments".into(),
         Kind::Slowdown => "the time of a step did not change for good".into(),
-        Kind::HostBound => "it was mostly busy".into(),
+        Kind::HostBound => "it or its device was mostly busy".into(),
         Kind::QueueStall => "no task held it up".into(),
         Kind::Error => "no call reported one".into(),
         Kind::Exit => "no rank ended while another needed it".into(),
@@ -68,6 +68,7 @@ fn unchecked(evidence: &Evidence, blindness: Blindness) -> String {
         Blindness::NotWatched(ranks) => format!("there was no probe on {}, and no look", named(meta, &ranks)),
         Blindness::AbsentRanks => format!("the evidence lacks {}", absent(&evidence.job.absent)),
         Blindness::Gaps(ranks) => format!("the recording of {} has gaps", named(meta, &ranks)),
+        Blindness::Cut(ranks) => format!("the trace of {} is cut short", named(meta, &ranks)),
         Blindness::EndedEarly(ranks) => format!("the recording of {} ends before the others", named(meta, &ranks)),
         Blindness::Graphs => "the collectives inside a graph's replays are not seen".into(),
         Blindness::Unnumbered => {

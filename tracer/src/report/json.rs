@@ -305,6 +305,13 @@ pub struct StepRow {
     pub synchronization_ms: f64,
     pub run_queue_ms: Option<f64>,
     pub throttled_ms: Option<f64>,
+    /// This and the next two are the device's, where a profiler's trace has its kernels.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exposed_communication_ms: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_ms: Option<f64>,
 }
 
 /// Processes whose main threads stand in the same place.

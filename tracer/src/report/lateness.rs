@@ -10,14 +10,19 @@ use crate::analysis::Evidence;
 use crate::analysis::job::Rank;
 use crate::analysis::lost_time::{Loss, LostTime};
 use crate::analysis::reason::Reason;
+use crate::analysis::rules::Cause;
 use crate::analysis::rules::jitter::Jitter;
 use crate::analysis::rules::stall::Stall;
-use crate::analysis::rules::straggler::{Culprit, Excess, StepPart, Straggler};
+use crate::analysis::rules::straggler::{Culprit, Excess, SlowKernels, StepPart, Straggler};
 use crate::text::units::{show_nanos, show_share};
 use crate::timeline::Metadata;
 
 /// With no samples, the marked parts of a step still tell a wait for data.
-fn why_late(Culprit { excess, explanation, .. }: &Culprit) -> Why {
+fn why_late(Culprit { excess, explanation, slow_kernels, .. }: &Culprit) -> Why {
+    if let Some(SlowKernels { ratio, .. }) = slow_kernels {
+        let place = format!("its kernels take {ratio:.2} times as long as its peers'");
+        return Why { place: Some(place), ..Why::default() };
+    }
     let Some(explanation) = explanation else {
         let reason = excess.and_then(|excess| matches!(excess.part, StepPart::Data).then_some(Reason::Data));
         return Why { place: excess.map(show_excess), reason, ..Why::default() };
@@ -50,6 +55,7 @@ pub fn straggler(evidence: &Evidence, straggler: &Straggler, finding: json::Find
     let mut summary = capital(named(meta, straggler.culprits.keys()));
     summary += &match late_at {
         Some((_, lateness)) => format!(" came late to {} of {} collectives", lateness.late, lateness.meetings),
+        None if straggler.cause == Cause::Device => " ran its kernels more slowly than its peers".into(),
         None => " held up the ranks that it sends to and receives from".into(),
     };
     if let Some(group) = group {

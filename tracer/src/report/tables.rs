@@ -115,6 +115,9 @@ pub fn steps(facts: &Facts) -> Vec<StepRow> {
             synchronization_ms: mean(|step| Some(step.synchronization)),
             run_queue_ms: mean_ms(&near, |step| step.run_queue),
             throttled_ms: mean_ms(&near, |step| step.throttled),
+            compute_ms: mean_ms(&near, |step| Some(step.device?.compute)),
+            exposed_communication_ms: mean_ms(&near, |step| Some(step.device?.exposed_communication)),
+            idle_ms: mean_ms(&near, |step| Some(step.device?.idle)),
         });
         number = number.saturating_add(own.count as usize);
     }

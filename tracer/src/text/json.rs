@@ -2,11 +2,14 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::sync::LazyLock;
 
-use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use regex::bytes::Regex;
+use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-/// Makes strict JSON of text with invalid UTF-8, control bytes or stray backslashes in its strings, and of `NaN`.
+/// Makes strict JSON of text with invalid UTF-8, control bytes or stray backslashes in its strings, of `NaN`, and of a
+/// key that has no value.
 pub fn repair(text: &[u8]) -> Vec<u8> {
     let (text, mut fixed, mut in_text) = (String::from_utf8_lossy(text), String::new(), false);
     let mut rest = &*text;
@@ -24,11 +27,51 @@ pub fn repair(text: &[u8]) -> Vec<u8> {
             (..' ', _) if in_text => (1, format!("\\u{:04x}", letter as u32).into()),
             _ => (letter.len_utf8(), rest[..letter.len_utf8()].into()),
         };
+        if !in_text && matches!(letter, ',' | '}') && fixed.trim_end().ends_with(':') {
+            fixed += "null";
+        }
         in_text ^= letter == '"';
         fixed += &put;
         rest = &rest[taken..];
     }
     fixed.into()
+}
+
+pub fn is_valid(text: &[u8]) -> bool {
+    str::from_utf8(text).is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok())
+}
+
+/// Makes strict JSON of one event of a trace. Quotes in its name are escaped, and arguments that are past repair go.
+pub fn repair_event(text: &[u8]) -> Option<Vec<u8>> {
+    let repaired = |text: &[u8]| Some(repair(text)).filter(|text| is_valid(text));
+    repaired(text).or_else(|| {
+        let text = with_name_escaped(text);
+        repaired(&text).or_else(|| repaired(&without_args(&text)?))
+    })
+}
+
+/// The name reaches up to the next of an event's own keys.
+fn with_name_escaped(event: &[u8]) -> Vec<u8> {
+    static NAME: LazyLock<Regex> = LazyLock::new(|| {
+        let pattern = r#"(?s-u)"name"\s*:\s*"(.*?)"\s*,\s*"(?:pid|tid|ts|dur|cat|ph|args)"\s*:"#;
+        Regex::new(pattern).expect("the pattern is valid")
+    });
+    let Some(name) = NAME.captures(event).and_then(|found| found.get(1)) else { return event.to_vec() };
+    let mut escaped = event[..name.start()].to_vec();
+    for &byte in name.as_bytes() {
+        if matches!(byte, b'"' | b'\\') {
+            escaped.push(b'\\');
+        }
+        escaped.push(byte);
+    }
+    escaped.extend(&event[name.end()..]);
+    escaped
+}
+
+/// Kineto writes the arguments last.
+fn without_args(event: &[u8]) -> Option<Vec<u8>> {
+    let at = memchr::memmem::find(event, b"\"args\"")?;
+    Some([&event[..at], b"\"args\": {}}"].concat())
 }
 
 /// An object's keys and values, in order, with the values as they were written.
@@ -74,6 +117,17 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn an_event_keeps_all_that_can_be_read_of_it() {
+        let read = |text: &str| serde_json::from_slice::<serde_json::Value>(&repair_event(text.as_bytes())?).ok();
+        let event = read(r#"{"ph": "X", "name": "{"k": "v", "l": 1}(1): run", "pid": 9, "args": {"a": 1}}"#).unwrap();
+        assert_eq!(event["name"], r#"{"k": "v", "l": 1}(1): run"#);
+        assert_eq!(event["args"]["a"], 1);
+        assert_eq!(read(r#"{"ph": "X", "args": {"a": , "b": 2}}"#).unwrap()["args"]["b"], 2);
+        assert_eq!(read(r#"{"ph": "X", "ts": 4, "args": {"a": [""x""]}}"#).unwrap()["ts"], 4);
+        assert_eq!(read(r#"{"ph": "X" "ts" 4}"#), None);
+    }
 
     proptest! {
         #![proptest_config(crate::seeded(500))]

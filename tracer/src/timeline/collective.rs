@@ -22,6 +22,8 @@ pub struct Collective {
     pub elements_out: Option<u64>,
     pub splits_in: Option<Vec<u64>>,
     pub splits_out: Option<Vec<u64>>,
+    /// Its sizes may differ from member to member by right, although its kind does not say so.
+    pub may_be_uneven: bool,
     /// In lower case: `sum`, `max`.
     pub reduce_op: Option<Text>,
     pub root: Option<u32>,
@@ -56,6 +58,7 @@ impl Collective {
             elements_out: None,
             splits_in: None,
             splits_out: None,
+            may_be_uneven: false,
             reduce_op: None,
             root: None,
             peer: None,

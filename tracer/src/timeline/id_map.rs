@@ -37,7 +37,9 @@ impl IdMap {
                 self.external_id(call.external_id.as_mut());
             }
             Body::Queue(task) => self.external_id(task.external_id.as_mut()),
-            Body::Operator { external_id } | Body::Range { external_id, .. } => self.external_id(external_id.as_mut()),
+            Body::Operator { external_id, .. } | Body::Range { external_id, .. } => {
+                self.external_id(external_id.as_mut())
+            }
             Body::Device(task) => {
                 self.external_id(task.external_id.as_mut());
                 if let Some(collective) = &mut task.collective {

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use super::network::Network;
 use super::samples::Sample;
-use super::{Collective, MemberId, Origin, Text, TrackId, UnixNanos};
+use super::{Collective, Interval, MemberId, Metadata, Origin, Text, TrackId, UnixNanos};
 
 /// A span, or a point when its body says so.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,6 +43,29 @@ impl Item {
         self.start.plus(self.duration)
     }
 
+    pub fn time(&self) -> Interval {
+        Interval::new(self.start, self.end())
+    }
+
+    pub fn phase(&self) -> Option<Phase> {
+        match self.body {
+            Body::Range { phase, .. } | Body::Operator { phase, .. } => phase,
+            _ => None,
+        }
+    }
+
+    /// The collective that it is a call of. With no recording of the host's calls, the kernels stand for them.
+    #[inline]
+    pub fn as_call(&self, meta: &Metadata) -> Option<&Collective> {
+        match &self.body {
+            Body::Collective(call) => Some(call),
+            Body::Device(task) => {
+                task.collective.as_deref().filter(|it| it.member.is_some_and(|id| !meta[id].has_calls))
+            }
+            _ => None,
+        }
+    }
+
     /// Of two spans that start together, the longer is the parent and goes first.
     pub(super) fn sort_key(&self) -> super::sorter::Key {
         (self.start.0, u64::MAX - self.duration)
@@ -72,6 +95,8 @@ pub enum Body {
     /// An ATen operator.
     Operator {
         external_id: Option<u64>,
+        /// Some profilers write the marks of a step as operators.
+        phase: Option<Phase>,
     },
     /// A `record_function` range, or another stage of a training step.
     Range {
@@ -201,8 +226,12 @@ pub enum Phase {
     ForwardStart,
     ForwardEnd,
     Backward,
-    /// Its end is the boundary between two steps.
+    /// A profiler has no range around a backward pass, only one for each node of the graph.
+    BackwardNode,
+    /// Its end is the boundary between two steps, unless a profiler has marked those.
     Optimizer,
+    /// A whole step, as a profiler's schedule marks it.
+    Step,
 }
 
 /// One side of a task in torch_npu's queue.
@@ -225,6 +254,7 @@ pub enum QueueSide {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DeviceTask {
     pub kind: DeviceTaskKind,
+    pub work: Work,
     pub stream: Option<i64>,
     /// Present only when the task is linked to an operator.
     pub external_id: Option<u64>,
@@ -238,6 +268,18 @@ pub enum DeviceTaskKind {
     Memcpy,
     Memset,
     Communication,
+}
+
+/// What a task's time counts as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Work {
+    /// Kernels with one name and one `shape`, which is a hash of their grid, have as much to do.
+    Compute {
+        shape: u32,
+    },
+    Communication,
+    /// A copy, a wait, or a part of a collective that has a task of its own.
+    Other,
 }
 
 /// One end of an arrow between two items. Ids come from [`super::Metadata::new_link`].

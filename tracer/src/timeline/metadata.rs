@@ -234,6 +234,8 @@ pub struct Process {
     pub recorded: Vec<Interval>,
     /// Its threads were sampled, so the launches that blocked are known too.
     pub is_sampled: bool,
+    /// A profiler's trace of it ends early, so any of its calls and kernels may be missing.
+    pub is_cut: bool,
     pub exited: Option<UnixNanos>,
     pub exit_status: Option<ExitStatus>,
 }
@@ -263,6 +265,7 @@ impl Process {
             observed: Vec::new(),
             recorded: Vec::new(),
             is_sampled: false,
+            is_cut: false,
             exited: None,
             exit_status: None,
         }
@@ -323,12 +326,24 @@ pub struct Member {
     pub device: Option<u32>,
     /// It has made a collective on the timeline, and was not only looked at.
     pub has_calls: bool,
+    /// It is known from a profiler's trace, whose kernels may stand for its calls.
+    pub is_profiled: bool,
     pub process_group: Option<ProcessGroup>,
 }
 
 impl Member {
     pub fn new(process: ProcessId, library: &'static CommLibrary, rank: Option<u32>, size: Option<u32>) -> Self {
-        Self { process, library, communicator: None, rank, size, device: None, has_calls: false, process_group: None }
+        Self {
+            process,
+            library,
+            communicator: None,
+            rank,
+            size,
+            device: None,
+            has_calls: false,
+            is_profiled: false,
+            process_group: None,
+        }
     }
 }
 

@@ -61,12 +61,12 @@ impl Part {
 
 /// The items of these parts, in order of start; a parent comes before its children.
 pub fn items_of(parts: &[Part]) -> impl Iterator<Item = Result<Item, SpillError>> + Send + '_ {
-    items_with_parts(parts).map(|next| Ok(next?.1))
+    items_with_parts(parts.iter().collect()).map(|next| Ok(next?.1))
 }
 
 /// Each comes with the index of its part.
-fn items_with_parts(parts: &[Part]) -> impl Iterator<Item = Result<(usize, Item), SpillError>> + Send + '_ {
-    let mut merge = Merge::new(parts.iter().map(|part| &part.items));
+fn items_with_parts(parts: Vec<&Part>) -> impl Iterator<Item = Result<(usize, Item), SpillError>> + Send + '_ {
+    let mut merge = Merge::new(parts.iter().map(|&part| &part.items));
     std::iter::from_fn(move || {
         Some(merge.next()?.and_then(|row| {
             let mut item = row.value()?;
@@ -93,6 +93,12 @@ impl Timeline {
         let start = self.parts.partition_point(|part| part.process < process);
         let end = self.parts.partition_point(|part| part.process <= process);
         &self.parts[start..end]
+    }
+
+    /// The items of these processes together, in order of start.
+    pub fn items_of_all(&self, processes: &[ProcessId]) -> impl Iterator<Item = Result<Item, SpillError>> + Send + '_ {
+        let parts = processes.iter().flat_map(|&process| self.parts_of(process)).collect();
+        items_with_parts(parts).map(|next| Ok(next?.1))
     }
 
     /// What `work` makes of each process, which it is given several at a time.

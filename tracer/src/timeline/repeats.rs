@@ -38,7 +38,7 @@ impl Timeline {
 
 fn keep_one_of_each(parts: &[Part], sorter: &mut Sorter<Item>) -> Result<(), SpillError> {
     let mut lasts: HashMap<(TrackId, Text), Last> = HashMap::default();
-    for next in items_with_parts(parts) {
+    for next in items_with_parts(parts.iter().collect()) {
         let (part, item) = next?;
         let key = (item.track, item.name);
         if let Some(last) =

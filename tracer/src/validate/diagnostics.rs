@@ -80,7 +80,7 @@ impl Session {
             "HOST_TO_DEVICE" => chain.is_launched = true,
             "KERNEL_RESOLVE" => chain.is_resolved = true,
             "MATCH_RESULT" => chain.matched = record["kineto"].as_u64(),
-            "LINK" => chain.linked = record["linked_correlation_id"].as_u64(),
+            "LINK" if record["result"] == "FOUND" => chain.linked = record["linked_correlation_id"].as_u64(),
             _ => {}
         }
     }

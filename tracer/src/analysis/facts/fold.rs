@@ -1,19 +1,21 @@
 //! Folds a timeline into its [`Facts`]: each process by itself, and then the joins across them.
 
+use std::collections::BTreeMap;
+
 use super::beats::Beats;
 use super::meetings::Join;
 use super::numbering::Numbering;
 use super::steps::Step;
-use super::tally::as_call;
-use super::{Facts, Signature, Tally, steps};
+use super::{Facts, Signature, Tally, device, steps};
 use crate::timeline::sorter::SpillError;
-use crate::timeline::{Body, CallRole, Coverage, Item, ProcessId, Timeline, items_of};
+use crate::timeline::{Body, CallRole, Coverage, Item, Metadata, ProcessId, Timeline, items_of};
 
 pub fn fold(timeline: &Timeline) -> Result<Facts, SpillError> {
     let meta = &timeline.meta;
     let coverage = Coverage::of_all(meta);
     let numbering = Numbering::new(timeline, &coverage)?;
     let join = Join::new(meta);
+    let rows = profiled_rows(meta);
     let tallied = timeline.map_processes(|process, parts| {
         let mut tally = Tally::new(steps::max_steps(meta.processes.len()));
         tally.coverage = coverage[process.0 as usize].clone();
@@ -24,7 +26,11 @@ pub fn fold(timeline: &Timeline) -> Result<Facts, SpillError> {
                 join.add(&arrival, &mut arrivals)?;
             }
         }
-        Ok((tally.take(meta), arrivals.finish()?))
+        let mut facts = tally.take(meta);
+        if let Some(rows) = rows.get(&process) {
+            facts.device = device::measure(timeline, rows, &mut facts.steps)?;
+        }
+        Ok((facts, arrivals.finish()?))
     })?;
     let (ranks, arrivals): (Vec<_>, Vec<_>) = tallied.into_iter().unzip();
     let mut facts =
@@ -35,11 +41,23 @@ pub fn fold(timeline: &Timeline) -> Result<Facts, SpillError> {
     Ok(facts)
 }
 
+/// For each process that a whole trace has a device of: itself, and then its other rows in that trace.
+fn profiled_rows(meta: &Metadata) -> BTreeMap<ProcessId, Vec<ProcessId>> {
+    let mut rows = BTreeMap::new();
+    for row in meta.process_ids().filter(|&row| meta[row].observed.is_empty()) {
+        if let Some(owner) = meta[row].parent.filter(|&owner| !meta[owner].is_cut) {
+            rows.entry(owner).or_insert_with(|| vec![owner]).push(row);
+        }
+    }
+    rows.retain(|_, rows| rows.iter().any(|&row| meta[row].device.is_some()));
+    rows
+}
+
 fn beats(timeline: &Timeline, process: ProcessId, coverage: &Coverage) -> Result<Vec<Step>, SpillError> {
     let mut beats = Beats::new(coverage);
     for item in items_of(timeline.parts_of(process)) {
         let item = item?;
-        if let Some(call) = as_call(&timeline.meta, &item).filter(|call| !call.captured) {
+        if let Some(call) = item.as_call(&timeline.meta).filter(|call| !call.captured) {
             beats.see(call.member, Signature::of(call), item.start);
         }
     }

@@ -155,8 +155,7 @@ impl<'a> Join<'a> {
             let index = member.communicator.as_deref().map(|name| {
                 let index = *indices.entry(name).or_insert(join.sizes.len());
                 join.sizes.resize(indices.len(), 0);
-                let is_profiled = meta.sources.iter().any(|source| source.process == Some(member.process));
-                join.sizes[index] += usize::from(member.has_calls || is_profiled);
+                join.sizes[index] += usize::from(member.has_calls || member.is_profiled);
                 index
             });
             join.communicators.push(index);

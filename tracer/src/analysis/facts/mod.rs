@@ -3,6 +3,7 @@
 //! Files and ClickHouse get a rank's facts from the same [`Tally`]. Only the joins are written twice, here and in SQL.
 
 pub mod beats;
+pub mod device;
 mod fold;
 pub mod meetings;
 pub mod network;

@@ -117,7 +117,7 @@ impl QueueTally {
         match &item.body {
             Body::Queue(task) if task.side == QueueSide::Enqueue => self.enqueue(meta, item, task, coverage),
             Body::Queue(task) => self.dequeue(meta, item, task),
-            &Body::Operator { external_id: Some(id) } => {
+            &Body::Operator { external_id: Some(id), .. } => {
                 self.operators.retain(|operator| operator.end > item.start);
                 self.operators.push(OpenOperator { id, name: item.name, end: item.end() });
             }

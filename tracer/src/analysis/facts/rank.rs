@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::device::DeviceFacts;
 use super::network::NetworkFacts;
 use super::profile::Profile;
 use super::queue::Queue;
@@ -43,6 +44,9 @@ pub struct RankFacts<M = MemberId> {
     pub waits: WaitLog,
     #[serde(skip_serializing_if = "Profile::is_empty")]
     pub profile: Profile,
+    /// Only a profiler's trace has this.
+    #[serde(skip)]
+    pub device: Option<DeviceFacts>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -190,6 +194,7 @@ impl<M> Default for RankFacts<M> {
             network: BTreeMap::new(),
             waits: WaitLog::default(),
             profile: Profile::default(),
+            device: None,
         }
     }
 }
@@ -261,6 +266,7 @@ impl<M: Ord + Copy> RankFacts<M> {
             queue: self.queue,
             waits: self.waits,
             profile: self.profile,
+            device: self.device,
             network: self.network.into_iter().filter_map(|(member, facts)| Some((rename(member)?, facts))).collect(),
         }
     }

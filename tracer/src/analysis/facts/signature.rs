@@ -25,6 +25,7 @@ impl Signature {
         use CollectiveKind::*;
         let Collective { kind, elements_in, elements_out, .. } = *collective;
         let count = match kind {
+            _ if collective.may_be_uneven => None,
             AllGather | Gather | Send | ReduceScatterV => elements_in,
             GatherV | ScatterV | AllToAllV | BatchSendRecv => None,
             _ => elements_out,

@@ -1,10 +1,14 @@
-//! Splits a process's time into steps, at the ends of its optimizer.
+//! Splits a process's time into steps, as a profiler has marked them, or else at the ends of its optimizer.
 
+use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+use super::device::DeviceTime;
 use super::rank::Activity;
 use super::waits::Waits;
-use crate::timeline::{Body, Coverage, Ending, Interval, Item, Metadata, Phase, Timing, Topic, UnixNanos, counters};
+use crate::timeline::{
+    Body, Coverage, Ending, Interval, Item, Metadata, Phase, Text, Timing, Topic, TrackId, UnixNanos, counters,
+};
 
 /// One step, or in a long recording several in a row. Its times are nanoseconds in all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -12,7 +16,6 @@ use crate::timeline::{Body, Coverage, Ending, Interval, Item, Metadata, Phase, T
 pub struct Step {
     /// How many steps it stands for.
     pub count: u64,
-    /// When the last optimizer ended.
     pub end: UnixNanos,
     pub length: u64,
     pub data_wait: u64,
@@ -28,6 +31,9 @@ pub struct Step {
     pub before_backward: u64,
     pub run_queue: Option<u64>,
     pub throttled: Option<u64>,
+    /// Only a profiler's trace has this.
+    #[serde(skip)]
+    pub device: Option<DeviceTime>,
 }
 
 impl Step {
@@ -56,6 +62,7 @@ impl Step {
             before_backward: self.before_backward.saturating_add(later.before_backward),
             run_queue: both(self.run_queue, later.run_queue),
             throttled: both(self.throttled, later.throttled),
+            device: self.device.zip(later.device).map(|(own, later)| own.plus(later)),
         };
     }
 }
@@ -114,13 +121,33 @@ impl Readings {
     }
 }
 
+/// A step that a profiler has marked, and the thread that takes it.
+#[derive(Clone, Copy)]
+struct Mark {
+    time: Interval,
+    track: TrackId,
+}
+
+/// The step that an optimizer has ended last, which another optimizer may yet prolong.
+#[derive(Clone, Copy)]
+struct Ended {
+    at: UnixNanos,
+    first_optimizer: Text,
+    has_backward: bool,
+}
+
 #[derive(Default)]
 pub struct StepTally {
     max_steps: usize,
     steps: Vec<Step>,
-    /// The end of the last step, and what has begun since.
-    boundary: Option<UnixNanos>,
+    ended: Option<Ended>,
+    mark: Option<Mark>,
+    /// The one that is under way.
     step: Step,
+    /// When the last range of each phase ends on each thread. One that lies inside it adds nothing.
+    phase_ends: HashMap<(TrackId, Phase), UnixNanos>,
+    /// How far a backward pass that has no range of its own has been counted.
+    backward_until: Option<UnixNanos>,
     waits: Waits,
     /// How far a forward pass that has no range of its own has been counted.
     forward_until: Option<UnixNanos>,
@@ -147,13 +174,18 @@ impl StepTally {
         if item.ending != Ending::Seen {
             return;
         }
+        if self.mark.is_some_and(|mark| mark.time.to <= item.start) {
+            self.end_marked_step();
+        }
         match item.body {
             Body::Counter(milliseconds) => match &meta.texts[item.name] {
                 counters::RUN_QUEUE_DELAY => self.run_queue.0.push((item.start, milliseconds * 1e6)),
                 counters::CPU_THROTTLED => self.throttled.0.push((item.start, milliseconds * 1e6)),
                 _ => {}
             },
-            Body::Range { phase: Some(phase), .. } => self.phase(phase, item, coverage),
+            _ if let Some(phase) = item.phase() => self.phase(phase, item, coverage),
+            // Only the engine's own time lies between the nodes of one pass.
+            Body::Operator { .. } => _ = self.backward_until.take_if(|until| *until < item.start),
             Body::Call(ref call) if call.role.is_wait() => {
                 self.step.synchronization += self.waits.add(item);
                 if call.drains {
@@ -166,13 +198,26 @@ impl StepTally {
                 }
             }
             Body::Collective(ref call) if call.timing == Timing::HostCompletion => {
-                self.step.synchronization += item.duration;
+                self.step.synchronization += self.waits.add(item);
             }
             _ => {}
         }
     }
 
     fn phase(&mut self, phase: Phase, item: &Item, coverage: &Coverage) {
+        if phase == Phase::BackwardNode {
+            return self.backward_node(item);
+        }
+        let outer_end = self.phase_ends.entry((item.track, phase)).or_insert(item.start);
+        if item.start < *outer_end && item.end() <= *outer_end {
+            return;
+        }
+        *outer_end = item.end();
+        // A thread that fetches ahead keeps no step waiting.
+        if phase == Phase::DataWait && self.mark.is_some_and(|mark| mark.track != item.track) {
+            return;
+        }
+        self.backward_until.take_if(|until| *until < item.start);
         let idle_until = self.idle_until.take();
         match (phase, idle_until) {
             // Only the wait itself is sure: the job may have started unmarked work before it.
@@ -205,21 +250,62 @@ impl StepTally {
                 self.backward_end = item.end();
                 self.step.before_backward += self.drained.take().map_or(0, |drained| item.start.since(drained));
             }
+            Phase::Optimizer if self.mark.is_some() => self.step.optimizer += item.duration,
             Phase::Optimizer => self.end_step(item, coverage),
+            Phase::Step => {
+                self.end_marked_step();
+                self.step = Step::default();
+                self.mark = Some(Mark { time: item.time(), track: item.track });
+            }
+            Phase::BackwardNode => {}
+        }
+    }
+
+    fn backward_node(&mut self, node: &Item) {
+        // A recording has the whole pass already.
+        if node.start < self.backward_end {
+            return;
+        }
+        let until = self.backward_until.unwrap_or(node.start);
+        self.step.backward += node.end().since(until);
+        self.backward_until = Some(until.max(node.end()));
+        self.forward_until = None;
+    }
+
+    fn end_marked_step(&mut self) {
+        let Some(Mark { time, .. }) = self.mark.take() else { return };
+        let step = Step { count: 1, end: time.to, length: time.nanos(), ..std::mem::take(&mut self.step) };
+        self.ended = None;
+        // A profiler begins one more step as the loop ends, and stops in it.
+        let has_no_phase = [step.forward, step.backward, step.optimizer] == [0; 3];
+        let is_stub =
+            has_no_phase && self.steps.last().is_some_and(|last| last.mean(last.length) > 20.0 * step.length as f64);
+        if !is_stub {
+            self.steps.push(step);
+            coalesce(&mut self.steps, self.max_steps);
         }
     }
 
     fn end_step(&mut self, optimizer: &Item, coverage: &Coverage) {
         let end = optimizer.end();
         let step = std::mem::take(&mut self.step);
-        let Some(start) = self.boundary.replace(end) else { return };
+        let new = Ended { at: end, first_optimizer: optimizer.name, has_backward: step.backward > 0 };
+        let Some(ended) = self.ended.replace(new) else { return };
+        let start = ended.at;
         // A second optimizer on the same gradients is part of the same step.
-        if let Some(last) = self.steps.last_mut().filter(|last| last.end == start && last.backward > 0)
-            && step.backward == 0
-        {
-            last.end = end;
-            last.length += end.since(start);
-            last.optimizer += optimizer.duration;
+        let is_second = ended.has_backward || ended.first_optimizer != optimizer.name && step.forward == 0;
+        if step.backward == 0 && is_second {
+            self.ended = Some(Ended { at: end, ..ended });
+            if let Some(last) = self.steps.last_mut().filter(|last| last.end == start) {
+                last.end = end;
+                last.length += end.since(start);
+                last.optimizer += optimizer.duration;
+                return;
+            }
+            // Unless a gap has hidden a backward pass, and with it a step.
+            if !coverage.is_whole(Topic::Steps, Interval::new(start, end)) {
+                self.ended = Some(new);
+            }
         } else if coverage.is_whole(Topic::Steps, Interval::new(start, end)) {
             self.steps.push(Step { count: 1, end, length: end.since(start), optimizer: optimizer.duration, ..step });
             coalesce(&mut self.steps, self.max_steps);
@@ -239,6 +325,7 @@ impl StepTally {
 
     /// The steps since the last call.
     pub fn take(&mut self) -> Vec<Step> {
+        self.end_marked_step();
         for step in &mut self.steps {
             step.run_queue = self.run_queue.growth_in(step);
             step.throttled = self.throttled.growth_in(step);

@@ -50,16 +50,6 @@ struct ThreadWaits {
     nanos: u64,
 }
 
-/// The collective that an item is a call of. With no recording of the host's calls, the kernels stand for them.
-#[inline]
-pub fn as_call<'a>(meta: &Metadata, item: &'a Item) -> Option<&'a Collective> {
-    match &item.body {
-        Body::Collective(call) => Some(call),
-        Body::Device(task) => task.collective.as_deref().filter(|it| it.member.is_some_and(|id| !meta[id].has_calls)),
-        _ => None,
-    }
-}
-
 impl Tally {
     pub fn new(max_steps: usize) -> Self {
         Self {
@@ -90,7 +80,7 @@ impl Tally {
             Body::Sample(sample) => {
                 self.profile.see(&meta.sites, Interval::new(item.start, item.end()), *sample, self.max_entries)
             }
-            Body::Range { phase: Some(_), .. } => self.progress(item),
+            Body::Range { phase: Some(_), .. } | Body::Operator { phase: Some(_), .. } => self.progress(item),
             Body::Queue(task) => {
                 self.queue.get_or_insert_default();
                 if task.side == QueueSide::Enqueue && item.duration >= MIN_BLOCKED_NANOS {
@@ -106,7 +96,7 @@ impl Tally {
         if let Some(queue) = &mut self.queue {
             queue.see(meta, item, &self.coverage);
         }
-        self.collective(meta, item, as_call(meta, item)?)
+        self.collective(meta, item, item.as_call(meta)?)
     }
 
     /// The facts since the last call. Where the process stands is carried on.
@@ -262,7 +252,7 @@ impl Tally {
         let caller = self.callers.entry(member).or_insert(Caller { track: item.track, previous: None });
         caller.track = item.track;
         let &Collective { kind, seq, peer, stream, grouped, may_share_launch, .. } = call;
-        let is_empty = call.elements_in == Some(0) && !kind.is_uneven();
+        let is_empty = call.elements_in == Some(0) && !kind.is_uneven() && !call.may_be_uneven && item.origin.is_none();
         if call.has_failed() || is_empty {
             return None;
         }

@@ -135,10 +135,10 @@ impl Finding {
             },
             Self::Drag(drag) => drag.cause,
             Self::Mismatch(mismatch) if mismatch.stall.is_some() => Cause::Deadlock,
-            Self::Straggler(straggler) if straggler.is_device_timed => Cause::Unknown,
+            Self::Straggler(straggler) => straggler.cause,
             Self::Stall(_) | Self::Jitter(_) if is_device_timed => Cause::Unknown,
             Self::Stall(_) | Self::Jitter(_) => Cause::Host,
-            Self::Mismatch(_) | Self::Straggler(_) | Self::HostBound(_) | Self::Exit(_) => Cause::Host,
+            Self::Mismatch(_) | Self::HostBound(_) | Self::Exit(_) => Cause::Host,
             Self::Slowdown(_) | Self::QueueStall(_) | Self::Error(_) => Cause::Unknown,
         }
     }

@@ -9,12 +9,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::clock::Clock;
-use super::rows::Rows;
 use crate::import::ImportError;
 use crate::import::ascend::join::{Diagnostics, Task, Tasks};
 use crate::import::event::Event;
 use crate::timeline::sorter::{Key, Sorter, SpillError};
-use crate::timeline::{Body, Builder, Item, TrackKind};
+use crate::timeline::{Body, Builder, Item, ProcessId, TrackKind};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct Launch {
@@ -110,13 +109,13 @@ impl Launches {
     pub fn resolve(
         mut self,
         clock: &Clock,
-        rows: &mut Rows,
+        owner: ProcessId,
         builder: &mut Builder,
         tasks: &mut Tasks,
         diagnostics: &mut Diagnostics,
     ) -> Result<(), ImportError> {
         self.advance(i64::MIN)?;
-        let (owner, first_launch) = (rows.owner(&mut builder.meta), tasks.reserve_launches(self.count));
+        let first_launch = tasks.reserve_launches(self.count);
         let mut emit = |Waiting { item, connection }: Waiting, launch: Option<Launch>, method: &str| {
             let (meta, kernel, number) =
                 (&mut builder.meta, tasks.new_kernel(), launch.map(|it| first_launch + it.number));

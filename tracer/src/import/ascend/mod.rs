@@ -4,8 +4,10 @@
 //! and a second reads them in order of time, which also makes the result independent of their order in the file.
 
 mod clock;
+mod device;
 pub mod join;
 mod launches;
+pub mod owner;
 mod rows;
 
 use std::hash::BuildHasher;
@@ -21,11 +23,12 @@ use serde_json::json;
 use super::event::Event;
 use super::{Document, ImportError};
 use crate::import::ascend::join::{Diagnostics, Tasks};
-use crate::libraries::torch::phase_of;
-use crate::text::json::repair;
+use crate::import::line_up::Lineup;
+use crate::libraries::torch::{phase_in_profile, phase_of};
+use crate::text::json::repair_event;
 use crate::timeline::sorter::Sorter;
 use crate::timeline::{
-    Body, Builder, DeviceTask, DeviceTaskKind, Excerpt, FIRST_OWN_EXTERNAL_ID, Item, QueueSide, QueueTask, Rereader,
+    Body, Builder, Call, CallRole, Excerpt, FIRST_OWN_EXTERNAL_ID, Interval, Item, QueueSide, QueueTask, Rereader,
     UnixNanos, Value,
 };
 
@@ -44,12 +47,14 @@ pub fn read(
     profile: &Profile,
     builder: &mut Builder,
     tasks: &mut Tasks,
+    lineup: &mut Lineup,
     diagnostics: &mut Diagnostics,
 ) -> Result<(), ImportError> {
+    let mut is_cut = false;
     let (mut order, mut rows) = (Sorter::<(i64, u64, u32, Excerpt, bool)>::default(), Rows::default());
     let (mut launchers, mut extent) = (HashSet::default(), (i64::MAX, i64::MIN));
     for (document, file) in profile.documents.iter().zip(0..) {
-        document.walk(|event, excerpt, strict| {
+        let walked = document.walk(|event, excerpt, strict| {
             let phase = event.phase();
             event.flaw(&document.source.path).into_iter().for_each(|flaw| builder.meta.warn(flaw));
             let Some(time) = event.ts.nanos().filter(|_| phase != b'M') else {
@@ -70,10 +75,15 @@ pub fn read(
                 | u64::from(phase != b'X') << 63;
             Ok(order.push((time, digest), &(time, digest, file, excerpt, strict))?)
         })?;
+        is_cut |= walked.is_cut;
+        for warning in walked.warnings {
+            builder.meta.warn(warning);
+        }
     }
     let clock = Clock::new(profile, &builder.meta, &launchers, rows.host_pid(), extent);
     clock.report(profile, &mut builder.meta, diagnostics);
-    rows.adopt(clock.owner, &profile.documents[0].source.path);
+    let owner = rows.adopt(clock.owner, &profile.documents[0].source.path, &mut builder.meta);
+    builder.meta[owner].is_cut |= is_cut;
 
     let (mut reader, mut launches) =
         (Rereader::new(profile.documents.iter().map(|it| &it.source)), Launches::default());
@@ -86,7 +96,7 @@ pub fn read(
         }
         last = Some(((time, digest), file));
         let text = reader.read(file, excerpt)?;
-        let repaired = (!strict).then(|| repair(text));
+        let repaired = if strict { None } else { repair_event(text) };
         let Ok(event) = serde_json::from_slice::<Event>(repaired.as_deref().unwrap_or(text)) else { continue };
         let (category, id) = (event.cat.text(), event.id.text());
         if category == "HostToDevice" {
@@ -98,25 +108,36 @@ pub fn read(
             );
             launches.flow(&event, time)?;
         } else {
-            convert(&event, time, &clock, &mut rows, &mut launches, builder, tasks)?;
+            let Some(item) = convert(&event, time, &clock, &mut rows, builder, tasks, lineup)? else { continue };
+            let connection = || event.args().scalar("connection_id").int();
+            if matches!(item.body, Body::Device(_)) {
+                launches.task(&event, time, item, connection())?;
+                continue;
+            }
+            if rows.track(&event, &mut builder.meta).1 == Role::Api {
+                launches.call(&event, time, connection())?;
+            }
+            tasks.has_marks |= matches!(item.body, Body::Queue(_));
+            builder.push(&item)?;
         }
     }
-    launches.resolve(&clock, &mut rows, builder, tasks, diagnostics)
+    launches.resolve(&clock, owner, builder, tasks, diagnostics)
 }
 
+/// `None` for an event that needs no more than has been done with it here.
 fn convert(
     event: &Event,
     time: i64,
     clock: &Clock,
     rows: &mut Rows,
-    launches: &mut Launches,
     builder: &mut Builder,
     tasks: &mut Tasks,
-) -> Result<(), ImportError> {
+    lineup: &mut Lineup,
+) -> Result<Option<Item>, ImportError> {
     let (phase, name, category, args) = (event.phase(), event.name.text(), event.cat.text(), event.args());
     // The other flows are made again from what they join.
     if !matches!(phase, b'X' | b'C' | b'i' | b'I') {
-        return Ok(());
+        return Ok(None);
     }
     let (meta, start) = (&mut builder.meta, clock.shown(time));
     let (track, role) = rows.track(event, meta);
@@ -127,20 +148,31 @@ fn convert(
                 builder.meta.texts.intern(&if args.0.len() == 1 { name.to_string() } else { format!("{name} {key}") });
             builder.push(&Item::new(track, start, start, name, Body::Counter(value)))?;
         }
-        return Ok(());
+        return Ok(None);
     }
     let queue = |side| Body::Queue(QueueTask { side, number: args.scalar("correlation_id").int(), external_id: None });
     let mut own_id = || args.scalar("External id").int().or_else(|| Some(FIRST_IMPORTED_ID + tasks.new_operator()));
     let body = match (phase, &*category) {
         (b'X', "cpu_op") if phase_of(&name).is_some() => Body::Range { external_id: own_id(), phase: phase_of(&name) },
-        (b'X', "cpu_op") => Body::Operator { external_id: own_id() },
+        (b'X', "cpu_op") => Body::Operator { external_id: own_id(), phase: phase_in_profile(&name) },
         (b'X', "enqueue") => queue(QueueSide::Enqueue),
         (b'X', "dequeue") => queue(QueueSide::Dequeue),
-        (b'X', _) if role == Role::Device || role == Role::Communication && name.starts_with("hcom_") => {
-            let stream =
-                ["Physic Stream Id", "Stream Id"].iter().find_map(|key| args.scalar(key).int()).or(event.tid.int());
-            let kind = kind_of(role, &name, &args.scalar("Task Type").text());
-            Body::Device(DeviceTask { kind, stream, external_id: None, collective: None })
+        (b'X', _) if role == Role::Device || role == Role::Communication && device::is_collective(&name) => {
+            let mut task = device::task(event, role, &name, &args);
+            if role == Role::Communication
+                && let Some(collective) = device::collective(&name, &args, rows.owner(), meta, lineup)
+            {
+                // Its number is final, so the lineup only tells whose clock differs.
+                if collective.seq.is_some() {
+                    lineup.add(&collective, Interval::new(start, end), None);
+                }
+                task.collective = Some(Box::new(collective));
+            }
+            Body::Device(task)
+        }
+        (b'X', "") if role == Role::Api && name.starts_with("AscendCL@aclrtSynchronize") => {
+            let category = meta.texts.intern("privateuse1_runtime");
+            Body::Call(Call::new(meta.texts.intern("CANN"), category, CallRole::Synchronize))
         }
         (b'X', "") => {
             Body::Span { category: meta.texts.intern(if role == Role::Api { "privateuse1_runtime" } else { "ascend" }) }
@@ -153,23 +185,5 @@ fn convert(
     item.args = kept.map(|(key, value)| (meta.texts.intern(key), Value::from_json(value.get()))).collect();
     item.args.sort_by(|a, b| meta.texts[a.0].cmp(&meta.texts[b.0]));
     item.args.dedup_by_key(|(key, _)| *key);
-    let connection = args.scalar("connection_id").int();
-    if matches!(item.body, Body::Device(_)) {
-        return launches.task(event, time, item, connection);
-    } else if role == Role::Api {
-        launches.call(event, time, connection)?;
-    }
-    tasks.has_marks |= matches!(item.body, Body::Queue(_));
-    Ok(builder.push(&item)?)
-}
-
-fn kind_of(role: Role, name: &str, task_type: &str) -> DeviceTaskKind {
-    let says = |word| [name, task_type].iter().any(|text| text.to_ascii_uppercase().contains(word));
-    match role {
-        Role::Communication => DeviceTaskKind::Communication,
-        _ if task_type.contains("AI") => DeviceTaskKind::Kernel,
-        _ if says("MEMSET") => DeviceTaskKind::Memset,
-        _ if says("MEMCPY") || task_type.contains("DMA") => DeviceTaskKind::Memcpy,
-        _ => DeviceTaskKind::Kernel,
-    }
+    Ok(Some(item))
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use foldhash::HashMap;
 
+use super::owner::Owner;
 use crate::import::event::Event;
 use crate::timeline::{Host, HostId, Metadata, Process, ProcessId, TrackId, TrackKind};
 
@@ -31,7 +32,6 @@ pub struct Rows {
     rows: BTreeMap<String, Row>,
     tracks: HashMap<(i64, i64), (TrackId, Role)>,
     owner: Option<ProcessId>,
-    rank: Option<u32>,
 }
 
 impl Row {
@@ -64,20 +64,20 @@ impl Rows {
         pid(Role::Job).or(pid(Role::Device).map(|pid| pid >> 10))
     }
 
-    /// Says which recorded process the rows belong to, if any. torch_npu notes the rank in a file's name, one folder up.
-    pub fn adopt(&mut self, owner: Option<ProcessId>, path: &Path) {
-        let beside = path.ancestors().nth(2).and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
-        let rank = |name: &str| name.strip_prefix("profiler_info_")?.strip_suffix(".json")?.parse().ok();
-        (self.owner, self.rank) = (owner, beside.filter_map(|entry| rank(entry.file_name().to_str()?)).min());
+    /// Gives the rows to the recorded process that was profiled, or else to a new one. `path` is the timeline's.
+    pub fn adopt(&mut self, recorded: Option<ProcessId>, path: &Path, meta: &mut Metadata) -> ProcessId {
+        let pid = self.host_pid().unwrap_or(0);
+        *self.owner.insert(recorded.unwrap_or_else(|| {
+            let Owner { rank, world_size, host } = Owner::of(path);
+            let name = host.unwrap_or_default();
+            let known = meta.hosts.iter().position(|host| host.name == name).map(|index| HostId(index as u32));
+            let host = known.unwrap_or_else(|| meta.add_host(Host { name, ..Host::default() }));
+            meta.add_process(Process { rank, world_size, ..Process::new(host, pid, "Python") })
+        }))
     }
 
-    pub fn owner(&mut self, meta: &mut Metadata) -> ProcessId {
-        let pid = self.host_pid().unwrap_or(0);
-        *self.owner.get_or_insert_with(|| {
-            let known = meta.hosts.iter().position(|host| host.name.is_empty()).map(|index| HostId(index as u32));
-            let host = known.unwrap_or_else(|| meta.add_host(Host::default()));
-            meta.add_process(Process { rank: self.rank, ..Process::new(host, pid, "Python") })
-        })
+    pub fn owner(&self) -> ProcessId {
+        self.owner.expect("the rows are adopted before they are used")
     }
 
     pub fn track(&mut self, event: &Event, meta: &mut Metadata) -> (TrackId, Role) {
@@ -85,7 +85,7 @@ impl Rows {
         if let Some(known) = key.and_then(|key| self.tracks.get(&key)) {
             return *known;
         }
-        let (owner, tid) = (self.owner(meta), event.tid.text());
+        let (owner, tid) = (self.owner(), event.tid.text());
         let row = self.rows.entry(event.pid.text().into()).or_default();
         let is_job =
             row.name.is_empty() && matches!(&*event.cat.text(), "cpu_op" | "enqueue" | "dequeue" | "python_function");

@@ -3,11 +3,12 @@
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Imported, Interval};
+use super::{Imported, Place, Waiting};
 use crate::libraries::nccl;
 use crate::timeline::sorter::SpillError;
 use crate::timeline::{
-    Body, Builder, CallRole, Collective, Item, Link, LinkEnd, MemberId, Timeline, Timing, TrackId, UnixNanos, Value,
+    Body, Builder, CallRole, Collective, Interval, Item, Link, LinkEnd, MemberId, Timeline, Timing, TrackId, UnixNanos,
+    Value,
 };
 
 /// A profiler's clock is a fitted line, and may be this far from the kernel's.
@@ -24,17 +25,18 @@ struct Launch {
     call: Option<Collective>,
 }
 
-pub fn merge(timeline: Timeline, Imported { mut kernels, covered }: Imported) -> Result<Timeline, SpillError> {
-    let launches = launches(&timeline, kernels.iter().filter_map(|(_, hint)| *hint))?;
+pub fn merge(timeline: Timeline, Imported { mut kernels, covered, .. }: Imported) -> Result<Timeline, SpillError> {
+    let launches = launches(&timeline, kernels.iter().filter_map(|kernel| kernel.launch))?;
     let mut builder = Builder::new(timeline.meta.clone());
     let (category, mut arrows) = (builder.meta.texts.intern("nccl_kernel"), HashMap::default());
-    kernels.sort_by_key(|(_, hint)| *hint);
-    for own in kernels.chunk_by_mut(|a, b| a.1.map(|it| it.0) == b.1.map(|it| it.0)) {
-        let candidates = own[0].1.and_then(|(track, ..)| launches.get(&track)).map_or(&[][..], |it| it);
-        let hints: Vec<_> = own.iter().filter_map(|(_, hint)| *hint).collect();
+    kernels.sort_by_key(|kernel| kernel.launch);
+    let thread = |kernel: &Waiting| kernel.launch.map(|launch| launch.track);
+    for own in kernels.chunk_by_mut(|a, b| thread(a) == thread(b)) {
+        let candidates = thread(&own[0]).and_then(|track| launches.get(&track)).map_or(&[][..], |it| it);
+        let hints: Vec<_> = own.iter().filter_map(|kernel| Some(kernel.launch?.time)).collect();
         let skew = skew(&hints, candidates);
         let found: Vec<_> = hints.iter().map(|hint| only(hint, skew?, candidates)).collect();
-        for (index, (item, _)) in own.iter_mut().enumerate() {
+        for (index, Waiting { item, .. }) in own.iter_mut().enumerate() {
             // A launch makes one kernel, so two that claim it are both in doubt.
             let is_contested = |at: &usize| {
                 [index.wrapping_sub(1), index + 1].iter().any(|&other| found.get(other) == Some(&Some(*at)))
@@ -62,7 +64,7 @@ pub fn merge(timeline: Timeline, Imported { mut kernels, covered }: Imported) ->
     let mut dropped = HashSet::default();
     for (item, place) in timeline.items().zip(0..) {
         let mut item = item?;
-        let is_in = |&(from, to): &(UnixNanos, UnixNanos)| from <= item.start.plus(SAME_CALL_NANOS) && item.start <= to;
+        let is_in = |&Interval { from, to }: &Interval| from <= item.start.plus(SAME_CALL_NANOS) && item.start <= to;
         if item.origin.is_none()
             && covered.get(&(item.track, item.name)).is_some_and(|stretches| stretches.iter().any(is_in))
         {
@@ -79,10 +81,10 @@ pub fn merge(timeline: Timeline, Imported { mut kernels, covered }: Imported) ->
 /// The recorded launches on the hints' threads and around their times, in order.
 fn launches(
     timeline: &Timeline,
-    hints: impl Iterator<Item = Interval>,
+    hints: impl Iterator<Item = Place>,
 ) -> Result<HashMap<TrackId, Vec<Launch>>, SpillError> {
     let mut wanted: HashMap<TrackId, (i64, i64)> = HashMap::default();
-    for (track, start, end) in hints {
+    for Place { track, time: Interval { from: start, to: end } } in hints {
         let stretch = wanted.entry(track).or_insert((start.0, end.0));
         *stretch = (stretch.0.min(start.0), stretch.1.max(end.0));
     }
@@ -123,7 +125,7 @@ fn launches(
 }
 
 /// The one launch that a hint overlaps, once it is moved by `skew`.
-fn only(&(_, start, end): &Interval, skew: i64, launches: &[Launch]) -> Option<usize> {
+fn only(&Interval { from: start, to: end }: &Interval, skew: i64, launches: &[Launch]) -> Option<usize> {
     let (start, end) = (start.0.saturating_add(skew), end.0.saturating_add(skew));
     let first = launches.partition_point(|launch| launch.end.0 < start);
     let overlaps = |at: usize| launches.get(at).is_some_and(|launch| launch.start.0 <= end);
@@ -135,7 +137,7 @@ fn only(&(_, start, end): &Interval, skew: i64, launches: &[Launch]) -> Option<u
 fn skew(hints: &[Interval], launches: &[Launch]) -> Option<i64> {
     const MAX_TRIED: usize = 256;
     let (Some(first), Some(last)) = (launches.first(), launches.last()) else { return None };
-    let inside: Vec<_> = hints.iter().filter(|hint| first.start <= hint.2 && hint.1 <= last.end).collect();
+    let inside: Vec<_> = hints.iter().filter(|hint| first.start <= hint.to && hint.from <= last.end).collect();
     let sample: Vec<_> = inside.iter().step_by(inside.len() / MAX_TRIED + 1).collect();
     let fits = |skew: &i64| {
         sample.iter().filter(|hint| only(hint, *skew, launches).is_some()).count() * 10 >= sample.len() * 9
@@ -143,7 +145,7 @@ fn skew(hints: &[Interval], launches: &[Launch]) -> Option<i64> {
     if fits(&0) {
         return Some(0);
     }
-    let (_, start, end) = inside[inside.len() / 2];
+    let Interval { from: start, to: end } = inside[inside.len() / 2];
     let shifts =
         launches.iter().map(|launch| launch.start.0.midpoint(launch.end.0).saturating_sub(start.0.midpoint(end.0)));
     let mut fitting = shifts.filter(|shift| shift.abs() <= MAX_SKEW_NANOS).filter(fits);

@@ -1,36 +1,91 @@
 //! Kineto's traces. Each event becomes an item that points back at its own text, so that an export can repeat it.
 
+mod collectives;
+mod description;
 pub mod join;
+mod requests;
 
+use std::hash::BuildHasher;
+
+use collectives::{Collectives, DistributedInfo, Rank};
 use foldhash::HashMap;
 
 use super::event::{Event, Scalar};
+use super::find::Input;
+use super::line_up::Lineup;
 use super::{Document, ImportError};
 use crate::libraries::{nccl, torch};
 use crate::text::json::Fields;
-use crate::timeline::CollectiveKind::{self, *};
+use crate::timeline::sorter::SpillError;
 use crate::timeline::{
-    Body, Builder, Call, CallRole, Collective, DeviceTask, DeviceTaskKind, Dtype, Host, HostId, Item, Member, MemberId,
-    Origin, Process, ProcessId, Source, Text, Timing, TrackId, TrackKind, UnixNanos,
+    Body, Builder, Call, CallRole, DeviceTask, DeviceTaskKind, Host, HostId, Interval, Item, Origin, Process,
+    ProcessId, Source, Text, TrackId, TrackKind, UnixNanos, Work,
 };
 
-const MAX_WARNINGS: usize = 64;
+/// Kineto moves its base time on every quarter of a year. A `ts` that is far beyond that counts from 1970.
+const MAX_RELATIVE_NANOS: i64 = 100_000_000_000_000_000;
 
 /// Where and when a profiler saw something.
-pub type Interval = (TrackId, UnixNanos, UnixNanos);
-
-/// What a merge needs of the traces that have been imported.
-#[derive(Default)]
-pub struct Imported {
-    /// NCCL's kernels, which are yet to be pushed, each with the host's span that launched it.
-    pub kernels: Vec<(Item, Option<Interval>)>,
-    /// For each thread and name, the stretches in which a profiler has such spans.
-    pub covered: HashMap<(TrackId, Text), Vec<(UnixNanos, UnixNanos)>>,
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub track: TrackId,
+    pub time: Interval,
 }
 
-struct DistributedInfo {
-    rank: Option<u32>,
-    world_size: Option<u32>,
+impl Place {
+    fn of(item: &Item) -> Self {
+        Self { track: item.track, time: item.time() }
+    }
+
+    /// Whether the other begins inside it.
+    fn holds(self, other: Self) -> bool {
+        self.track == other.track && self.time.from <= other.time.from && other.time.from <= self.time.to
+    }
+}
+
+/// An item that is pushed only once all traces have been read.
+pub struct Waiting {
+    pub item: Item,
+    /// Of its collective in the lineup.
+    ticket: Option<usize>,
+    /// The host's span that launched it.
+    launch: Option<Place>,
+}
+
+#[derive(Default)]
+pub struct Imported {
+    /// NCCL's.
+    pub kernels: Vec<Waiting>,
+    /// The collectives that only the host shows.
+    calls: Vec<Waiting>,
+    pub lineup: Lineup,
+    /// For each thread and name, the stretches in which a profiler has such spans.
+    covered: HashMap<(TrackId, Text), Vec<Interval>>,
+}
+
+impl Imported {
+    /// `numbers` are those of the lineup.
+    pub fn number(&mut self, numbers: &[Option<u64>]) {
+        for Waiting { item, ticket, .. } in self.kernels.iter_mut().chain(&mut self.calls) {
+            let collective = match &mut item.body {
+                Body::Collective(collective) => collective,
+                Body::Device(DeviceTask { collective: Some(collective), .. }) => collective,
+                _ => continue,
+            };
+            collective.seq = ticket.and_then(|ticket| numbers[ticket]);
+        }
+    }
+
+    pub fn push_calls(&mut self, builder: &mut Builder) -> Result<(), SpillError> {
+        self.calls.drain(..).try_for_each(|call| builder.push(&call.item))
+    }
+}
+
+/// An event with no time, or no numeric process, which waits until the trace's start and its process are known.
+struct Loose {
+    name: Text,
+    origin: Origin,
+    track: Option<TrackId>,
 }
 
 struct Reader<'a> {
@@ -41,51 +96,59 @@ struct Reader<'a> {
     host: Option<HostId>,
     processes: HashMap<i64, ProcessId>,
     tracks: HashMap<(Option<i64>, Option<i64>), TrackId>,
-    members: HashMap<String, MemberId>,
-    covered: HashMap<(TrackId, Text), (UnixNanos, UnixNanos)>,
-    /// By correlation id, and by external id.
-    launches: HashMap<u64, Interval>,
-    requests: HashMap<u64, (Interval, Option<u64>)>,
-    /// Each with those two ids.
-    kernels: Vec<(Item, Option<u64>, Option<u64>)>,
-    steps: Vec<(UnixNanos, u64)>,
-    /// Events with no time, or no numeric process, which wait until the trace's start and its process are known.
-    loose: Vec<(Text, Origin, Option<TrackId>)>,
+    covered: HashMap<(TrackId, Text), Interval>,
+    collectives: Collectives,
+    loose: Vec<Loose>,
     first: Option<UnixNanos>,
 }
 
-pub fn read(document: &Document, builder: &mut Builder, imported: &mut Imported) -> Result<(), ImportError> {
-    let base = document.value("baseTimeNanoseconds").and_then(Scalar::int).unwrap_or(0);
-    let (number, info) =
-        (builder.meta.sources.len() as u32, document.value::<Fields>("distributedInfo").unwrap_or_default());
-    let source = Source { file: document.source.clone(), process: None, base, keys: Vec::new(), flow_ids: 0 };
-    let info = DistributedInfo { rank: info.scalar("rank").int(), world_size: info.scalar("world_size").int() };
-    let host_name = document.value("host_name");
-    let (host, processes, tracks, members, covered, launches, requests, kernels, steps, loose, first) =
-        Default::default();
+/// A trace in a folder that yields nothing goes to `unreadable`.
+pub fn read_all(
+    inputs: &[Input],
+    builder: &mut Builder,
+    unreadable: &mut Vec<ImportError>,
+) -> Result<Imported, ImportError> {
+    let base_of = |input: &Input| Ok(input.open()?.value("baseTimeNanoseconds").and_then(Scalar::int::<i64>));
+    let bases = inputs.iter().map(base_of).collect::<Result<Vec<_>, ImportError>>()?;
+    let mut imported = Imported::default();
+    for (input, &base) in inputs.iter().zip(&bases) {
+        let document = input.open()?;
+        // The base may come last, and so be cut off. All ranks have the same.
+        let is_relative = || document.value("ts").and_then(Scalar::nanos).is_some_and(|ts| ts < MAX_RELATIVE_NANOS);
+        let base = base.or_else(|| bases.iter().flatten().next().copied().filter(|_| is_relative()));
+        match read(&document, base.unwrap_or(0), builder, &mut imported) {
+            Err(error) if input.is_in_folder && error.spares_the_others() => unreadable.push(error),
+            read => read?,
+        }
+    }
+    Ok(imported)
+}
+
+fn read(document: &Document, base: i64, builder: &mut Builder, imported: &mut Imported) -> Result<(), ImportError> {
+    let number = builder.meta.sources.len() as u32;
     let mut reader = Reader {
         builder,
-        source,
-        info,
-        host_name,
-        host,
-        processes,
-        tracks,
-        members,
-        covered,
-        launches,
-        requests,
-        kernels,
-        steps,
-        loose,
-        first,
+        source: Source { file: document.source.clone(), process: None, base, keys: Vec::new(), flow_ids: 0 },
+        info: DistributedInfo::new(&document.value("distributedInfo").unwrap_or_default()),
+        host_name: document.value("host_name"),
+        host: None,
+        processes: HashMap::default(),
+        tracks: HashMap::default(),
+        covered: HashMap::default(),
+        collectives: Collectives::default(),
+        loose: Vec::new(),
+        first: None,
     };
-    reader.source.keys = document.walk(|event, excerpt, strict| {
+    let walked = document.walk(|event, excerpt, strict| {
         let origin =
             Origin { source: number, excerpt, phase: event.phase(), ts: event.ts.nanos().unwrap_or(0), strict };
         reader.event(event, origin)
     })?;
-    reader.finish(imported)
+    reader.source.keys = walked.keys;
+    for warning in walked.warnings {
+        reader.builder.meta.warn(warning);
+    }
+    reader.finish(walked.is_cut, imported)
 }
 
 impl Reader<'_> {
@@ -146,7 +209,7 @@ impl Reader<'_> {
         }
         let is_timed = origin.phase != b'M' && (origin.ts != 0 || event.ts.nanos().is_some());
         let Some(track) = track.filter(|_| is_timed) else {
-            self.loose.push((text, origin, track));
+            self.loose.push(Loose { name: text, origin, track });
             return Ok(());
         };
         self.first = Some(self.first.map_or(start, |first| first.min(start)));
@@ -154,20 +217,20 @@ impl Reader<'_> {
             self.source.flow_ids = self.source.flow_ids.max(event.id.int::<u64>().unwrap_or(0).saturating_add(1));
         }
         let body = match origin.phase {
-            b'X' => self.span(event, &name, &category, (track, start, end)),
+            b'X' => self.span(event, &name, &category, track),
             _ => Body::Instant { category: self.builder.meta.texts.intern(&category) },
         };
         if matches!(body, Body::Operator { .. } | Body::Range { .. } | Body::Call(_)) {
             self.source.process.get_or_insert(self.builder.meta[track].process);
-            let covered = self.covered.entry((track, text)).or_insert((start, end));
-            *covered = (covered.0.min(start), covered.1.max(end));
+            let time = Interval::new(start, end);
+            let covered = self.covered.entry((track, text)).or_insert(time);
+            *covered = time.widened(Some(*covered));
         }
         let item = Item { origin: Some(origin), ..Item::new(track, start, end, text, body) };
-        if matches!(item.body, Body::Device(_)) && name.starts_with("nccl") {
-            self.kernel(item, &event.args());
-            return Ok(());
+        if let Some(item) = self.collectives.see(event, &name, item) {
+            self.builder.push(&item)?;
         }
-        Ok(self.builder.push(&item)?)
+        Ok(())
     }
 
     fn label(&mut self, what: &str, args: &Fields, track: Option<TrackId>) {
@@ -177,35 +240,21 @@ impl Reader<'_> {
             "thread_name" => _ = meta[track].name.get_or_insert_with(|| args.scalar("name").text().into()),
             "process_name" if meta[process].name.is_empty() => meta[process].name = args.scalar("name").text().into(),
             "process_labels" if meta[process].observed.is_empty() => {
-                meta[process].device =
-                    args.scalar("labels").text().strip_prefix("GPU ").and_then(|number| number.parse().ok());
+                let number = args.scalar("labels").text().strip_prefix("GPU ").and_then(|number| number.parse().ok());
+                meta[process].device = number.or(meta[process].device);
             }
             _ => {}
         }
     }
 
-    fn span(&mut self, event: &Event, name: &str, category: &str, interval: Interval) -> Body {
-        let device =
-            |kind| Body::Device(DeviceTask { kind, stream: event.tid.int(), external_id: None, collective: None });
-        if name == "record_param_comms" || name.starts_with("nccl:") && category == "user_annotation" {
-            let args = event.args();
-            self.requests
-                .extend(args.scalar("External id").int().map(|id: u64| (id, (interval, args.scalar("Seq").int()))));
-        }
+    fn span(&mut self, event: &Event, name: &str, category: &str, track: TrackId) -> Body {
         match category {
-            "cpu_op" | "Operator" => Body::Operator { external_id: None },
-            "user_annotation" => {
-                self.steps
-                    .extend(name.strip_prefix("ProfilerStep#").and_then(|step| Some((interval.1, step.parse().ok()?))));
-                Body::Range { external_id: None, phase: torch::phase_of(name) }
-            }
-            "kernel" | "Kernel" => device(DeviceTaskKind::Kernel),
-            "gpu_memcpy" | "Memcpy" => device(DeviceTaskKind::Memcpy),
-            "gpu_memset" | "Memset" => device(DeviceTaskKind::Memset),
+            "cpu_op" | "Operator" => Body::Operator { external_id: None, phase: torch::phase_in_profile(name) },
+            "user_annotation" => Body::Range { external_id: None, phase: torch::phase_in_profile(name) },
+            "kernel" | "Kernel" => self.device_task(event, track, DeviceTaskKind::Kernel, work_of(event, name)),
+            "gpu_memcpy" | "Memcpy" => self.device_task(event, track, DeviceTaskKind::Memcpy, Work::Other),
+            "gpu_memset" | "Memset" => self.device_task(event, track, DeviceTaskKind::Memset, Work::Other),
             "cuda_runtime" | "cuda_driver" | "Runtime" => {
-                if name.contains("LaunchKernel") {
-                    self.launches.extend(event.args().scalar("correlation").int().map(|id: u64| (id, interval)));
-                }
                 let role = if name.ends_with("Synchronize") { CallRole::Synchronize } else { CallRole::Other };
                 let texts = &mut self.builder.meta.texts;
                 let category = if category == "cuda_driver" { category } else { "cuda_runtime" };
@@ -216,100 +265,63 @@ impl Reader<'_> {
         }
     }
 
-    fn kernel(&mut self, mut item: Item, args: &Fields) {
-        if let (Body::Device(task), Some(kind)) = (&mut item.body, kind_of(&args.scalar("Collective name").text())) {
-            let (meta, size) = (&mut self.builder.meta, args.scalar("Group size").int());
-            let (group, ranks) = (args.scalar("Process Group Name").text(), args.scalar("Process Group Ranks").text());
-            let member = *self.members.entry(format!("{group} {size:?}")).or_insert_with(|| {
-                let ranks: Vec<u32> = serde_json::from_str(&ranks).unwrap_or_default();
-                let place = ranks.iter().position(|&rank| Some(rank) == self.info.rank).map(|place| place as u32);
-                let rank = place.or(self.info.rank.filter(|_| size == self.info.world_size));
-                let communicator = (!group.is_empty()).then(|| format!("group-{group}"));
-                meta.add_member(Member {
-                    communicator,
-                    ..Member::new(meta[item.track].process, &nccl::COMMS, rank, size)
-                })
-            });
-            let name = args.scalar("dtype").text();
-            let dtype = Dtype::named(&name, &mut meta.texts);
-            if dtype.is_none() && !name.is_empty() && meta.warnings.len() < MAX_WARNINGS {
-                meta.warn(format!("the size of the dtype {name:?} is unknown, so its collectives add no bytes"));
-            }
-            task.collective = Some(Box::new(Collective {
-                member: Some(member),
-                dtype,
-                elements_in: args.scalar("In msg nelems").int(),
-                elements_out: args.scalar("Out msg nelems").int(),
-                peer: match kind {
-                    Send => args.scalar("Dst Rank").int(),
-                    Recv => args.scalar("Src Rank").int(),
-                    _ => None,
-                },
-                ..Collective::new(meta.texts.intern(nccl::LIBRARY.name), kind, Timing::Device)
-            }));
+    fn device_task(&mut self, event: &Event, track: TrackId, kind: DeviceTaskKind, work: Work) -> Body {
+        let meta = &mut self.builder.meta;
+        let row = meta[track].process;
+        // The labels come last, and a trace may lack them.
+        if meta[row].device.is_none() && meta[row].observed.is_empty() {
+            meta[row].device = Some(meta[row].pid);
         }
-        self.kernels.push((item, args.scalar("correlation").int(), args.scalar("External id").int()));
+        Body::Device(DeviceTask { kind, work, stream: event.tid.int(), external_id: None, collective: None })
     }
 
-    fn finish(mut self, imported: &mut Imported) -> Result<(), ImportError> {
+    fn finish(mut self, is_cut: bool, imported: &mut Imported) -> Result<(), ImportError> {
         let first = self.first.unwrap_or(UnixNanos(self.source.base));
         let main =
             self.source.process.or(self.processes.values().copied().max()).unwrap_or_else(|| self.process(0, first));
         let meta = &mut self.builder.meta;
-        for &row in
-            self.processes.values().filter(|&&row| row != main && meta[row].observed.is_empty()).collect::<Vec<_>>()
-        {
-            (meta[row].parent, meta[row].host) = (Some(main), meta[main].host);
+        for &row in self.processes.values() {
+            if row != main && meta[row].observed.is_empty() {
+                meta[row].parent = Some(main);
+                meta[row].host = meta[main].host;
+            }
         }
-        (meta[main].rank, meta[main].world_size) =
-            (meta[main].rank.or(self.info.rank), meta[main].world_size.or(self.info.world_size));
-        self.members.values().for_each(|&member| meta[member].process = main);
-        let (other, category) = (meta.track(main, TrackKind::Named("other".into())), meta.texts.intern(""));
+        meta[main].device = None;
+        meta[main].rank = meta[main].rank.or(self.info.rank);
+        meta[main].world_size = meta[main].world_size.or(self.info.world_size);
+        meta[main].is_cut |= is_cut;
+
+        let path = self.source.file.path.display();
+        for left_out in self.collectives.finish(Rank { meta, process: main, info: &self.info }, imported) {
+            meta.warn(format!("{path}: {left_out}"));
+        }
+        let mut repeats_another = false;
+        for (key, stretch) in self.covered {
+            let known = imported.covered.entry(key).or_default();
+            repeats_another |= known.contains(&stretch);
+            known.push(stretch);
+        }
+        if repeats_another {
+            meta.warn(format!(
+                "{path} has spans that another trace has too, and they count twice; leave one of the two out"
+            ));
+        }
+
+        let other = meta.track(main, TrackKind::Named("other".into()));
+        let category = meta.texts.intern("");
         self.source.process = Some(main);
         meta.sources.push(self.source);
-        for (name, origin, track) in self.loose {
+        for Loose { name, origin, track } in self.loose {
             let item = Item::new(track.unwrap_or(other), first, first, name, Body::Instant { category });
             self.builder.push(&Item { origin: Some(origin), ..item })?;
         }
-        self.steps.sort_unstable();
-        self.kernels.sort_by_key(|(item, ..)| item.start);
-        let mut counts = HashMap::default();
-        for (mut item, correlation, external) in self.kernels {
-            let request = external.and_then(|id| self.requests.get(&id));
-            let launch = correlation.and_then(|id| self.launches.get(&id)).or(request.map(|it| &it.0)).copied();
-            if let Body::Device(DeviceTask { collective: Some(collective), .. }) = &mut item.body {
-                // Ranks agree on PyTorch's count, and on a collective's place within a numbered step.
-                let step = launch
-                    .and_then(|(_, time, _)| self.steps[..self.steps.partition_point(|step| step.0 <= time)].last());
-                let place = step.map(|&(_, step)| {
-                    let count: &mut u64 = counts.entry((step, collective.member, collective.kind)).or_default();
-                    (step << 24).saturating_add(std::mem::replace(count, *count + 1))
-                });
-                collective.seq = request.and_then(|it| it.1).or(place).filter(|_| collective.is_meeting());
-            }
-            imported.kernels.push((item, launch));
-        }
-        self.covered.into_iter().for_each(|(key, stretch)| imported.covered.entry(key).or_default().push(stretch));
         Ok(())
     }
 }
 
-/// PyTorch has many spellings of each: `_allgather_base`, `all_gather`, `allgather_into_tensor_coalesced`.
-fn kind_of(name: &str) -> Option<CollectiveKind> {
-    let kinds = [
-        ("allreduce", AllReduce),
-        ("allgather", AllGather),
-        ("reducescatter", ReduceScatter),
-        ("alltoallv", AllToAllV),
-        ("alltoall", AllToAll),
-        ("broadcast", Broadcast),
-        ("reduce", Reduce),
-        ("gather", Gather),
-        ("scatter", Scatter),
-        ("barrier", Barrier),
-        ("send", Send),
-        ("recv", Recv),
-    ];
-    let name = name.replace('_', "").to_lowercase();
-    kinds.into_iter().find(|(word, _)| name.contains(word)).map(|(_, kind)| kind)
+fn work_of(kernel: &Event, name: &str) -> Work {
+    if nccl::own_kernel(name).is_some() {
+        return Work::Communication;
+    }
+    Work::Compute { shape: foldhash::fast::FixedState::default().hash_one(kernel.grid()) as u32 }
 }

@@ -98,9 +98,19 @@ const DTYPES: [&str; 18] = [
     "Float8_e5m2",
     "Float8_e8m0fnu",
 ];
+/// The same types, as msprof spells them.
+const PROFILED_DTYPES: [&str; 18] = [
+    "INT8", "INT16", "INT32", "FP16", "FP32", "INT64", "UINT64", "UINT8", "UINT16", "UINT32", "FP64", "BFP16",
+    "INT128", "", "HIF8", "FP8E4M3", "FP8E5M2", "FP8E8M0",
+];
 const OPS: [&str; 4] = ["sum", "prod", "max", "min"];
 /// A probe cannot know how long an array of counts is, so it reads this many, and [`Trimmer`] keeps the true ones.
 const MAX_COUNTS: u16 = 32;
+
+/// PyTorch's name for the `data_type` of a collective in a profile.
+pub fn dtype_in_profile(name: &str) -> &str {
+    PROFILED_DTYPES.iter().position(|known| known.eq_ignore_ascii_case(name)).map_or(name, |index| DTYPES[index])
+}
 
 pub fn takes(_description: &Description, site: &SiteDescription) -> bool {
     site.name.starts_with("Hccl")

@@ -42,6 +42,15 @@ pub const LIBRARY: Library = Library {
     ..Library::NONE
 };
 
+/// A profiler knows them as PyTorch does: by the names of its groups, and with one count for all kinds.
+pub static PROFILED_COMMS: CommLibrary = CommLibrary { counts_each_kind: false, has_random_ids: false, ..COMMS };
+
+/// The name of one of its kernels or of RCCL's, without the arguments. `None` for any other kernel.
+pub fn own_kernel(name: &str) -> Option<&str> {
+    let name = name.trim_start_matches("void ");
+    ["nccl", "rccl", "msccl"].iter().any(|start| name.starts_with(start)).then(|| name.split('(').next())?
+}
+
 pub static COMMS: CommLibrary = CommLibrary {
     name: "nccl",
     title: "NCCL",

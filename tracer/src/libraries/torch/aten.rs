@@ -126,7 +126,7 @@ impl Decoder for Operators {
         match (call.entry.role(), call.entry.u64(ID)) {
             ("operator", _) => {
                 let external_id = thread.operators.pop().map(|operator| operator.id);
-                context.output.push(call.item(Body::Operator { external_id }));
+                context.output.push(call.item(Body::Operator { external_id, phase: None }));
             }
             ("push", Some(id)) if thread.profiler_ids.len() < MAX_DEPTH => {
                 thread.profiler_ids.push(id);

@@ -8,10 +8,11 @@ pub mod groups;
 pub mod live;
 mod ranges;
 pub mod recorder;
+pub mod spellings;
 mod threads;
 
 pub use groups::name_group;
-pub use ranges::phase_of;
+pub use ranges::{phase_in_profile, phase_of, step_number};
 pub use threads::{link_from_range, owner};
 
 use super::frames::by_words;

@@ -51,6 +51,30 @@ pub fn phase_of(text: &str) -> Option<Phase> {
     marks.into_iter().find(|(prefix, _)| text.starts_with(prefix)).map(|(_, phase)| phase)
 }
 
+/// The number of the step that a profiler's schedule marks with a range of this text.
+pub fn step_number(text: &str) -> Option<u64> {
+    text.strip_prefix("ProfilerStep#")?.parse().ok()
+}
+
+/// As [`phase_of`], with the marks that only a profiler's trace has.
+pub fn phase_in_profile(text: &str) -> Option<Phase> {
+    // Before PyTorch 1.10 a node had no range around it, and went by its own name, as `AddBackward0`.
+    let is_old_node =
+        || text.trim_end_matches(|it: char| it.is_ascii_digit()).ends_with("Backward") && !text.contains([':', ' ']);
+    if text.starts_with("aten::") {
+        None
+    } else if step_number(text).is_some() {
+        Some(Phase::Step)
+    } else if text.starts_with("autograd::engine::evaluate_function")
+        || text.starts_with("torch::autograd::")
+        || is_old_node()
+    {
+        Some(Phase::BackwardNode)
+    } else {
+        phase_of(text)
+    }
+}
+
 #[derive(Default)]
 pub struct Ranges {
     /// The id that a profiler has given the range that each thread is entering.

@@ -80,20 +80,24 @@ fn ranks_table(report: &Report, max_rows: usize) -> Table {
 }
 
 fn steps_table(report: &Report, max_rows: usize) -> Table {
+    let has_device = report.steps.iter().any(|row| row.compute_ms.is_some());
     let rows = report.steps[report.steps.len().saturating_sub(max_rows)..].iter().map(|row| {
-        vec![
-            row.step.to_string(),
-            figure(row.time_ms),
-            figure(row.data_wait_ms),
-            figure(row.forward_ms),
-            figure(row.backward_ms),
-            figure(row.optimizer_ms),
-            figure(row.synchronization_ms),
-            figure(row.run_queue_ms),
-            figure(row.throttled_ms),
-        ]
+        let phases =
+            [row.time_ms, row.data_wait_ms, row.forward_ms, row.backward_ms, row.optimizer_ms, row.synchronization_ms];
+        let mut cells = vec![row.step.to_string()];
+        cells.extend(phases.map(figure));
+        if has_device {
+            cells.extend([row.compute_ms, row.exposed_communication_ms, row.idle_ms].map(figure));
+        } else {
+            cells.extend([row.run_queue_ms, row.throttled_ms].map(figure));
+        }
+        cells
     });
-    let header = &["step", "time", "data", "forward", "backward", "optimizer", "sync", "run queue", "throttled"];
+    let header: &[&str] = if has_device {
+        &["step", "time", "data", "forward", "backward", "optimizer", "sync", "compute", "exposed comm", "idle"]
+    } else {
+        &["step", "time", "data", "forward", "backward", "optimizer", "sync", "run queue", "throttled"]
+    };
     Table { title: "The last steps, in ms", header, rows: rows.collect() }
 }
 

@@ -2,6 +2,7 @@
 
 pub mod below;
 mod cost;
+mod kernels;
 mod pace;
 mod parts;
 mod remembered;
@@ -10,10 +11,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cost::Comparison;
 pub use cost::Cost;
+use kernels::Devices;
+pub use kernels::SlowKernels;
 use pace::Pace;
 pub use parts::{Excess, StepPart};
 pub use remembered::in_history;
 
+use super::Cause;
 use super::slowdown::Slowdown;
 use crate::analysis::Evidence;
 use crate::analysis::facts::meetings::Lateness;
@@ -40,14 +44,13 @@ const MAX_COMPARED: usize = 8;
 pub struct Straggler {
     pub culprits: BTreeMap<Rank, Culprit>,
     pub waiting: Ranks,
-    /// `None` where the others wait for its sends and receives.
+    /// `None` where the others wait for its sends and receives, or only its kernels show it.
     pub late_at: Option<(MemberId, Lateness)>,
     pub cost: Cost,
     /// In nanoseconds, if steps are marked.
     pub delay_a_step: Option<f64>,
     pub clock_uncertainty: Option<u64>,
-    /// The kernels' times do not tell a late host from a slow device.
-    pub is_device_timed: bool,
+    pub cause: Cause,
     /// What it did to the steps, if it began during the recording.
     pub slowdown: Option<Slowdown>,
 }
@@ -56,6 +59,7 @@ pub struct Straggler {
 pub struct Culprit {
     /// The part of a step in which it loses the most.
     pub excess: Option<Excess>,
+    pub slow_kernels: Option<SlowKernels>,
     pub explanation: Option<Explanation>,
     pub sites: Vec<Compared>,
 }
@@ -108,6 +112,12 @@ pub fn find(evidence: &Evidence, episodes: &[Episode], doubts: &mut Vec<super::D
             _ => {}
         }
     }
+    for rank in case.devices.ranks() {
+        if let Some(SlowKernels { share, .. }) = case.devices.slow_kernels(rank) {
+            let others = case.devices.ranks();
+            late.entry(rank).or_insert(Late { cost: Cost::up_to(share), member: None, others });
+        }
+    }
     unproven.retain(|rank, _| !late.contains_key(rank));
     doubts.extend(unproven.into_iter().map(|(rank, why)| super::Doubt::Straggler(Doubt { rank, why })));
 
@@ -144,6 +154,7 @@ struct Case<'a> {
     evidence: &'a Evidence<'a>,
     episodes: &'a [Episode],
     peers: Peers,
+    devices: Devices<'a>,
     paces: BTreeMap<Rank, Pace>,
     /// The members that come late often, and far more than their median peer.
     latecomers: BTreeSet<MemberId>,
@@ -155,11 +166,14 @@ struct Case<'a> {
 
 impl<'a> Case<'a> {
     fn new(evidence: &'a Evidence<'a>, episodes: &'a [Episode]) -> Self {
-        let paces = evidence.job.ranks().filter_map(|rank| Some((rank, Pace::of(evidence, rank)?))).collect();
+        // What a cut trace lacks would pass for time in which its rank did not wait.
+        let whole = evidence.job.ranks().filter(|rank| !evidence.meta[rank.process].is_cut);
+        let paces = whole.filter_map(|rank| Some((rank, Pace::of(evidence, rank)?))).collect();
         let mut case = Self {
             evidence,
             episodes,
             peers: Peers::of(evidence),
+            devices: Devices::of(evidence),
             paces,
             latecomers: BTreeSet::new(),
             waits_for_latecomers: BTreeMap::new(),
@@ -362,13 +376,30 @@ impl<'a> Case<'a> {
         let comparison = reason::Comparison::new(self.evidence, vec![Window { rank, time }], &usual);
         Culprit {
             excess: parts::excess(facts, rank, waiting.iter().copied()),
+            slow_kernels: self.slow_kernels(rank, cost),
             explanation: comparison.explain(cost.share * time.nanos() as f64),
             sites: comparison.sites(),
         }
     }
 
+    /// If they explain half of what it costs.
+    fn slow_kernels(&self, rank: Rank, cost: Cost) -> Option<SlowKernels> {
+        self.devices.slow_kernels(rank).filter(|slow| slow.share >= cost.share / 2.0)
+    }
+
+    fn cause(&self, rank: Rank, cost: Cost) -> Cause {
+        // The times of the collectives' kernels alone do not tell a late host from a slow device.
+        let is_device_timed = self.evidence.facts.activity(rank.process).is_device_timed;
+        if self.slow_kernels(rank, cost).is_some() {
+            Cause::Device
+        } else if !is_device_timed || self.devices.extra_idle_share(rank) >= Some(cost.share / 2.0) {
+            Cause::Host
+        } else {
+            Cause::Unknown
+        }
+    }
+
     fn straggler(&self, all: &BTreeMap<Rank, Late>) -> Option<Straggler> {
-        let facts = self.evidence.facts;
         let (rank, worst) = all.iter().max_by(|a, b| a.1.cost.share.total_cmp(&b.1.cost.share))?;
         let waiting: Ranks =
             all.values().flat_map(|late| &late.others).copied().filter(|rank| !all.contains_key(rank)).collect();
@@ -376,9 +407,9 @@ impl<'a> Case<'a> {
             culprits: all.iter().map(|(&rank, late)| (rank, self.culprit(rank, late.cost, &waiting))).collect(),
             late_at: worst.member.map(|member| (member, self.lateness(member).clone())),
             cost: worst.cost,
-            delay_a_step: self.paces[rank].step_nanos.map(|step| step * worst.cost.share),
+            delay_a_step: self.paces.get(rank).and_then(|pace| pace.step_nanos).map(|step| step * worst.cost.share),
             clock_uncertainty: self.clock_uncertainty(&worst.others).filter(|&nanos| nanos > 0),
-            is_device_timed: facts.activity(rank.process).is_device_timed,
+            cause: self.cause(*rank, worst.cost),
             slowdown: None,
             waiting,
         })

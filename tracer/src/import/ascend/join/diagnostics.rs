@@ -76,7 +76,9 @@ impl Diagnostics {
     }
 
     pub fn fail(&mut self, error: impl Display) {
-        self.0.take().into_iter().for_each(|session| warn(session.number, &error));
+        if let Some(session) = self.0.take() {
+            warn(session.number, &error);
+        }
     }
 
     #[inline]
@@ -116,8 +118,12 @@ impl Diagnostics {
     }
 
     pub fn finish(mut self) {
-        let Some(mut counters) = self.0.as_ref().map(|session| session.counters.clone()) else { return };
-        counters.insert("CORRELATION_SUMMARY", 1);
+        let Some(session) = &mut self.0 else { return };
+        session.counters.insert("CORRELATION_SUMMARY", 1);
+        let mut counters: BTreeMap<String, u64> =
+            session.counters.iter().map(|(&name, &count)| (name.into(), count)).collect();
+        // torch_npu's validation looks for each record's count under the record's whole name.
+        counters.extend(RECORDS.map(|name| (format!("ACLPROF_{name}"), session.counters[name])));
         self.record("CORRELATION_SUMMARY", || json!({"counters": counters}));
         let Some(session) = &mut self.0 else { return };
         let manifest = json!({"session": session.number, "files": session.files});

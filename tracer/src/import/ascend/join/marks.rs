@@ -62,7 +62,7 @@ impl Marks {
             let (track, start, end, process) = (item.track, item.start, item.end(), meta[item.track].process);
             let is_imported = meta[process].observed.is_empty();
             let (kind, number, operator) = match &item.body {
-                &(Body::Operator { external_id: Some(id) } | Body::Range { external_id: Some(id), .. }) => {
+                &(Body::Operator { external_id: Some(id), .. } | Body::Range { external_id: Some(id), .. }) => {
                     if is_imported || matches!(item.body, Body::Operator { .. }) {
                         let stack = stacks.entry(track).or_default();
                         stack.retain(|open| open.2 >= start);

@@ -129,7 +129,7 @@ pub fn link(mut timeline: Timeline, tasks: Tasks, diagnostics: &mut Diagnostics)
         }
         operator.into_iter().for_each(|_| diagnostics.count("final_links"));
         diagnostics.record("LINK", || {
-            let result = if operator.is_some() { "LINKED" } else { "UNLINKED" };
+            let result = if operator.is_some() { "FOUND" } else { "UNLINKED" };
             json!({"kernel": kernel, "launch": launch, "kineto": operator, "linked_correlation_id": operator, "result": result})
         });
         builder.push(&item)?;

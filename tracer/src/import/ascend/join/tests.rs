@@ -51,7 +51,7 @@ proptest! {
         let name = builder.meta.texts.intern("");
         let item = |&(thread, start, length): &Span, body| Item::new(tracks[thread as usize], UnixNanos(start), UnixNanos(start + length), name, body);
         for (id, span) in (0..).zip(&operators) {
-            builder.push(&item(span, Body::Operator { external_id: Some(id) })).unwrap();
+            builder.push(&item(span, Body::Operator { external_id: Some(id), phase: None })).unwrap();
         }
         for (side, marks) in [(QueueSide::Enqueue, &enqueues), (QueueSide::Dequeue, &dequeues)] {
             for (span, number) in marks {
@@ -59,7 +59,7 @@ proptest! {
             }
         }
         for &(thread, time) in &launches {
-            let (kernel, task) = (tasks.new_kernel(), DeviceTask { kind: DeviceTaskKind::Kernel, stream: None, external_id: None, collective: None });
+            let (kernel, task) = (tasks.new_kernel(), DeviceTask { kind: DeviceTaskKind::Kernel, work: crate::timeline::Work::Other, stream: None, external_id: None, collective: None });
             let item = item(&(0, 100 + kernel as i64, 1), Body::Device(task));
             tasks.push(&Task { item, kernel, launch: kernel, track: tracks[thread as usize], time: UnixNanos(time) }).unwrap();
         }
