@@ -126,16 +126,15 @@ fn assert_diagnostics_change_nothing(recording: &Path, profile: &Path, output: &
         .collect::<Result<_, _>>()?;
     let summaries: Vec<_> = records.iter().filter(|it| it["record"] == "ACLPROF_CORRELATION_SUMMARY").collect();
     assert_eq!(summaries.iter().map(|it| it["session"].as_u64().unwrap()).collect::<Vec<_>>(), [1, 2]);
-    for (name, count) in summaries[0]["counters"]
-        .as_object()
-        .unwrap()
-        .iter()
-        .filter(|(name, _)| name.contains('_') && name.starts_with(char::is_uppercase) && *name != "NOT_FOUND")
-    {
-        let written =
-            records.iter().filter(|it| it["session"] == 1 && it["record"] == format!("ACLPROF_{name}")).count();
-        assert!(written > 0 && count == written, "{name}");
+    let counters = summaries[0]["counters"].as_object().unwrap();
+    let whole_names: Vec<_> = counters.keys().filter(|name| name.starts_with("ACLPROF_")).collect();
+    assert_eq!(whole_names.len(), 13);
+    for name in whole_names {
+        let written = records.iter().filter(|it| it["session"] == 1 && it["record"] == **name).count();
+        assert!(written > 0 && counters[name] == written && counters[&name["ACLPROF_".len()..]] == written, "{name}");
     }
+    let is_link = |it: &&Value| it["session"] == 1 && it["record"] == "ACLPROF_LINK" && it["result"] == "FOUND";
+    assert_eq!(records.iter().filter(is_link).count(), 600);
     assert_eq!(
         (&summaries[0]["counters"]["final_links"], records.iter().filter(|it| it["method"] == "CANN").count()),
         (&600.into(), 400)

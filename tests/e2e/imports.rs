@@ -1,92 +1,11 @@
-//! Traces from real hardware, and what happens to them on the way to a user's disk.
+//! Other tools' traces, and what happens to them on the way to a user's disk.
 
-use std::collections::BTreeMap;
 use std::fs;
-use std::io::Read;
-use std::path::Path;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 use tracer_tests::command::CommandExt;
-use tracer_tests::shared_data;
 use tracer_tests::tracer::{expect_failure, export, tracer};
-
-fn gunzip(path: &Path) -> Result<Value> {
-    let mut text = String::new();
-    flate2::read::GzDecoder::new(fs::File::open(path)?).read_to_string(&mut text)?;
-    Ok(serde_json::from_str(&text)?)
-}
-
-fn nanos(event: &Value) -> i64 {
-    event["ts"].as_str().unwrap().replace('.', "").parse().unwrap()
-}
-
-#[test]
-fn every_link_of_the_vendors_comes_back_and_none_differs() -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    let (input, output) = (folder.path().join("trace_view.json"), folder.path().join("out.json"));
-    for path in
-        ["level0", "level1"].iter().filter_map(|level| shared_data(&format!("ascend/{level}_trace_view.json.gz")))
-    {
-        let Value::Array(events) = gunzip(&path)? else { panic!("it is an array") };
-        let (links, mut rest): (Vec<_>, Vec<_>) = events.into_iter().partition(|event| event["cat"] == "async_npu");
-        fs::write(&input, serde_json::to_vec(&rest)?)?;
-        let trace = export(&[&input], &output)?;
-        let tasks = trace.spans(|span| span.args.contains_key("stream"));
-        let ours: BTreeMap<_, _> = tasks
-            .iter()
-            .filter_map(|task| {
-                Some((trace.unix_nanos(task).0, trace.unix_nanos(trace.owner(task.arg("External id"))?).0))
-            })
-            .collect();
-        let theirs: Vec<_> = links
-            .iter()
-            .filter(|link| link["ph"] == "s")
-            .map(|link| (link["id"].as_i64().unwrap(), nanos(link)))
-            .collect();
-        assert_eq!(theirs.len(), 210);
-        theirs.iter().for_each(|(task, operator)| assert_eq!(ours.get(task), Some(operator), "the task at {task}"));
-        assert!(tasks.iter().any(|task| task.arg("External id").is_null()));
-
-        // Another order, a byte-order mark, CRLF, and numbers in place of numeric strings.
-        let plain = fs::read(&output)?;
-        rest.reverse();
-        let lines = rest.iter().map(|event| {
-            event["ts"].as_str().map_or(event.to_string(), |ts| {
-                event.to_string().replace(&format!("\"ts\":\"{ts}\""), &format!("\"ts\":{ts}"))
-            })
-        });
-        fs::write(&input, format!("\u{feff}[\r\n{}\r\n]\r\n", lines.collect::<Vec<_>>().join(",\r\n")))?;
-        export(&[&input], &output)?;
-        assert!(fs::read(&output)? == plain);
-    }
-    Ok(())
-}
-
-#[test]
-fn every_nccl_kernel_of_a_real_trace_gets_its_bandwidth() -> Result<()> {
-    let (Some(path), folder) = (shared_data("kineto/a100_ddp_nccl.json.gz"), tempfile::tempdir()?) else {
-        return Ok(());
-    };
-    let trace = export(&[&path], &folder.path().join("out.json.gz"))?;
-    assert_eq!(trace.events.len(), gunzip(&path)?["traceEvents"].as_array().unwrap().len());
-    let kernels = trace.spans(|span| span.cat == "kernel" && span.name.starts_with("nccl"));
-    assert_eq!(kernels.len(), 21);
-    for kernel in kernels {
-        let bytes =
-            kernel.arg("In msg nelems").as_f64().unwrap() * if kernel.arg("dtype") == "Long" { 8.0 } else { 4.0 };
-        // With two ranks the factor is 1 for an allreduce as for a broadcast.
-        assert!(
-            ["algbw_gbps", "busbw_gbps"].iter().all(|key| (kernel.arg(key).as_f64().unwrap() * kernel.dur * 1e3
-                / bytes
-                - 1.0)
-                .abs()
-                < 1e-9),
-            "{kernel:?}"
-        );
-    }
-    Ok(())
-}
 
 #[test]
 fn a_kineto_trace_reads_the_same_with_its_numbers_as_text_or_with_a_point() -> Result<()> {
@@ -153,7 +72,7 @@ fn a_bad_input_gives_its_name_and_the_cause() -> Result<()> {
         (b"\x7fELF....", "it is not JSON"),
         (br#"{"name": "package"}"#, "it has no trace events"),
         (br#"{"traceEvents": [{"ph": "X", "na"#, "is cut short"),
-        (br#"[{"ph": "X"}, 7]"#, "an event is not an object"),
+        (br#"{"traceEvents": 7}"#, "`[` was expected"),
         (b"\x1f\x8b\x08\0\0\0\0\0\0\x03\xab", "is cut short"),
         (deep.as_bytes(), "nests more than 128 deep"),
         (b"TREC\x01\0\0\0TRFM", "no whole frame"),

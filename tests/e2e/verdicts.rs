@@ -321,7 +321,7 @@ fn ten_healthy_runs_under_contention_and_a_pipeline_raise_no_finding() -> Result
 #[test]
 fn the_slow_stage_of_a_profiled_pipeline_is_named_and_not_the_stages_that_wait_for_it() -> Result<()> {
     // Four stages by four replicas, of which rank 0 computes 2.5 times slower.
-    let report = analyze(&[&tracer_tests::repository().join("tests/recordings/pipeline-slow-stage")])?;
+    let report = analyze(&[&tracer_tests::repository().join("tests/cases/pipeline-slow-stage")])?;
     assert_only(&report, "straggler", &[0]);
     assert_eq!(report["findings"][0]["waiting_ranks"], json!([4, 8, 12]));
     assert_eq!(report["checks"]["hang"]["state"], "unchecked");

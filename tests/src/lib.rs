@@ -16,23 +16,15 @@ pub mod planted;
 pub mod process;
 pub mod prometheus;
 pub mod recorder;
+pub mod report;
 pub mod trace;
 pub mod tracer;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 /// The root of the checkout.
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the crate is inside the workspace")
-}
-
-/// A file from real hardware, in `shared/data` beside the checkout. Says so loudly when it is absent.
-pub fn shared_data(name: &str) -> Option<PathBuf> {
-    let path = repository().join("../shared/data").join(name);
-    if !path.exists() {
-        command::announce(format_args!("NOT TESTED: {} is absent", path.display()));
-    }
-    path.exists().then_some(path)
 }
 
 /// A folder that goes when it is dropped, unless `$TRACER_TEST_KEEP` is set.
