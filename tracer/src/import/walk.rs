@@ -253,6 +253,9 @@ impl<'a> Cursor<'a> {
         let text = self.checked.get(self.at - self.checked_from..).filter(|text| text.starts_with('{'))?;
         let mut stream = serde_json::Deserializer::from_str(text).into_iter();
         let event = stream.next()?.ok()?;
+        if !can_end_at(self.rest(), stream.byte_offset()) {
+            return None;
+        }
         Some(Place { event: Some(event), excerpt: self.advance(stream.byte_offset()) })
     }
 
@@ -261,7 +264,7 @@ impl<'a> Cursor<'a> {
         let rest = &self.rest()[..self.rest().len().min(MAX_VALUE_BYTES)];
         let mut stream = serde_json::Deserializer::from_slice(rest).into_iter::<Event>();
         match stream.next().filter(|_| rest[0] == b'{') {
-            Some(Ok(event)) if is_valid(&rest[..stream.byte_offset()]) => {
+            Some(Ok(event)) if is_valid(&rest[..stream.byte_offset()]) && can_end_at(rest, stream.byte_offset()) => {
                 return Ok(Some(Place { event: Some(event), excerpt: self.advance(stream.byte_offset()) }));
             }
             Some(Err(error)) if error.is_eof() && rest.len() < MAX_VALUE_BYTES => return Err(Stop::Cut),
@@ -270,7 +273,7 @@ impl<'a> Cursor<'a> {
         // A stray quote misleads the brackets, and then only the look of the next event tells where this one ends.
         let boundary = boundary(rest);
         let by_brackets = value_length(&rest[..boundary.map_or(rest.len(), |length| rest.len().min(length + 1))]).ok();
-        let by_brackets = by_brackets.filter(|&length| is_valid(&repair(&rest[..length])));
+        let by_brackets = by_brackets.filter(|&length| can_end_at(rest, length) && is_valid(&repair(&rest[..length])));
         let length = by_brackets.or(boundary).ok_or_else(|| Stop::Damaged("an event has no end".into()))?;
         let repaired = repair_event(&rest[..length]).unwrap_or_default();
         let is_event =
@@ -283,6 +286,13 @@ impl<'a> Cursor<'a> {
         let excerpt = self.advance(length);
         Ok(is_event.then_some(Place { event: None, excerpt }))
     }
+}
+
+/// A name with `"}` in it looks like the end of its event, but for what follows.
+fn can_end_at(text: &[u8], length: usize) -> bool {
+    let is_after_text =
+        text[..length].strip_suffix(b"}").is_some_and(|inside| inside.trim_ascii_end().ends_with(b"\""));
+    !is_after_text || matches!(text[length..].trim_ascii_start().first(), None | Some(b',' | b']'))
 }
 
 /// The length of the text up to the first `}` that is followed by another event, or by the end of all.
@@ -382,6 +392,8 @@ mod tests {
 
         #[test]
         fn a_name_that_the_profiler_did_not_escape_costs_no_event(name in r#"[a-z"{}\[\]:, ]{0,12}"#, place in 0..3usize) {
+            // This much of the end of an event cannot be told from one.
+            prop_assume!(!["},", "}]"].iter().any(|end| name.replace(' ', "").starts_with(end)));
             let names = [0, 1, 2].map(|index| if index == place { format!("f\"{name}(1)") } else { "plain".into() });
             let events = names.each_ref().map(|name| format!(r#"{{"ph": "X", "name": "{name}", "pid": 1, "args": {{}}}}"#));
             let (read, warnings) = walk(format!("{{\"traceEvents\": [{}]}}", events.join(",\n")).as_bytes());

@@ -6,7 +6,8 @@ use std::thread;
 const BATCH: usize = 512;
 const BATCHES_AHEAD: usize = 4;
 
-/// Hands each item to `take`, until either fails. The items are made on a thread of their own.
+/// Hands each item to `take`, until either fails. The items are made on a thread of their own, and all that were made
+/// before a failure are taken.
 pub fn try_for_each<T: Send, F: Send, E: From<F>>(
     mut items: impl Iterator<Item = Result<T, F>> + Send,
     mut take: impl FnMut(T) -> Result<(), E>,
@@ -16,12 +17,10 @@ pub fn try_for_each<T: Send, F: Send, E: From<F>>(
         let maker = scope.spawn(move || {
             loop {
                 let mut batch = Vec::with_capacity(BATCH);
-                for item in items.by_ref().take(BATCH) {
-                    batch.push(item?);
-                }
+                let made = items.by_ref().take(BATCH).try_for_each(|item| item.map(|item| batch.push(item)));
                 let is_last = batch.len() < BATCH;
                 if outbox.send(batch).is_err() || is_last {
-                    return Ok::<_, F>(());
+                    return made;
                 }
             }
         });
@@ -40,6 +39,16 @@ mod tests {
         let outcome =
             try_for_each((0..).map(Ok::<i32, i32>), |item| (item < 2000).then(|| seen.push(item)).ok_or(item));
         assert_eq!((outcome, seen), (Err(2000), (0..2000).collect()));
-        assert_eq!(try_for_each((0..).map(|item| if item < 700 { Ok(()) } else { Err(item) }), Ok::<_, i32>), Err(700));
+    }
+
+    #[test]
+    fn what_was_made_before_a_failure_is_taken() {
+        let mut taken = 0;
+        let items = (0..).map(|item| if item < 700 { Ok(()) } else { Err(item) });
+        let outcome = try_for_each(items, |()| {
+            taken += 1;
+            Ok::<_, i32>(())
+        });
+        assert_eq!((outcome, taken), (Err(700), 700));
     }
 }
