@@ -89,8 +89,11 @@ fn an_arrays_task_and_a_heterogeneous_job_are_reached_by_slurms_own_ids() -> Res
         let sleepers = report["processes"].as_array()?.iter().filter(|process| process["name"] == "sleep");
         Some(sleepers.map(|process| process["host"].as_str().unwrap().to_owned()).collect::<Vec<_>>())
     };
-    let wait_for_hosts =
-        |id: &str, count| wait_for(id, || Ok(hosts_of_sleepers(id).filter(|hosts| hosts.len() == count)));
+    let wait_for_hosts = |id: &str, count| {
+        let hosts = wait_for(id, || Ok(hosts_of_sleepers(id).filter(|hosts| hosts.len() == count)));
+        let line = format!("squeue --steps; tracer snapshot --via=srun --job {id} 2>&1");
+        hosts.with_context(|| format!("{:?}", cluster.login.run(&line)))
+    };
     let array = sbatch("--array=3-4 --wrap='exec sleep 600'")?;
     let both = wait_for_hosts(array.trim(), 2)?;
     assert_eq!(wait_for_hosts(&format!("{}_3", array.trim()), 1)?.len() * 2, both.len());

@@ -30,7 +30,7 @@ macro_rules! trial {
 }
 
 fn main() -> ExitCode {
-    let trials = vec![
+    let mut trials = vec![
         trial!(ascend::every_link_of_the_vendors_comes_back_at_level_0, "ascend/level0_trace_view.json.gz"),
         trial!(ascend::every_link_of_the_vendors_comes_back_at_level_1, "ascend/level1_trace_view.json.gz"),
         trial!(ascend::the_figures_are_those_of_the_vendors_tables, "ascend/level1_step_trace_time.csv"),
@@ -47,7 +47,12 @@ fn main() -> ExitCode {
         trial!(kineto::the_format_of_2021_has_steps_and_their_parts, "tb_plugin/resnet50_2021.json.gz"),
     ];
     let lacks_a_file = data("").is_dir() && trials.iter().any(Trial::has_ignored_flag);
-    let conclusion = libtest_mimic::run(&Arguments::from_args(), trials);
+    // Rust's own harness takes several filters, and this one takes only one.
+    let mut arguments: Vec<_> = std::env::args().collect();
+    let count = arguments[1..].iter().take_while(|argument| !argument.starts_with('-')).count();
+    let filters: Vec<_> = arguments.drain(1..1 + count).collect();
+    trials.retain(|trial| filters.is_empty() || filters.iter().any(|filter| trial.name().contains(filter)));
+    let conclusion = libtest_mimic::run(&Arguments::from_iter(arguments), trials);
     if lacks_a_file {
         eprintln!("error: {} is there, and lacks the file of a test that was ignored", data("").display());
         return ExitCode::FAILURE;

@@ -72,7 +72,7 @@ impl Cluster {
         let settings = format!(
             "ClusterName=test\nSlurmctldHost=login\nSlurmUser=root\nFirstJobId={FIRST_JOB}\nAuthInfo={shared}/munge\n\
              ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\nSlurmdParameters=config_overrides\nMailProg=/bin/true\n\
-             SchedulerParameters=batch_sched_delay=0\nStateSaveLocation=/run/slurmctld\nSlurmdSpoolDir=/run/slurmd\n\
+             SchedulerParameters=batch_sched_delay=0,bf_interval=1\nStateSaveLocation=/run/slurmctld\nSlurmdSpoolDir=/run/slurmd\n\
              SlurmctldPidFile=/run/slurmctld.pid\nSlurmdPidFile=/run/slurmd.pid\n\
              NodeName=n01 Port=7001 CPUs=2\nNodeName=n02 Port=7002 CPUs=2\nPartitionName=all Nodes=n0[1-2] Default=YES\n"
         );

@@ -33,7 +33,8 @@ if script.RANK == 0:
     shared.with_suffix(".new").rename(shared)
 while not shared.exists():
     time.sleep(0.01)
-check(nccl.ncclCommInitRank(ctypes.byref(comm), planted.SIZE, UniqueId.from_buffer_copy(shared.read_bytes()), script.RANK))
+unique_id = UniqueId.from_buffer_copy(shared.read_bytes())
+check(nccl.ncclCommInitRank(ctypes.byref(comm), planted.SIZE, unique_id, script.RANK))
 
 
 def step():

@@ -27,6 +27,9 @@ pub fn check_host(timeline: &Timeline) -> Result<(), String> {
 }
 
 pub fn check_device(timeline: &Timeline) -> Result<(), String> {
+    if timeline.meta.processes.iter().any(|process| process.is_cut) {
+        return Err("the msprof export is cut short; export it again, or give it longer with --wait".into());
+    }
     if !has(timeline, |body| matches!(body, Body::Device(_))) {
         return Err("the msprof export has no device task".into());
     }

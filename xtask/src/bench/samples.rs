@@ -34,7 +34,7 @@ fn beside_eight(table: &mut Table, title: &str, job: &Job) -> Result<()> {
     let share = (cpu_seconds(capture.process.pid())? - spent) / began.elapsed().as_secs_f64();
     let rate = samples_a_second(&capture.stop()?, job.pids()[0])?;
     table
-        .row(&format!("the tracer's CPU for 8 ranks on {title}"), share * 100.0, "%")
+        .row(format!("the tracer's CPU for 8 ranks on {title}"), share * 100.0, "%")
         .at_most(15.0)
         .note(format!("{rate:.0} samples a second of each"));
     Ok(())

@@ -80,7 +80,7 @@ pub enum Doubt {
     Stall(stall::Doubt),
     Jitter(jitter::Doubt),
     /// It comes of a finding of that kind, as when ranks fall behind one another as they run into a hang.
-    Beside(Kind, Finding),
+    Beside(Kind, Box<Finding>),
 }
 
 #[derive(Debug, Default)]
@@ -187,7 +187,7 @@ pub fn judge(evidence: &Evidence, baseline: Option<&Facts>) -> Verdict {
     let slowness = slowness::find(evidence, baseline, &episodes, &mut doubts);
     let lost_time = LostTime::of(evidence, &episodes, &slowness);
     match breakdown {
-        Some(kind) => doubts.extend(slowness.into_iter().map(|finding| Doubt::Beside(kind, finding))),
+        Some(kind) => doubts.extend(slowness.into_iter().map(|finding| Doubt::Beside(kind, Box::new(finding)))),
         None => findings.extend(slowness),
     }
     if breakdown.is_some() {
@@ -215,7 +215,7 @@ fn breakdowns(evidence: &Evidence, doubts: &mut Vec<Doubt>) -> Vec<Finding> {
             mismatches.truncate(1);
         }
         // A library may end the first rank that notices the difference.
-        doubts.extend(exit.take().map(|exit| Doubt::Beside(Kind::Mismatch, Finding::Exit(exit))));
+        doubts.extend(exit.take().map(|exit| Doubt::Beside(Kind::Mismatch, Box::new(Finding::Exit(exit)))));
     }
     if exit.is_some() {
         hang = None;

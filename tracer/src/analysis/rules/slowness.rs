@@ -64,7 +64,7 @@ pub fn find(
     // The late rank sets the pace, however empty the other ranks' queues are.
     if !stragglers.is_empty() || jitter.is_some() {
         let kind = if jitter.is_some() { Kind::Jitter } else { Kind::Straggler };
-        doubts.extend(host_bound.take().map(|finding| Doubt::Beside(kind, finding)));
+        doubts.extend(host_bound.take().map(|finding| Doubt::Beside(kind, Box::new(finding))));
     }
 
     let mut findings = Vec::new();

@@ -20,7 +20,7 @@ fn is_in_launcher(thread: &ThreadLook) -> bool {
     let mut frames = thread.python.iter().take_while(|frame| frame.is_installed());
     frames.any(|frame| {
         frame.file.contains("/elastic/agent/")
-            || frame.file.ends_with("/torch/multiprocessing/spawn.py") && frame.function == "join"
+            || frame.file.ends_with("/torch/multiprocessing/spawn.py") && frame.function.ends_with("join")
     })
 }
 
