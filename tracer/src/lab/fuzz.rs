@@ -16,7 +16,7 @@ use crate::text::units;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A recording, a JSON trace or an ELF file
+    /// A recording, a JSON trace, a dump or an ELF file
     sample: PathBuf,
     /// Holds the input in hand
     scratch: PathBuf,
@@ -24,6 +24,9 @@ pub struct Args {
     duration: Duration,
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// The files of the job's other ranks, which are read with it as they are
+    #[arg(long)]
+    beside: Vec<PathBuf>,
 }
 
 const NUMBERS: [&str; 8] =
@@ -62,10 +65,12 @@ impl Random {
     }
 }
 
-pub fn run(Args { sample, scratch, duration, seed }: Args) -> anyhow::Result<()> {
+pub fn run(Args { sample, scratch, duration, seed, beside }: Args) -> anyhow::Result<()> {
     let original = fs::read(&sample)?;
     let frames = if original.starts_with(MAGIC) { super::frames(&sample)? } else { Vec::new() };
-    let path = scratch.join("input");
+    // Only its name tells a dump's rank.
+    let path = scratch.join(sample.file_name().unwrap_or_default());
+    let inputs = [vec![path.clone()], beside].concat();
     let mut random = Random(seed << 40);
     let mut zstd = zstd::bulk::Compressor::new(1)?;
     let mut runs = 0;
@@ -86,10 +91,13 @@ pub fn run(Args { sample, scratch, duration, seed }: Args) -> anyhow::Result<()>
                 bytes.extend(seal(frame.capture, frame.number, &content, &mut zstd)?);
             }
         } else {
-            random.spoil(&mut bytes, true);
+            random.spoil(&mut bytes, original.is_ascii());
+            if runs % 4 == 0 {
+                bytes.truncate(random.below(bytes.len()));
+            }
         }
         fs::write(&path, bytes)?;
-        if let Ok(timeline) = import::load(std::slice::from_ref(&path), &import::Options::default()) {
+        if let Ok(timeline) = import::load(&inputs, &import::Options::default()) {
             report::html::page(&Report::of(&timeline, None, &report::Invocation::default())?)?;
             let format = [export::Format::Json, export::Format::Pftrace, export::Format::Param][runs % 3];
             let _ = export::write(

@@ -16,5 +16,7 @@ pub mod rewrites;
 pub mod scan;
 pub mod selection;
 pub mod sites;
+#[cfg(feature = "lab")]
+mod spoil;
 pub mod symbolize;
 pub mod waiters;

@@ -235,6 +235,8 @@ impl Process {
         let remote = libc::iovec { iov_base: address as *mut _, iov_len: into.len() };
         // SAFETY: the kernel writes at most `into.len()` bytes to `into`, and checks the remote range itself.
         let copied = unsafe { libc::process_vm_readv(self.pid as i32, &local, 1, &remote, 1, 0) };
+        #[cfg(feature = "lab")]
+        super::spoil::apply(into);
         usize::try_from(copied).unwrap_or(0)
     }
 
@@ -249,6 +251,8 @@ impl Process {
         // SAFETY: the kernel writes at most `into.len()` bytes to `into`, and checks the remote ranges itself.
         let copied =
             unsafe { libc::process_vm_readv(self.pid as i32, &local, 1, remote.as_ptr(), remote.len() as _, 0) };
+        #[cfg(feature = "lab")]
+        super::spoil::apply(into);
         usize::try_from(copied).unwrap_or(0)
     }
 
