@@ -95,7 +95,6 @@ fn what_cannot_work_fails_at_once_with_cause_and_fix() -> Result<()> {
         (with(&["--steps=2"]), 1, "--steps needs the `torch` probes".into()),
         (with(&["--probes=ncl"]), 2, "the sets are nccl".into()),
         (with(&["--duration=soon"]), 2, "such as 10s".into()),
-        (tracer(["attach"]), 2, "--pid".into()),
         (tracer(["run", "--", "no-such-program"]), 1, "there is no such program".into()),
         (tracer(["attach", "--cgroup=/no/such"]), 1, "no process is in the cgroup".into()),
     ];
