@@ -43,7 +43,7 @@ enum Task {
     Soak(soak::Options),
     /// Feed changed recordings, traces and libraries to their readers
     Fuzz(fuzz::Options),
-    /// Make the tarballs and the Debian packages
+    /// Make the tarballs, the Debian packages and the wheels
     Dist(dist::Options),
 }
 

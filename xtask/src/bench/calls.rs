@@ -39,8 +39,13 @@ fn derived(file: &Path) -> Result<Value> {
     Ok(json(tracer(["probes", "--file"]).arg(file))?["groups"][0]["derived"].take())
 }
 
-pub fn run(table: &mut Table) -> Result<()> {
-    let probe = |kind: &str, file: &Path, function: &str| format!("{kind}:{}:{function}", file.display());
+fn probe(kind: &str, file: &Path, function: &str) -> String {
+    format!("{kind}:{}:{function}", file.display())
+}
+
+/// One rank by itself launches no kernel, so there are two.
+pub fn nccl(table: &mut Table) -> Result<()> {
+    const LAUNCH: &str = "_Z16ncclLaunchKernelP8ncclCommP14ncclKernelPlan";
     let nccl = assets::nccl(NCCL_NEWEST, Arch::HOST)?;
     let at = derived(&nccl)?;
     let inside = [("64", "commHash"), ("32", "rank"), ("32", "nRanks"), ("64", "seqNumber")]
@@ -48,18 +53,22 @@ pub fn run(table: &mut Table) -> Result<()> {
     let peer = vec![
         (probe("uprobe", &nccl, "ncclAllReduce"), fields(&format!("arg2;arg3;arg4;arg5;sarg0{}", inside.concat()))),
         (probe("uretprobe", &nccl, "ncclAllReduce"), fields("retval")),
+        (probe("uprobe", &nccl, LAUNCH), fields(&format!("arg0;*(uint8*)(arg1+{})", at["persistent"]))),
+        (probe("uretprobe", &nccl, LAUNCH), fields("retval")),
     ];
     let subject = Subject {
-        name: "ncclAllReduce",
+        name: "a launching ncclAllReduce",
         option: "--probes=nccl",
-        line: "log on=0; repeat times=20000; allreduce count=0",
-        calls: 2e4,
+        line: "log on=0; repeat times=5000; allreduce count=1",
+        calls: 5e3,
         per_turn: 1.0,
-        traps: 2,
+        traps: 4,
         peer,
     };
-    compare(table, &mut Launch::nccl(NCCL_NEWEST, 1)?.start()?, &subject)?;
+    compare(table, &mut Launch::nccl(NCCL_NEWEST, 2)?.start()?, &subject)
+}
 
+pub fn ucc(table: &mut Table) -> Result<()> {
     let ucc = assets::ucc(UCC_NEWEST)?.join("lib/libucc.so.1").canonicalize()?;
     let at = derived(&ucc)?;
     let in_team = ["team.id", "team.rank", "team.size"]
@@ -79,10 +88,13 @@ pub fn run(table: &mut Table) -> Result<()> {
         option: "--probes=ucc",
         line: "log on=0; repeat times=20000; allreduce count=1",
         peer,
-        ..subject
+        calls: 2e4,
+        per_turn: 1.0,
     };
-    compare(table, &mut Launch::ucc(UCC_NEWEST, 1)?.start()?, &subject)?;
+    compare(table, &mut Launch::ucc(UCC_NEWEST, 1)?.start()?, &subject)
+}
 
+pub fn function(table: &mut Table) -> Result<()> {
     let program = functions().build()?;
     for form in ["endbr", "sub"] {
         let function = format!("leaf_{form}");

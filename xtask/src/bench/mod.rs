@@ -26,7 +26,9 @@ type Benchmark = (&'static str, &'static str, fn(&mut Table) -> Result<()>);
 
 #[rustfmt::skip]
 const BENCHMARKS: &[Benchmark] = &[
-    ("calls", "the time added to a call, beside empty programs and bpftrace", calls::run),
+    ("nccl", "the time added to an allreduce that launches, beside empty programs and bpftrace", calls::nccl),
+    ("ucc", "the same for UCC's allreduce", calls::ucc),
+    ("function", "the same for `--function`", calls::function),
     ("queue", "the same for an operator in torch_npu's queue", calls::queue),
     ("pytorch", "a DDP step with the default probes, and `aten` beside torch.profiler", pytorch::run),
     ("samples", "the tracer's CPU beside 8 ranks whose stacks it samples", samples::run),

@@ -1,5 +1,8 @@
 //! `cargo xtask dist`.
 
+mod trial;
+mod wheel;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -10,7 +13,7 @@ use tracer_tests::command::{CommandExt, announce};
 use tracer_tests::repository;
 use tracer_tests::tracer::{binary, cargo};
 
-use crate::rust_src;
+use crate::{root, rust_src};
 
 /// That of CentOS 7, and the oldest that Rust runs on.
 const GLIBC: &str = "2.17";
@@ -24,19 +27,44 @@ pub struct Options {
     /// Only for this machine's architecture
     #[arg(long)]
     host_only: bool,
+    /// Then install each one, and the checkout's last commit by its git URL, and trace a job with it under sudo
+    #[arg(long = "try")]
+    is_tried: bool,
 }
 
-pub fn run(Options { output, host_only }: Options) -> Result<()> {
+/// What is made for one architecture.
+struct Packages {
+    tarball: PathBuf,
+    debian: PathBuf,
+    wheel: PathBuf,
+}
+
+impl Packages {
+    fn in_folder(folder: &Path, arch: Arch) -> Self {
+        Self {
+            tarball: folder.join(format!("{}.tar.gz", folder_in_tarball(arch))),
+            debian: folder.join(format!("tracer_{VERSION}_{}.deb", arch.debian_name())),
+            wheel: folder.join(wheel::file_name(arch)),
+        }
+    }
+}
+
+fn folder_in_tarball(arch: Arch) -> String {
+    format!("tracer-{VERSION}-{}-linux", arch.name())
+}
+
+pub fn run(Options { output, host_only, is_tried }: Options) -> Result<()> {
+    if is_tried && root::is_ready() {
+        return trial::run(&Packages::in_folder(&output.canonicalize()?, Arch::HOST));
+    }
     system(&["dpkg", "binutils"])?;
     fs::create_dir_all(&output)?;
     for arch in [Arch::X86_64, Arch::Aarch64].into_iter().filter(|&arch| !host_only || arch == Arch::HOST) {
-        let (program, stage) = (build(arch)?, tempfile::tempdir()?);
-        let name = format!("tracer-{VERSION}-{}-linux", arch.name());
+        let Packages { tarball, debian: package, wheel } = Packages::in_folder(&output, arch);
+        let program = build(arch)?;
+        let stage = tempfile::tempdir()?;
+        let name = folder_in_tarball(arch);
         lay_out(&program, &stage.path().join(&name))?;
-        let (tarball, package) = (
-            output.join(format!("{name}.tar.gz")),
-            output.join(format!("tracer_{VERSION}_{}.deb", arch.debian_name())),
-        );
         Command::new("tar")
             .args(["--owner=0", "--group=0", "--sort=name", "-czf"])
             .arg(&tarball)
@@ -45,7 +73,12 @@ pub fn run(Options { output, host_only }: Options) -> Result<()> {
             .arg(&name)
             .read()?;
         debian(arch, &stage.path().join(name), &stage.path().join("deb"), &package)?;
-        announce(format_args!("Wrote {} and {}", tarball.display(), package.display()));
+        wheel::pack(&program, arch, &output)?;
+        announce(format_args!("Wrote {}, {} and {}", tarball.display(), package.display(), wheel.display()));
+    }
+    if is_tried {
+        trial::install_from_git()?;
+        root::rerun_with(&["--workspace"])?;
     }
     Ok(())
 }
