@@ -119,7 +119,7 @@ impl Hosts {
         }
         let route = |host: String| {
             let own = of_slurm.iter().find(|route| route.host == host).or(of_slurm.first());
-            Route { slurm_job: own.and_then(|route| route.slurm_job.clone()), host }
+            Route { allocation: own.and_then(|route| route.allocation.clone()), host }
         };
         Ok(listed.into_iter().map(route).collect())
     }

@@ -22,8 +22,15 @@ pub enum Via {
 #[derive(Clone, Debug)]
 pub struct Route {
     pub host: String,
-    /// The allocation that srun joins, as Slurm numbers it inside.
-    pub slurm_job: Option<String>,
+    pub allocation: Option<Allocation>,
+}
+
+/// What srun joins.
+#[derive(Clone, Debug)]
+pub struct Allocation {
+    /// As Slurm numbers it inside. Of a heterogeneous job, srun accepts only the first component's.
+    job: String,
+    component: Option<String>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -62,7 +69,10 @@ impl Via {
             Self::Srun => {
                 let step = ["srun", "--overlap", "--job-name=tracer", "--mpi=none", "--nodes=1", "--ntasks=1"];
                 let mut words = Vec::from(step.map(String::from));
-                words.extend(route.slurm_job.iter().map(|job| format!("--jobid={job}")));
+                if let Some(Allocation { job, component }) = &route.allocation {
+                    words.push(format!("--jobid={job}"));
+                    words.extend(component.iter().map(|component| format!("--het-group={component}")));
+                }
                 words.push(format!("--nodelist={host}"));
                 words
             }
@@ -81,7 +91,10 @@ impl Via {
     pub fn trial(&self) -> String {
         let words = match self {
             Self::Ssh => vec!["ssh".into(), "HOST".into()],
-            _ => self.words(&Route { host: "HOST".into(), slurm_job: Some("ID".into()) }),
+            _ => {
+                let allocation = Allocation { job: "ID".into(), component: None };
+                self.words(&Route { host: "HOST".into(), allocation: Some(allocation) })
+            }
         };
         format!("{} true", words.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" "))
     }
@@ -96,7 +109,7 @@ pub fn is_plain_name(host: &str) -> bool {
 pub fn slurm_routes(job: &str) -> Result<Vec<Route>, SlurmError> {
     let whole = job.split_once('+').map_or(job, |(whole, _)| whole);
     let mut squeue = Command::new("squeue");
-    squeue.args(["--noheader", "--all", "--format=%A %N"]).arg(format!("--jobs={whole}")).stdin(Stdio::null());
+    squeue.args(["--noheader", "--all", "--format=%A %i %N"]).arg(format!("--jobs={whole}")).stdin(Stdio::null());
     let output = command_as_sudo_user(&mut squeue).output().map_err(SlurmError::NoSqueue)?;
     if !output.status.success() {
         let why = one_line(String::from_utf8_lossy(&output.stderr).trim());
@@ -104,10 +117,14 @@ pub fn slurm_routes(job: &str) -> Result<Vec<Route>, SlurmError> {
     }
     let mut routes: Vec<Route> = Vec::new();
     for line in String::from_utf8_lossy(&output.stdout).lines() {
-        let Some((allocation, nodes)) = line.trim().split_once(' ') else { continue };
+        let [inner_id, shown_id, nodes] = line.split_whitespace().collect::<Vec<_>>()[..] else { continue };
+        let allocation = match shown_id.split_once('+') {
+            Some((first, component)) => Allocation { job: first.into(), component: Some(component.into()) },
+            None => Allocation { job: inner_id.into(), component: None },
+        };
         for host in hostlist::expand(nodes)? {
             if routes.iter().all(|route| route.host != host) {
-                routes.push(Route { host, slurm_job: Some(allocation.into()) });
+                routes.push(Route { host, allocation: Some(allocation.clone()) });
             }
         }
     }
@@ -121,7 +138,7 @@ mod tests {
     #[test]
     fn a_template_gets_the_host_in_its_placeholder_or_else_at_its_end() {
         let words =
-            |template: &str| template.parse::<Via>().unwrap().words(&Route { host: "w-3".into(), slurm_job: None });
+            |template: &str| template.parse::<Via>().unwrap().words(&Route { host: "w-3".into(), allocation: None });
         assert_eq!(
             words("kubectl exec -n 'my team' pod/{host} --"),
             ["kubectl", "exec", "-n", "my team", "pod/w-3", "--"]
