@@ -27,6 +27,7 @@ pub struct ThreadUsage {
     pub tid: u32,
     pub root_tid: u32,
     pub nanos: u64,
+    last_hit: MonotonicNanos,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -96,11 +97,10 @@ impl<S: Sink> Drain<S> {
             });
             self.totals.events += 1;
             tap.usage.events += 1;
-            let (threads, nanos) = (&mut tap.usage.threads, self.prices.of(site.cost));
-            match threads.iter_mut().find(|thread| thread.tid == header.inner_tid) {
-                Some(thread) => thread.nanos += nanos,
-                None => threads.push(ThreadUsage { tid: header.inner_tid, root_tid: header.root_tid, nanos }),
-            }
+            let thread = tap.usage.thread(&header);
+            thread.nanos +=
+                self.prices.of(site.cost, site.layout.plan.read_count, time.0.saturating_sub(thread.last_hit.0));
+            thread.last_hit = time;
         }
         taken
     }
@@ -121,6 +121,19 @@ impl<S: Sink> Drain<S> {
         let filtered = counts.filtered.saturating_sub(std::mem::replace(&mut tap.counts.filtered, counts.filtered));
         tap.usage.other_nanos += filtered * self.prices.emulated;
         (std::mem::take(&mut tap.usage), counts.lost > tap.counts.lost)
+    }
+}
+
+impl Usage {
+    #[inline]
+    fn thread(&mut self, header: &Header) -> &mut ThreadUsage {
+        let known = self.threads.iter().position(|thread| thread.tid == header.inner_tid);
+        let index = known.unwrap_or(self.threads.len());
+        if known.is_none() {
+            let last_hit = MonotonicNanos(0);
+            self.threads.push(ThreadUsage { tid: header.inner_tid, root_tid: header.root_tid, nanos: 0, last_hit });
+        }
+        &mut self.threads[index]
     }
 }
 
