@@ -54,7 +54,7 @@ pub fn the_figures_are_those_of_the_vendors_tables(step_table: &Path) -> Result<
     let table = fs::read_to_string(step_table)?;
     let (header, row) = table.split_once('\n').unwrap();
     let vendors: BTreeMap<_, f64> =
-        header.split(',').zip(row.split(',').map(|cell| cell.trim().parse().unwrap())).collect();
+        header.trim_end().split(',').zip(row.split(',').map(|cell| cell.trim().parse().unwrap())).collect();
     let columns = [
         ("compute_ms", "Computing"),
         ("exposed_communication_ms", "Communication(Not Overlapped)"),

@@ -34,11 +34,17 @@ pub fn every_nccl_kernel_gets_its_bandwidth(path: &Path) -> Result<()> {
 
     let report = analyze(path)?;
     assert!(collective(&report, "allreduce")["calls"] == 15 && collective(&report, "broadcast")["calls"] == 6);
-    // The job's author has marked its backward passes by hand.
+    // The job's author has marked its backward passes by hand. DDP's copying of its buckets is within those marks too.
     let passes = events(&original, |category, name| category == "user_annotation" && name == "## backward ##");
     assert_eq!(column(&report, "backward_ms").len(), 3);
+    let start = |event: &Value| event["ts"].as_f64().unwrap();
+    let end = |event: &Value| start(event) + event["dur"].as_f64().unwrap();
     for (step, pass) in passes.iter().enumerate() {
-        assert_near(&report["steps"][step]["backward_ms"], pass["dur"].as_f64().unwrap() / 1e3, 0.1);
+        let mut nodes = events(&original, |_, name| name.starts_with("autograd::engine::evaluate_function"));
+        nodes.retain(|node| (start(pass)..end(pass)).contains(&start(node)));
+        let first = nodes.iter().map(|node| start(node)).fold(f64::MAX, f64::min);
+        let last = nodes.iter().map(|node| end(node)).fold(f64::MIN, f64::max);
+        assert_near(&report["steps"][step]["backward_ms"], (last - first) / 1e3, 0.001);
     }
     Ok(())
 }
@@ -100,8 +106,10 @@ pub fn kernels_with_no_arguments_are_known_by_their_launches(worker_0: &Path) ->
 
     let folder = tempfile::tempdir()?;
     let trace = export(&[workers], &folder.path().join("out.json"))?;
-    let mut first = trace.spans(|span| span.cat == "kernel" && span.arg("Seq") == 0);
+    let mut first = trace.spans(|span| span.cat == "kernel" && span.arg("Collective name") == "alltoall");
     first.sort_by_key(|kernel| trace.unix_nanos(kernel).0);
+    let mut devices = BTreeSet::new();
+    first.retain(|kernel| devices.insert(kernel.arg("device").as_u64()));
     assert!(first.len() == 8 && first[7].arg("device") == 7, "{first:?}");
     assert_eq!(((trace.unix_nanos(first[7]).0 - trace.unix_nanos(first[0]).0) as f64 / 1e5).round(), 76.0);
     let latest =

@@ -8,7 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::HashMap;
 
 use crate::timeline::{
-    Collective, CollectiveKind, CommLibrary, Host, Interval, Member, MemberId, Metadata, ProcessId, Timing, UnixNanos,
+    Collective, CollectiveKind, CommLibrary, Dtype, Host, Interval, Member, MemberId, Metadata, ProcessId, Timing,
+    UnixNanos,
 };
 
 /// What the profilers of two ranks may be apart by, once their clocks' offset is taken out.
@@ -24,11 +25,18 @@ pub struct Group {
     pub timing: Timing,
 }
 
+/// What a call carries.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+struct Load {
+    /// `None` where it is unknown, or may differ between ranks.
+    elements: Option<u64>,
+    dtype: Option<Dtype>,
+}
+
 #[derive(Clone, Copy, Debug)]
 struct Call {
     kind: CollectiveKind,
-    /// `None` where it is unknown, or may differ between ranks.
-    elements: Option<u64>,
+    load: Load,
     time: Interval,
     seq: Option<u64>,
     /// The profiler's step in which it was made.
@@ -67,7 +75,8 @@ impl Lineup {
     pub fn add(&mut self, call: &Collective, time: Interval, step: Option<u64>) -> Option<usize> {
         let own = self.members.get_mut(&call.member?).filter(|_| call.is_meeting())?;
         let elements = call.elements_in.filter(|_| !call.may_be_uneven && !call.kind.is_uneven());
-        own.calls.push(Call { kind: call.kind, elements, time, seq: call.seq, step, ticket: self.tickets });
+        let load = Load { elements, dtype: call.dtype };
+        own.calls.push(Call { kind: call.kind, load, time, seq: call.seq, step, ticket: self.tickets });
         self.tickets += 1;
         Some(self.tickets - 1)
     }
@@ -175,7 +184,7 @@ struct Comparison<'a> {
     /// What to add to its own times.
     offset: i64,
     /// The reference's synchronizing calls in order of their ends, by what a partner must have in common with them.
-    by_end: HashMap<(CollectiveKind, Option<u64>), Vec<usize>>,
+    by_end: HashMap<(CollectiveKind, Option<Load>), Vec<usize>>,
 }
 
 impl<'a> Comparison<'a> {
@@ -196,9 +205,9 @@ impl<'a> Comparison<'a> {
         comparison
     }
 
-    /// On a group that is known, a size that differs is a mismatch. Otherwise it is another group's call.
-    fn key(&self, call: &Call) -> (CollectiveKind, Option<u64>) {
-        (call.kind, call.elements.filter(|_| !self.own.is_named))
+    /// On a group that is known, a load that differs is a mismatch. Otherwise it is another group's call.
+    fn key(&self, call: &Call) -> (CollectiveKind, Option<Load>) {
+        (call.kind, (!self.own.is_named).then_some(call.load))
     }
 
     /// The likeliest pairs of calls that end together.
@@ -273,7 +282,7 @@ impl<'a> Comparison<'a> {
 }
 
 fn are_alike(own: &Call, theirs: &Call) -> bool {
-    own.kind == theirs.kind && own.elements == theirs.elements
+    own.kind == theirs.kind && own.load == theirs.load
 }
 
 fn overlap(own: &Call, theirs: &Call, offset: i64) -> bool {
@@ -335,7 +344,7 @@ mod tests {
                     let end = (20 * number as i64 + if rank == 0 { 0 } else { skew }) * MILLISECOND;
                     let start = end - if rank == 0 { first } else { second } * MILLISECOND;
                     let time = Interval::new(UnixNanos(start), UnixNanos(end));
-                    Call { kind: CollectiveKind::AllReduce, elements: Some(1), time, seq: None, step: None, ticket: number }
+                    Call { kind: CollectiveKind::AllReduce, load: Load::default(), time, seq: None, step: None, ticket: number }
                 });
                 Calls { is_named: false, timing: Timing::Device, calls: calls.collect() }
             };
