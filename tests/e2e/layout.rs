@@ -16,7 +16,7 @@ fn imports(folder: &Path) -> Result<BTreeSet<String>> {
             modules.extend(imports(&path)?);
             continue;
         }
-        if path.extension().is_none_or(|extension| extension != "rs") {
+        if path.extension().is_none_or(|extension| extension != "rs") || path.ends_with("tests.rs") {
             continue;
         }
         let text = fs::read_to_string(&path)?;

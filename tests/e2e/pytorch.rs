@@ -90,11 +90,17 @@ fn the_profilers_windows_are_followed_and_its_trace_is_merged_whole() -> Result<
     for (key, value) in before.as_object().unwrap() {
         match value.as_array().filter(|_| key == "traceEvents") {
             Some(events) => {
-                events.iter().for_each(|event| assert!(after[key].as_array().unwrap().contains(event), "{event}"))
+                for event in events {
+                    // The processes are named and ordered by rank instead.
+                    let is_label = event["name"] == "process_name" || event["name"] == "process_sort_index";
+                    assert!(is_label || after[key].as_array().unwrap().contains(event), "{event}");
+                }
             }
             None => assert_eq!(&after[key], value),
         }
     }
+    let label = merged.events.iter().find(|event| event.name == "process_name" && event.pid == job.pids()[0]);
+    assert!(label.unwrap().arg("name").as_str().unwrap().starts_with("rank 0"));
     let own = |name: &str| merged.spans(|span| span.name == name && span.pid == job.pids()[0]);
     assert_eq!((own("my_step").len(), own("gloo_allreduce").len()), (2 + 3, 2 + 3));
     assert!(

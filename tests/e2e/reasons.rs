@@ -142,8 +142,9 @@ fn a_stuck_loader_under_the_trainer_is_a_short_text_that_reaches_the_users_scrip
     std::thread::sleep(Duration::from_secs(1));
     let recording = job.dir().join("hang.trec");
     let text = tracer(["snapshot", "--pid", &pid_list(&job.pids()), "-o"]).arg(&recording).read()?;
-    let line = format!("__getitem__ ({}", planted::line("trainer.py", "blocks here"));
-    assert_starts_with_the_verdict(&text, &["HANG", "rank 1, host", "DataLoader worker", &line, "since 20", "Next: "]);
+    let line = planted::line("trainer.py", "blocks here");
+    let place = format!("{} in Samples.__getitem__", line.trim_end_matches(')'));
+    assert_starts_with_the_verdict(&text, &["HANG", "rank 1, host", "DataLoader worker", &place, "since 20", "Next: "]);
     assert!(text.lines().count() <= 50, "{text}");
     // Both ranks' stacks have it, and so has the worker's.
     assert!(text.matches(&planted::line("trainer.py", "trains")).count() >= 3, "{text}");
