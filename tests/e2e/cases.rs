@@ -243,6 +243,19 @@ fn a_device_that_is_busy_with_a_collective_is_not_host_bound_and_an_idle_one_is(
 }
 
 #[test]
+fn an_ascend_trace_whose_pids_have_become_floats_keeps_its_process() -> Result<()> {
+    let floats = changed("ascend-comm-bound", |_, text| {
+        let mut events: Vec<Value> = serde_json::from_str(&text).unwrap();
+        for event in &mut events {
+            event["pid"] = json!(event["pid"].as_f64());
+        }
+        json!(events).to_string()
+    })?;
+    assert_eq!(analyze(floats.path())?["ranks"][0]["pid"], 50);
+    Ok(())
+}
+
+#[test]
 fn a_trace_beside_its_own_archive_counts_once() -> Result<()> {
     for (name, calls) in [("kineto-gloo", 48), ("ascend-comm-bound", 1)] {
         let folder = changed(name, |_, text| text)?;

@@ -75,6 +75,15 @@ impl<'a> Scalar<'a> {
         text.parse().ok().or_else(|| text.trim_end_matches('0').strip_suffix('.')?.parse().ok())
     }
 
+    /// A pid or a tid, which is a word or a number, with `7.0` as `7`.
+    #[inline]
+    pub fn label(self) -> Cow<'a, str> {
+        match self.text() {
+            Cow::Borrowed(text) => text.strip_suffix(".0").unwrap_or(text).into(),
+            escaped => escaped,
+        }
+    }
+
     /// Microseconds as nanoseconds, exactly, and rounded past three decimals.
     #[inline]
     pub fn nanos(self) -> Option<i64> {

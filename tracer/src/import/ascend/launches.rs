@@ -58,7 +58,7 @@ fn flow_key(event: &Event) -> Key {
 }
 
 fn row_of(event: &Event) -> u64 {
-    FixedState::default().hash_one((event.pid.text(), event.tid.text()))
+    FixedState::default().hash_one((event.pid.label(), event.tid.label()))
 }
 
 impl Launches {

@@ -48,11 +48,11 @@ impl Row {
 
 impl Rows {
     pub fn label(&mut self, event: &Event) {
-        let (row, args) = (self.rows.entry(event.pid.text().into()).or_default(), event.args());
+        let (row, args) = (self.rows.entry(event.pid.label().into()).or_default(), event.args());
         match &*event.name.text() {
             "process_name" => row.name = args.scalar("name").text().into(),
             "process_labels" => row.label = args.scalar("labels").text().into(),
-            "thread_name" => _ = row.threads.insert(event.tid.text().into(), args.scalar("name").text().into()),
+            "thread_name" => _ = row.threads.insert(event.tid.label().into(), args.scalar("name").text().into()),
             _ => {}
         }
     }
@@ -85,8 +85,8 @@ impl Rows {
         if let Some(known) = key.and_then(|key| self.tracks.get(&key)) {
             return *known;
         }
-        let (owner, tid) = (self.owner(), event.tid.text());
-        let row = self.rows.entry(event.pid.text().into()).or_default();
+        let (owner, tid) = (self.owner(), event.tid.label());
+        let row = self.rows.entry(event.pid.label().into()).or_default();
         let is_job =
             row.name.is_empty() && matches!(&*event.cat.text(), "cpu_op" | "enqueue" | "dequeue" | "python_function");
         let role = if is_job { Role::Job } else { row.role() };
