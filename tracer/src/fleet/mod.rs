@@ -40,7 +40,9 @@ pub struct Fetched {
 /// jobs have that label, each has its own.
 pub fn fetch(client: &Client, job: &str, last: Duration) -> Result<Vec<Fetched>, FleetError> {
     let Stored { name, states, unreadable } = stored::states(client, job)?;
-    let all = Roster::new(last_run(states), Vec::new(), UnixNanos::default());
+    let states = last_run(states);
+    let notes = notes_of_unprobed(client, &name.label, &states)?;
+    let all = Roster::new(states, notes, UnixNanos::default());
     let jobs: Vec<_> = all.meta.evident_jobs().collect();
     let mut fetched = Vec::new();
     if jobs.len() <= 1 {
@@ -60,6 +62,14 @@ pub fn fetch(client: &Client, job: &str, last: Duration) -> Result<Vec<Fetched>,
         stored::warn_of_unreadable(&mut own.meta, unreadable, "processes");
     }
     Ok(fetched)
+}
+
+/// Only its looks show that a process with no probes is a rank.
+fn notes_of_unprobed(client: &Client, label: &str, states: &[StateRow]) -> Result<Vec<NoteRow>, FleetError> {
+    let unprobed: Vec<_> = states.iter().filter(|row| row.state.observed.is_empty()).cloned().collect();
+    let Some(first_seen) = unprobed.iter().map(|row| row.state.first_seen).min() else { return Ok(Vec::new()) };
+    let window = Window::of_label(label).of_processes(&unprobed).since(first_seen);
+    Ok(stored::notes(client, &window, false)?.rows)
 }
 
 fn fetch_one(
