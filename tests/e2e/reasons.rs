@@ -43,7 +43,7 @@ fn the_slow_line_and_garbage_collection_are_named_on_every_python() -> Result<()
     for python in pythons {
         let launch = Launch::bare(&python, 2)?;
         let slow = culprit(&record(&mut launch.start()?, "planted.log_metrics", &[])?)?;
-        let place = format!("log_metrics ({}", planted::line("planted.py", "is slow"));
+        let place = format!("log_metrics ({})", planted::line("planted.py", "is slow"));
         assert_eq!((&slow["reason"], &slow["where"]), (&json!("code"), &json!(place)), "{}", python.display());
 
         let mut job = launch.start()?;
@@ -116,7 +116,7 @@ fn the_page_has_the_job_the_lost_time_and_the_culprits_lines_beside_its_peers() 
     job.send_all("import planted; repeat(planted.in_each(step, planted.log_metrics, 1))")?;
     let mut capture = Capture::start(attach(&job.pids()).arg("--duration=3s"))?;
     capture.wait()?;
-    let line = format!("log_metrics ({}", planted::line("planted.py", "is slow"));
+    let line = format!("log_metrics ({})", planted::line("planted.py", "is slow"));
     assert_starts_with_the_verdict(
         &capture.process.stdout(),
         &["STRAGGLER", "rank 1, host", &line, "since 20", "Next: "],
@@ -143,11 +143,11 @@ fn a_stuck_loader_under_the_trainer_is_a_short_text_that_reaches_the_users_scrip
     let recording = job.dir().join("hang.trec");
     let text = tracer(["snapshot", "--pid", &pid_list(&job.pids()), "-o"]).arg(&recording).read()?;
     let line = planted::line("trainer.py", "blocks here");
-    let place = format!("{} in Samples.__getitem__", line.trim_end_matches(')'));
+    let place = format!("{line} in Samples.__getitem__");
     assert_starts_with_the_verdict(&text, &["HANG", "rank 1, host", "DataLoader worker", &place, "since 20", "Next: "]);
     assert!(text.lines().count() <= 50, "{text}");
     // Both ranks' stacks have it, and so has the worker's.
-    assert!(text.matches(&planted::line("trainer.py", "trains")).count() >= 3, "{text}");
+    assert!(text.matches(&format!("{})", planted::line("trainer.py", "trains"))).count() >= 3, "{text}");
     assert!(text.contains("frames of transformers") && text.contains("Left out: 1 worker"), "{text}");
 
     let verbose = tracer(["analyze", "--verbose"]).arg(&recording).read()?;

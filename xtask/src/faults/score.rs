@@ -1,6 +1,7 @@
 //! Holds a report against the truth.
 
 use serde_json::Value;
+use tracer_tests::planted;
 
 use super::trial::{Moment, Truth};
 
@@ -251,7 +252,7 @@ pub fn explains(report: &Value, reason: &str, mentions: &[String]) -> Score {
     let place = text(&subject["where"]);
     if subject["reason"].is_null() {
         Score::Silent(format!("no reason in {}", said(finding)))
-    } else if subject["reason"] != reason || !mentions.iter().all(|mention| place.contains(mention)) {
+    } else if subject["reason"] != reason || !mentions.iter().all(|mention| planted::is_named(place, mention)) {
         Score::Wrong(format!("it says {} in `{place}`, and not {reason} with {mentions:?}", subject["reason"]))
     } else {
         Score::Right
