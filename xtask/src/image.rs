@@ -30,16 +30,16 @@ pub fn run() -> Result<()> {
         cargo().args(["fetch", "--locked"]).run()?;
         return root::rerun_with(&["--workspace"]);
     }
-    system(&["podman", "crun", "debootstrap", "procps"])?;
+    system(&["podman", "runc", "debootstrap", "procps"])?;
     build()?;
     run_as_daemonset()
 }
 
-/// Its images are kept in the cache, apart from the user's own.
+/// Its images are kept in the cache, apart from the user's own. crun would refuse a host that has both versions of cgroups.
 fn podman() -> Result<Vec<String>> {
     let store = format!("--root={}", cache_dir()?.join("podman").display());
     let options =
-        ["--runtime=crun", "--cgroup-manager=cgroupfs", "--events-backend=none", "--runroot=/run/tracer-podman"];
+        ["--runtime=runc", "--cgroup-manager=cgroupfs", "--events-backend=none", "--runroot=/run/tracer-podman"];
     Ok(["podman", &store].into_iter().chain(options).map(String::from).collect())
 }
 
@@ -152,14 +152,19 @@ fn run_as_daemonset() -> Result<()> {
     // The job has pids, mounts and a name of its own. Its programs are this machine's.
     let mut in_container = run(POD_UID)?;
     in_container.extend(["--env-host", "--env=HOSTNAME=worker-0", "--env=TRACER_JOB=train"].map(String::from));
+    // NCCL needs more than a container's default.
+    in_container.push("--shm-size=1g".into());
     for folder in [cache_dir()?, repository().into(), std::env::temp_dir(), "/usr/lib".into()] {
         in_container.push(format!("--volume={0}:{0}", folder.display()));
     }
     in_container.push(BASE.into());
     let mut job = Launch::nccl(NCCL_NEWEST, 2)?.started_by_a_shell().under(in_container).on(&node).start()?;
 
-    let agent =
-        [run(&POD_UID.replace('0', "1"))?, vec!["--name=agent".into()], options_of_agent(&node, scratch.path())?];
+    let agent = [
+        run(&POD_UID.replace('0', "1"))?,
+        vec!["--name=agent".into(), "--replace".into()],
+        options_of_agent(&node, scratch.path())?,
+    ];
     let mut agent = Process::spawn(node.command(agent.concat()).arg("tracer"))?;
     agent.wait_for_line("Listening on")?;
     let has_metric = |name: &str| {
@@ -204,8 +209,9 @@ impl NewCgroups {
 impl Drop for NewCgroups {
     fn drop(&mut self) {
         for top in self.0.iter().filter(|top| top.exists()) {
-            // One that still has a process stays, and the next run says so.
-            let _ = Command::new("find").arg(top).args(["-depth", "-type", "d", "-delete"]).read();
+            let remove = || Command::new("find").arg(top).args(["-depth", "-type", "d", "-delete"]).read();
+            // One that keeps a process stays, and the next run says so.
+            let _ = wait_for("the containers to end", || Ok(remove().ok()));
         }
     }
 }
