@@ -156,7 +156,7 @@ fn a_stuck_loader_under_the_trainer_is_a_short_text_that_reaches_the_users_scrip
             && verbose.contains("_worker_loop")
             && !verbose.contains("Left out")
     );
-    assert_page_has(&recording, &["Who waits for whom", "collective #", &line])
+    assert_page_has(&recording, &["Who waits for whom", "collective #", &place])
 }
 
 #[track_caller]
