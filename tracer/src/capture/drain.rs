@@ -128,11 +128,11 @@ impl Usage {
     #[inline]
     fn thread(&mut self, header: &Header) -> &mut ThreadUsage {
         let known = self.threads.iter().position(|thread| thread.tid == header.inner_tid);
-        let index = known.unwrap_or(self.threads.len());
-        if known.is_none() {
+        let index = known.unwrap_or_else(|| {
             let last_hit = MonotonicNanos(0);
             self.threads.push(ThreadUsage { tid: header.inner_tid, root_tid: header.root_tid, nanos: 0, last_hit });
-        }
+            self.threads.len() - 1
+        });
         &mut self.threads[index]
     }
 }
