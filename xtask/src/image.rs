@@ -24,6 +24,8 @@ use crate::root;
 const POD_UID: &str = "0f3c9d1e-77aa-4b0c-9d55-1c2b3a4d5e6f";
 const BASE: &str = "docker.io/library/debian:bookworm-slim";
 const RUST: &str = "docker.io/library/rust:1-bookworm";
+/// Inside the image, as the official one has it.
+const CARGO_HOME: &str = "/usr/local/cargo";
 
 pub fn run() -> Result<()> {
     if !root::is_ready() {
@@ -67,6 +69,7 @@ fn build() -> Result<()> {
         if command(podman()?, ["image", "exists", name]).read().is_err() {
             let path = "--change=ENV PATH=/usr/local/bin:/usr/bin:/usr/sbin:/bin:/sbin";
             command(podman()?, ["import", path, "--change=ENV CARGO_NET_OFFLINE=true"])
+                .arg(format!("--change=ENV CARGO_HOME={CARGO_HOME}"))
                 .arg(bases.join(file))
                 .arg(name)
                 .read()?;
@@ -74,7 +77,7 @@ fn build() -> Result<()> {
     }
     let home =
         std::env::var_os("CARGO_HOME").map(PathBuf::from).or(std::env::home_dir().map(|home| home.join(".cargo")));
-    let crates = format!("--volume={}/registry:/root/.cargo/registry:O", home.context("no home")?.display());
+    let crates = format!("--volume={}/registry:{CARGO_HOME}/registry:O", home.context("no home")?.display());
     let options =
         ["build", "--network=host", "--pull=never", &crates, "--file=deploy/Containerfile", "--tag=tracer", "."];
     command(podman()?, options).current_dir(repository()).run()
