@@ -5,6 +5,7 @@
 #![cfg_attr(target_arch = "bpf", feature(core_intrinsics), expect(internal_features, reason = "BPF's atomic add"))]
 
 mod maps;
+mod memo;
 mod registers;
 mod run;
 

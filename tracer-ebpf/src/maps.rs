@@ -1,8 +1,8 @@
 //! The maps, which user space finds by name.
 
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, LruHashMap, PerCpuArray, ProgramArray, RingBuf};
-use tracer_common::{ARGUMENTS, Counts, MAX_PLANS, MAX_SLOTS, Plan, Slot};
+use aya_ebpf::maps::{Array, PerCpuArray, ProgramArray, RingBuf};
+use tracer_common::{Counts, MAX_PLANS, MAX_SLOTS, Plan, Slot};
 
 /// User space sets the real size.
 #[map]
@@ -16,21 +16,6 @@ pub static SLOTS: Array<Slot> = Array::with_max_entries(MAX_SLOTS, 0);
 
 #[map]
 pub static COUNTS: Array<Counts> = Array::with_max_entries(MAX_SLOTS, 0);
-
-#[repr(C)]
-pub struct MemoKey {
-    pub slot: u32,
-    pub thread: u32,
-    pub word: u64,
-}
-
-/// Pointers that one site has noted for another. Those that are never recalled age out.
-#[map]
-pub static POINTERS: LruHashMap<MemoKey, u8> = LruHashMap::with_max_entries(1 << 15, 0);
-
-/// Arguments saved from a call's entry for its exit.
-#[map]
-pub static KEPT: LruHashMap<MemoKey, [u64; ARGUMENTS]> = LruHashMap::with_max_entries(1 << 12, 0);
 
 #[map]
 pub static HANDED_COOKIE: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);

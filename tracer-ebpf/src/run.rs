@@ -6,8 +6,8 @@ use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_ns_current_pid_tgid, b
 use aya_ebpf::programs::ProbeContext;
 use tracer_common::{ARGUMENTS, Class, Cookie, Counts, Header, MAX_READS, Plan, Read, Slot, Test, word};
 
-use crate::maps::{COUNTS, EVENTS, KEPT, MemoKey, PLANS, POINTERS, SLOTS, count};
-use crate::registers;
+use crate::maps::{COUNTS, EVENTS, PLANS, SLOTS, count};
+use crate::{memo, registers};
 
 const QUIETLY: u64 = BPF_RB_NO_WAKEUP as u64;
 
@@ -81,8 +81,8 @@ fn inner_ids(slot: &Slot, root_ids: u64) -> bpf_pidns_info {
 
 impl Hit<'_> {
     #[inline(always)]
-    fn key(&self, thread: u32, word: u64) -> MemoKey {
-        MemoKey { slot: self.cookie.slot.into(), thread, word }
+    fn key(&self, thread: u32, word: u64) -> memo::Key {
+        memo::Key { slot: self.cookie.slot.into(), thread, word }
     }
 
     /// Selects among values, not places: Linux 5.10 refuses a variable offset into the stack.
@@ -101,16 +101,9 @@ impl Hit<'_> {
             return false;
         }
         match plan.memo {
-            Plan::RECALL => return POINTERS.remove(self.key(0, self.early_argument(plan.memo_word.into()))).is_ok(),
-            Plan::KEEP => {
-                let _ = KEPT.insert(self.key(self.root_tid, plan.memo_key.into()), self.arguments, 0);
-            }
-            Plan::RESTORE => {
-                let key = self.key(self.root_tid, plan.memo_key.into());
-                // SAFETY: only this thread writes or removes this key, and the value is copied at once.
-                self.arguments = unsafe { KEPT.get(&key) }.copied().unwrap_or_default();
-                let _ = KEPT.remove(&key);
-            }
+            Plan::RECALL => return memo::recall(&self.key(0, self.early_argument(plan.memo_word.into()))),
+            Plan::KEEP => memo::keep(&self.key(self.root_tid, plan.memo_key.into()), &self.arguments),
+            Plan::RESTORE => self.arguments = memo::restore(&self.key(self.root_tid, plan.memo_key.into())),
             _ => {}
         }
         true
@@ -167,7 +160,7 @@ impl Hit<'_> {
             }
         }
         if self.plan.memo == Plan::REMEMBER {
-            let _ = POINTERS.insert(self.key(0, record.word(self.plan.memo_word.into())), 0, 0);
+            memo::remember(&self.key(0, record.word(self.plan.memo_word.into())));
         }
         entry.submit(QUIETLY);
         Outcome::Delivered
