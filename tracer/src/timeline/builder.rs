@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
-use super::sorter::{RUN_BYTES, Sorter, SpillError};
+use super::sorter::{Sorter, SpillError};
 use super::{Body, CallRole, DeviceTask, Item, Metadata, Part, ProcessId, Store, Timeline, Timing};
+
+/// For all processes together.
+const MAX_HELD_BYTES: usize = 16 << 20;
 
 pub struct Builder {
     pub meta: Metadata,
@@ -27,7 +30,7 @@ impl Default for Builder {
 
 impl Builder {
     pub fn new(meta: Metadata) -> Self {
-        Self::sharing(meta, Arc::default(), RUN_BYTES)
+        Self::sharing(meta, Arc::default(), MAX_HELD_BYTES)
     }
 
     /// One of many that are at work together.

@@ -6,8 +6,6 @@ use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
-use zstd::bulk::{Compressor, Decompressor};
-
 const MAX_HELD_BYTES: usize = 16 << 20;
 
 pub enum Block {
@@ -29,14 +27,14 @@ impl Store {
         self.held_bytes.fetch_update(Relaxed, Relaxed, add).is_ok()
     }
 
-    pub(super) fn spill(&self, rows: &[u8], compressor: &mut Compressor) -> io::Result<Block> {
-        let stored = compressor.compress(rows)?;
+    pub(super) fn spill(&self, rows: &[u8]) -> io::Result<Block> {
+        let stored = lz4_flex::block::compress(rows);
         let offset = self.file_bytes.fetch_add(stored.len() as u64, Relaxed);
         self.file()?.write_all_at(&stored, offset)?;
         Ok(Block::Spilled { offset, stored: stored.len() as u32, expanded: rows.len() as u32 })
     }
 
-    pub(super) fn read(&self, block: &Block, decompressor: &mut Decompressor, rows: &mut Vec<u8>) -> io::Result<()> {
+    pub(super) fn read(&self, block: &Block, rows: &mut Vec<u8>) -> io::Result<()> {
         rows.clear();
         match *block {
             Block::Held(ref held) => rows.extend_from_slice(held),
@@ -44,7 +42,8 @@ impl Store {
                 let mut stored = vec![0; stored as usize];
                 self.file()?.read_exact_at(&mut stored, offset)?;
                 rows.reserve_exact(expanded as usize);
-                decompressor.decompress_to_buffer(&stored, rows)?;
+                rows.resize(expanded as usize, 0);
+                lz4_flex::block::decompress_into(&stored, rows).map_err(io::Error::other)?;
             }
         }
         Ok(())
