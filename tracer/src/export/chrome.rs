@@ -43,7 +43,9 @@ impl<'a> Chrome<'a> {
             // Holistic Trace Analysis takes the first match of `"rank":\s+(\d+)` in the file, space and all.
             let size = meta.processes.iter().find_map(|own| own.world_size.filter(|_| own.rank == Some(*rank)));
             out.raw("\"distributedInfo\": {\"rank\": ").int(*rank);
-            size.into_iter().for_each(|size| _ = out.raw(", \"world_size\": ").int(size));
+            if let Some(size) = size {
+                out.raw(", \"world_size\": ").int(size);
+            }
             out.raw("},\n");
         }
         out.raw("\"baseTimeNanoseconds\": ").int(base.0).raw(",\n\"tracer\": ").value(&Evidence::new(meta, selection));

@@ -203,7 +203,9 @@ impl<'a> Comms<'a> {
                 .text(device);
         }
         let mut field = |key: &str, value: Option<serde_json::Value>| {
-            value.iter().for_each(|value| _ = out.raw(",").text(key).raw(":").value(value))
+            if let Some(value) = &value {
+                out.raw(",").text(key).raw(":").value(value);
+            }
         };
         field("root", global(call.root).filter(|_| for_param || call.kind == Broadcast).map(Into::into));
         let splits = |own: &Option<Vec<u64>>, total: u64| {
@@ -231,7 +233,7 @@ impl<'a> Comms<'a> {
 }
 
 impl Writer for Comms<'_> {
-    fn push(&mut self, item: Item) -> Result<(), ExportError> {
+    fn push(&mut self, item: &Item) -> Result<(), ExportError> {
         let Some(call) = item.as_call(self.meta) else { return Ok(()) };
         if let Some(obstacle) = self.obstacle(call) {
             self.omissions.add(obstacle);
@@ -239,7 +241,7 @@ impl Writer for Comms<'_> {
         }
         let (own, param) = names(call.kind);
         self.wait_until(item.start);
-        self.collective(&item, call, param.filter(|_| self.groups.is_some()).unwrap_or(own));
+        self.collective(item, call, param.filter(|_| self.groups.is_some()).unwrap_or(own));
         Ok(self.buffer.drain()?)
     }
 

@@ -85,7 +85,9 @@ impl<'a, C: Canvas> Drawing<'a, C> {
         let mut ranks: Vec<_> = (0..meta.processes.len() as u32).map(ProcessId).collect();
         ranks.retain(|&process| selection.has(process) && meta[process].rank.is_some());
         ranks.sort_by_key(|&process| drawing.rows.process(process).order);
-        ranks.into_iter().for_each(|process| drawing.announce(process));
+        for process in ranks {
+            drawing.announce(process);
+        }
         drawing
     }
 
@@ -129,7 +131,7 @@ impl<'a, C: Canvas> Drawing<'a, C> {
 }
 
 impl<C: Canvas> Writer for Drawing<'_, C> {
-    fn push(&mut self, item: Item) -> Result<(), ExportError> {
+    fn push(&mut self, item: &Item) -> Result<(), ExportError> {
         // It was put together from a profiler's own spans, which are drawn already.
         if let Body::Collective(Collective { member: Some(member), .. }) = item.body
             && self.meta[member].is_profiled
@@ -138,7 +140,7 @@ impl<C: Canvas> Writer for Drawing<'_, C> {
             return Ok(());
         }
         let (now, top_claim, drawn) = (item.start, self.top_claim, self.drawn);
-        let aside = claim(&item).is_some_and(|claim| {
+        let aside = claim(item).is_some_and(|claim| {
             let ticket = drawn + self.held.len() as u64;
             let lane = &mut self.tracks[item.track.0 as usize].get_or_insert_default().main;
             let evict = |ticket| self.held[(ticket - drawn) as usize].aside = true;
@@ -153,10 +155,10 @@ impl<C: Canvas> Writer for Drawing<'_, C> {
             };
             self.draw(&first.item, first.aside)?;
         }
-        if self.held.is_empty() && is_settled(&item, aside) {
-            return self.draw(&item, aside);
+        if self.held.is_empty() && is_settled(item, aside) {
+            return self.draw(item, aside);
         }
-        self.held.push_back(Held { item, aside });
+        self.held.push_back(Held { item: item.clone(), aside });
         Ok(())
     }
 

@@ -125,7 +125,7 @@ pub enum ExportError {
 /// The writer of one file.
 trait Writer {
     /// Takes the selected items in order of start.
-    fn push(&mut self, item: Item) -> Result<(), ExportError>;
+    fn push(&mut self, item: &Item) -> Result<(), ExportError>;
     fn finish(self) -> Result<buffer::Size, ExportError>;
 }
 
@@ -215,12 +215,12 @@ impl Export<'_> {
     }
 
     /// Hands over the selected items and extras in order of start, and counts them.
-    fn replay(&self, mut take: impl FnMut(Item) -> Result<(), ExportError>) -> Result<u64, ExportError> {
+    fn replay(&self, mut take: impl FnMut(&Item) -> Result<(), ExportError>) -> Result<u64, ExportError> {
         let mut count = 0;
-        let mut offer = |item: Item| {
+        let mut offer = |item: &Item| {
             // An imported trace's names for its rows belong to every window.
-            let (process, is_label) =
-                (self.meta[item.track].process, item.origin.is_some_and(|origin| origin.phase == b'M'));
+            let is_label = item.origin.is_some_and(|origin| origin.phase == b'M');
+            let process = self.meta[item.track].process;
             if !(self.selection.holds(process, item.start, item.end()) || is_label && self.selection.has(process)) {
                 return Ok(());
             }
@@ -232,11 +232,11 @@ impl Export<'_> {
         let items = self.timeline.items().take_while(|item| !item.as_ref().is_ok_and(|item| item.start > to));
         ahead::try_for_each(items, |item| {
             while let Some(extra) = extras.next_if(|extra| extra.start < item.start) {
-                offer(extra.clone())?;
+                offer(extra)?;
             }
             offer(item)
         })?;
-        extras.cloned().try_for_each(offer)?;
+        extras.try_for_each(offer)?;
         Ok(count)
     }
 

@@ -79,7 +79,9 @@ impl<'a> Originals<'a> {
 fn add_args<'a>(out: &'a mut Vec<u8>, meta: &Metadata, item: &Item, args: &str) -> &'a mut Vec<u8> {
     let own = Fields::parse(args.as_bytes());
     out.raw("{");
-    own.0.iter().for_each(|(key, value)| _ = out.text(key).raw(":").raw(value.get()).raw(","));
+    for (key, value) in &own.0 {
+        out.text(key).raw(":").raw(value.get()).raw(",");
+    }
     describe::args(meta, item, |key, value| {
         let (Key::Fixed(key) | Key::Other(key)) = key;
         if own.get(key).is_none() {

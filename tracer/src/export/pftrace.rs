@@ -243,7 +243,9 @@ impl Canvas for Pftrace<'_> {
                     interner.annotate(event, key, value);
                 }
             });
-            flows.iter().for_each(|flow| _ = event.fixed(if flow.step == Step::Last { 48 } else { 47 }, flow.id));
+            for flow in flows {
+                event.fixed(if flow.step == Step::Last { 48 } else { 47 }, flow.id);
+            }
             self.send(item.start, lane.number as u64 + 1, if is_point { INSTANT } else { BEGIN });
             self.open[lane.number].extend((!is_point).then(|| item.end()));
         }

@@ -43,7 +43,12 @@ impl<'a> Event<'a> {
     }
 
     pub fn args(&self) -> Fields<'a> {
-        self.args.0.map(|args| Fields::parse(args.get().as_bytes())).unwrap_or_default()
+        Fields::parse_text(self.args_text())
+    }
+
+    /// Empty if it has none.
+    pub fn args_text(&self) -> &'a str {
+        self.args.0.map_or("", RawValue::get)
     }
 }
 
@@ -68,18 +73,16 @@ impl<'a> Scalar<'a> {
         }
     }
 
-    /// A tool that has passed a trace through floats writes `7.0`.
     #[inline]
     pub fn int<T: std::str::FromStr>(self) -> Option<T> {
-        let text = self.text();
-        text.parse().ok().or_else(|| text.trim_end_matches('0').strip_suffix('.')?.parse().ok())
+        self.label().parse().ok()
     }
 
-    /// A pid or a tid, which is a word or a number, with `7.0` as `7`.
+    /// As [`Self::text`], with `7.0` as `7`, which is how a tool that has passed a trace through floats writes a pid.
     #[inline]
     pub fn label(self) -> Cow<'a, str> {
         match self.text() {
-            Cow::Borrowed(text) => text.strip_suffix(".0").unwrap_or(text).into(),
+            Cow::Borrowed(text) => text.trim_end_matches('0').strip_suffix('.').unwrap_or(text).into(),
             escaped => escaped,
         }
     }

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use super::ascend::join::DIAGNOSTICS_LOG;
 use super::ascend::owner::Owner;
 use super::document::{self, NO_EVENTS};
 use super::{Dialect, Document, ImportError, dump};
@@ -167,7 +168,14 @@ impl Found {
 
     fn add_folder(&mut self, folder: &Path, depth: usize) -> Result<bool, ImportError> {
         // The copies in a diagnostics folder are not inputs again.
-        if depth > MAX_DEPTH || depth > 0 && name(folder).starts_with("session_") {
+        if depth > 0 && name(folder).starts_with("session_") && folder.with_file_name(DIAGNOSTICS_LOG).exists() {
+            return Ok(false);
+        }
+        if depth > MAX_DEPTH {
+            let folder = folder.display();
+            self.warnings.push(format!(
+                "{folder} is left out, as it is more than {MAX_DEPTH} folders deep; name it as an input"
+            ));
             return Ok(false);
         }
         let mut has_any = false;

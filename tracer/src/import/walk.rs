@@ -212,14 +212,15 @@ impl<'a> Cursor<'a> {
         self.expect(b'[')?;
         let document = self.document;
         let mut released = self.at;
-        ahead::try_for_each(std::iter::from_fn(|| self.event().transpose()), |Place { event, excerpt }| {
+        ahead::try_for_each(std::iter::from_fn(|| self.event().transpose()), |place| {
+            let excerpt = place.excerpt;
             let at = excerpt.offset as usize;
             if at - released > RELEASE_BYTES {
                 document.text.release(released..at);
                 released = at;
             }
-            if let Some(event) = event {
-                return take(&event, excerpt, true).map_err(Stop::Failed);
+            if let Some(event) = &place.event {
+                return take(event, excerpt, true).map_err(Stop::Failed);
             }
             let repaired = repair_event(document.slice(excerpt)).unwrap_or_default();
             take(&serde_json::from_slice(&repaired).unwrap_or_default(), excerpt, false).map_err(Stop::Failed)

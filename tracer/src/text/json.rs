@@ -83,6 +83,11 @@ impl<'a> Fields<'a> {
         serde_json::from_slice(text).unwrap_or_default()
     }
 
+    pub fn parse_text(text: &'a str) -> Self {
+        // Many events have no arguments, and an error takes long to make.
+        if text.is_empty() { Self::default() } else { serde_json::from_str(text).unwrap_or_default() }
+    }
+
     pub fn get(&self, key: &str) -> Option<&'a RawValue> {
         self.0.iter().find(|(own, _)| own == key).map(|(_, value)| *value)
     }

@@ -16,7 +16,7 @@ pub struct Item {
     pub name: Text,
     pub ending: Ending,
     pub body: Body,
-    pub links: SmallVec<[Link; 1]>,
+    pub links: SmallVec<[Link; 2]>,
     /// Details that are shown as they are, beside those of the body.
     pub args: Vec<(Text, Value)>,
     /// Set where the item is an event of a Kineto trace, whose own text holds more than the item does.

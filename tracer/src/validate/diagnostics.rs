@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::import::ascend::join::RECORDS;
+use crate::import::ascend::join::{DIAGNOSTICS_LOG, RECORDS};
 
 const POSITIVE_COUNTERS: [&str; 10] = [
     "kineto_correlations_captured",
@@ -54,7 +54,7 @@ impl Chain {
 
 impl Session {
     fn latest(folder: &Path) -> Result<Self, String> {
-        let log = File::open(folder.join("diagnostics.jsonl"))
+        let log = File::open(folder.join(DIAGNOSTICS_LOG))
             .map_err(|error| format!("the diagnostics were not written: {error}"))?;
         let mut session = Self::default();
         for line in BufReader::new(log).lines().map_while(Result::ok) {

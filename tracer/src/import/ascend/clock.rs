@@ -69,7 +69,8 @@ impl Clock {
             }
         }
         if let [only] = owners[..] {
-            (clock.owner, clock.host) = (Some(only), Some(meta[meta[only].host].clock.clone()));
+            clock.owner = Some(only);
+            clock.host = Some(meta[meta[only].host].clock.clone());
         }
         clock
     }

@@ -1,7 +1,6 @@
 //! What the tasks on a device's rows are.
 
 use super::rows::Role;
-use crate::import::event::Event;
 use crate::import::line_up::{Group, Lineup};
 use crate::libraries::hccl;
 use crate::libraries::torch::spellings;
@@ -15,9 +14,9 @@ pub fn is_collective(name: &str) -> bool {
     name.starts_with("hcom_") || name.starts_with("Hccl")
 }
 
-pub fn task(event: &Event, role: Role, name: &str, args: &Fields) -> DeviceTask {
+pub fn task(role: Role, name: &str, args: &Fields, tid: Option<i64>) -> DeviceTask {
     let task_type = args.scalar("Task Type").text();
-    let stream = ["Physic Stream Id", "Stream Id"].iter().find_map(|key| args.scalar(key).int()).or(event.tid.int());
+    let stream = ["Physic Stream Id", "Stream Id"].iter().find_map(|key| args.scalar(key).int()).or(tid);
     let kind = kind_of(role, name, &task_type);
     DeviceTask { kind, work: work_of(kind, name, &task_type), stream, external_id: None, collective: None }
 }

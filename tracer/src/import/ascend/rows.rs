@@ -1,9 +1,12 @@
 //! What each `pid` of msprof's stands for. The numbers have changed between releases, so only names are trusted.
 
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 use std::path::Path;
 
 use foldhash::HashMap;
+use foldhash::quality::FixedState;
+use serde::{Deserialize, Serialize};
 
 use super::owner::Owner;
 use crate::import::event::Event;
@@ -27,10 +30,24 @@ struct Row {
     process: Option<ProcessId>,
 }
 
+/// One `tid` of one row.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lane(u32);
+
+struct LaneFacts {
+    pid: String,
+    tid: String,
+    thread: Option<i64>,
+    /// Of `pid` and `tid`.
+    digest: u64,
+    track: Option<(TrackId, Role)>,
+}
+
 #[derive(Default)]
 pub struct Rows {
     rows: BTreeMap<String, Row>,
-    tracks: HashMap<(i64, i64), (TrackId, Role)>,
+    lanes: Vec<LaneFacts>,
+    lanes_by_digest: HashMap<u64, Lane>,
     owner: Option<ProcessId>,
 }
 
@@ -43,6 +60,13 @@ impl Row {
             "HCCL" | "Communication" => Role::Communication,
             _ => Role::Other,
         }
+    }
+
+    fn as_process(&self, pid: Option<i64>, owner: ProcessId, meta: &Metadata) -> Process {
+        let number = self.label.strip_prefix("NPU").and_then(|number| number.trim().parse().ok());
+        let device = (self.role() != Role::Api).then(|| number.or(pid.map(|pid| pid & 31)).unwrap_or(0));
+        let name = number.map_or(self.name.clone(), |number| format!("{} (NPU {number})", self.name));
+        Process { parent: Some(owner), device, ..Process::new(meta[owner].host, pid.unwrap_or(-1), name) }
     }
 }
 
@@ -80,36 +104,52 @@ impl Rows {
         self.owner.expect("the rows are adopted before they are used")
     }
 
-    pub fn track(&mut self, event: &Event, meta: &mut Metadata) -> (TrackId, Role) {
-        let key = event.pid.int().zip(event.tid.int());
-        if let Some(known) = key.and_then(|key| self.tracks.get(&key)) {
-            return *known;
+    pub fn lane(&mut self, event: &Event) -> Lane {
+        let pid = event.pid.label();
+        let tid = event.tid.label();
+        let digest = FixedState::default().hash_one((&pid, &tid));
+        *self.lanes_by_digest.entry(digest).or_insert_with(|| {
+            let thread = event.tid.int();
+            self.lanes.push(LaneFacts { pid: pid.into(), tid: tid.into(), thread, digest, track: None });
+            Lane(self.lanes.len() as u32 - 1)
+        })
+    }
+
+    /// The lane's `tid`, if that is a number.
+    pub fn thread(&self, lane: Lane) -> Option<i64> {
+        self.lanes[lane.0 as usize].thread
+    }
+
+    /// Unlike the lane's number, it does not depend on the order of the events.
+    pub fn digest(&self, lane: Lane) -> u64 {
+        self.lanes[lane.0 as usize].digest
+    }
+
+    /// A row with no name is known by the `category` of its lane's first event.
+    pub fn track(&mut self, lane: Lane, category: &str, meta: &mut Metadata) -> (TrackId, Role) {
+        let owner = self.owner();
+        let lane = &mut self.lanes[lane.0 as usize];
+        if let Some(known) = lane.track {
+            return known;
         }
-        let (owner, tid) = (self.owner(), event.tid.label());
-        let row = self.rows.entry(event.pid.label().into()).or_default();
-        let is_job =
-            row.name.is_empty() && matches!(&*event.cat.text(), "cpu_op" | "enqueue" | "dequeue" | "python_function");
+        let row = self.rows.entry(lane.pid.clone()).or_default();
+        let is_job = row.name.is_empty() && matches!(category, "cpu_op" | "enqueue" | "dequeue" | "python_function");
         let role = if is_job { Role::Job } else { row.role() };
-        let process = *row.process.get_or_insert_with(|| {
-            let number = row.label.strip_prefix("NPU").and_then(|number| number.trim().parse().ok());
-            let device =
-                (role != Role::Api).then(|| number.or(event.pid.int::<i64>().map(|pid| pid & 31)).unwrap_or(0));
-            let name = number.map_or(row.name.clone(), |number| format!("{} (NPU {number})", row.name));
-            let new = Process {
-                parent: Some(owner),
-                device,
-                ..Process::new(meta[owner].host, event.pid.int().unwrap_or(-1), name)
-            };
-            if role == Role::Job { owner } else { meta.add_process(new) }
-        });
-        let kind = match (tid.parse(), role) {
-            (Ok(tid), Role::Job | Role::Api) => TrackKind::Thread(tid),
-            (Ok(stream), _) => TrackKind::Stream(stream),
-            (Err(_), _) => TrackKind::Named(tid.to_string()),
+        let process = match row.process {
+            Some(known) => known,
+            None if role == Role::Job => owner,
+            None => meta.add_process(row.as_process(lane.pid.parse().ok(), owner, meta)),
+        };
+        row.process = Some(process);
+        let kind = match (lane.thread, role) {
+            (Some(tid), Role::Job | Role::Api) => TrackKind::Thread(tid),
+            (Some(stream), _) => TrackKind::Stream(stream),
+            (None, _) => TrackKind::Named(lane.tid.clone()),
         };
         let track = meta.track(process, kind);
-        meta[track].name = meta[track].name.take().or_else(|| row.threads.get(&*tid).cloned());
-        self.tracks.extend(key.map(|key| (key, (track, role))));
-        (track, role)
+        if meta[track].name.is_none() {
+            meta[track].name = row.threads.get(&lane.tid).cloned();
+        }
+        *lane.track.insert((track, role))
     }
 }

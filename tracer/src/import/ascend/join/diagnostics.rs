@@ -38,6 +38,7 @@ const COUNTERS: [&str; 10] = [
     "AMBIGUOUS",
     "final_links",
 ];
+pub const DIAGNOSTICS_LOG: &str = "diagnostics.jsonl";
 /// torch_npu's own switches.
 const DEBUG_VARIABLE: &str = "TORCH_NPU_ACLPROF_CORRELATION_DEBUG";
 const FOLDER_VARIABLE: &str = "TORCH_NPU_ACLPROF_DIAGNOSTICS_DIR";
@@ -111,7 +112,9 @@ impl Diagnostics {
         };
         let error =
             open_regular(source).and_then(|mut file| write(&target, |copy| io::copy(&mut file, copy).map(drop))).err();
-        error.iter().for_each(|error| warn(session.number, format_args!("cannot copy {}: {error}", source.display())));
+        if let Some(error) = &error {
+            warn(session.number, format_args!("cannot copy {}: {error}", source.display()));
+        }
         let (source, path) = (source.to_string_lossy(), relative.to_string_lossy());
         let message = error.as_ref().map(io::Error::to_string).unwrap_or_default();
         session.files.push(json!({"source": source, "path": path, "copied": error.is_none(), "error": message}));
@@ -159,7 +162,7 @@ impl Session {
             });
         };
         output::create_dir(folder).map_err(io::Error::other)?;
-        let log = output::append(&folder.join("diagnostics.jsonl")).map_err(io::Error::other)?;
+        let log = output::append(&folder.join(DIAGNOSTICS_LOG)).map_err(io::Error::other)?;
         // Held until the end, so that sessions neither share a number nor mix their lines.
         log.lock()?;
         let number = |name: &str| name.strip_prefix("session_")?.split('_').next()?.parse::<u64>().ok();

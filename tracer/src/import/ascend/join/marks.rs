@@ -4,10 +4,12 @@ use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Diagnostics, Patch, Patches};
+use super::Diagnostics;
+use super::patches::{Patch, Patches};
 use crate::libraries::{ACL, hccl};
+use crate::os::ahead;
 use crate::timeline::sorter::{Sorted, Sorter, SpillError};
-use crate::timeline::{Body, Item, Metadata, QueueSide, Text, Timeline, TrackId, UnixNanos};
+use crate::timeline::{Body, Item, Link, LinkEnd, Metadata, QueueSide, Text, Timeline, TrackId, UnixNanos};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
@@ -31,9 +33,11 @@ pub struct Interval {
     pub operator_place: Option<u64>,
 }
 
-pub struct Marks {
-    /// The dequeues and the calls, in order of start.
-    pub intervals: Sorted<Interval>,
+/// An operator or a range whose span may hold marks.
+struct Open {
+    id: u64,
+    place: u64,
+    end: UnixNanos,
 }
 
 struct Gatherer<'a> {
@@ -42,130 +46,172 @@ struct Gatherer<'a> {
     category: Option<Text>,
     patches: &'a mut Patches,
     diagnostics: &'a mut Diagnostics,
-    intervals: Sorter<Interval>,
+    /// The innermost is last.
+    open: HashMap<TrackId, Vec<Open>>,
+    /// The marks of the queue, by process and Q.
+    by_number: Sorter<Interval>,
+    by_start: Sorter<Interval>,
 }
 
-impl Marks {
-    pub(super) fn gather(
-        timeline: &Timeline,
-        category: Option<Text>,
-        patches: &mut Patches,
-        diagnostics: &mut Diagnostics,
-    ) -> Result<Self, SpillError> {
-        let meta = &timeline.meta;
-        let is_runtime = |library: Text| [ACL.name, hccl::LIBRARY.name].contains(&&meta.texts[library]);
-        let mut gatherer = Gatherer { meta, category, patches, diagnostics, intervals: Sorter::default() };
-        let (mut by_number, mut stacks) =
-            (Sorter::<Interval>::default(), HashMap::<_, Vec<(u64, u64, UnixNanos)>>::default());
-        for (item, place) in timeline.items().zip(0..) {
-            let item = item?;
-            let (track, start, end, process) = (item.track, item.start, item.end(), meta[item.track].process);
-            let is_imported = meta[process].observed.is_empty();
-            let (kind, number, operator) = match &item.body {
-                &(Body::Operator { external_id: Some(id), .. } | Body::Range { external_id: Some(id), .. }) => {
-                    if is_imported || matches!(item.body, Body::Operator { .. }) {
-                        let stack = stacks.entry(track).or_default();
-                        stack.retain(|open| open.2 >= start);
-                        stack.push((id, place, end));
-                        gatherer.operator(&item, id);
-                    }
-                    continue;
-                }
-                Body::Queue(task) => (
-                    if task.side == QueueSide::Enqueue { Kind::Enqueue } else { Kind::Dequeue },
-                    task.number,
-                    task.external_id,
-                ),
-                Body::Call(call) if is_runtime(call.library) => (Kind::Call, call.queue_task, call.external_id),
-                Body::Collective(collective) if is_runtime(collective.library) => (Kind::Call, None, None),
-                _ => continue,
-            };
-            let innermost = stacks
-                .get(&track)
-                .filter(|_| kind != Kind::Dequeue)
-                .and_then(|stack| stack.iter().rfind(|open| open.2 >= start));
-            let operator = if is_imported { innermost.map(|open| open.0) } else { operator };
-            let operator_place = innermost.filter(|open| Some(open.0) == operator).map(|open| open.1);
-            let interval = Interval { kind, track, start, end, number, operator, place, operator_place };
-            gatherer.mark(&interval, innermost.is_none());
-            match number.filter(|_| kind != Kind::Call) {
-                Some(number) => by_number.push((process.0.into(), number), &interval)?,
-                None => gatherer.settle(&mut vec![interval])?,
-            }
+/// The dequeues and the calls, in order of start.
+pub fn gather(
+    timeline: &Timeline,
+    category: Option<Text>,
+    patches: &mut Patches,
+    diagnostics: &mut Diagnostics,
+) -> Result<Sorted<Interval>, SpillError> {
+    let mut gatherer = Gatherer {
+        meta: &timeline.meta,
+        category,
+        patches,
+        diagnostics,
+        open: HashMap::default(),
+        by_number: Sorter::default(),
+        by_start: Sorter::default(),
+    };
+    let mut place = 0;
+    ahead::try_for_each(timeline.items(), |item| {
+        place += 1;
+        gatherer.take(item, place - 1)
+    })?;
+
+    let mut marks = Vec::new();
+    let mut current = None;
+    ahead::try_for_each(std::mem::take(&mut gatherer.by_number).finish()?.with_keys(), |&mut (key, mark)| {
+        if current.replace(key) != Some(key) {
+            gatherer.settle(&marks)?;
+            marks.clear();
         }
-        let (mut task, key) = (Vec::<Interval>::new(), |it: &Interval| (meta[it.track].process, it.number));
-        for interval in by_number.finish()?.iter() {
-            let interval = interval?;
-            if task.last().is_some_and(|last| key(last) != key(&interval)) {
-                gatherer.settle(&mut task)?;
-            }
-            task.push(interval);
-        }
-        gatherer.settle(&mut task)?;
-        Ok(Self { intervals: gatherer.intervals.finish()? })
-    }
+        marks.push(mark);
+        Ok::<_, SpillError>(())
+    })?;
+    gatherer.settle(&marks)?;
+    gatherer.by_start.finish()
 }
 
 impl Gatherer<'_> {
-    fn operator(&mut self, item: &Item, id: u64) {
-        let thread = self.meta[item.track].kind.thread();
+    fn is_imported(&self, track: TrackId) -> bool {
+        self.meta[self.meta[track].process].observed.is_empty()
+    }
+
+    fn is_runtime(&self, library: Text) -> bool {
+        [ACL.name, hccl::LIBRARY.name].contains(&&self.meta.texts[library])
+    }
+
+    fn take(&mut self, item: &Item, place: u64) -> Result<(), SpillError> {
+        let call = Interval {
+            kind: Kind::Call,
+            track: item.track,
+            start: item.start,
+            end: item.end(),
+            number: None,
+            operator: None,
+            place,
+            operator_place: None,
+        };
+        match &item.body {
+            &Body::Operator { external_id: Some(id), .. } => self.operator(item, id, place),
+            &Body::Range { external_id: Some(id), .. } if self.is_imported(item.track) => {
+                self.operator(item, id, place)
+            }
+            Body::Queue(task) => {
+                let kind = if task.side == QueueSide::Enqueue { Kind::Enqueue } else { Kind::Dequeue };
+                self.interval(Interval { kind, number: task.number, operator: task.external_id, ..call })?;
+            }
+            Body::Call(own) if self.is_runtime(own.library) => {
+                self.interval(Interval { number: own.queue_task, operator: own.external_id, ..call })?;
+            }
+            Body::Collective(own) if self.is_runtime(own.library) => self.interval(call)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn operator(&mut self, item: &Item, id: u64, place: u64) {
+        let open = self.open.entry(item.track).or_default();
+        open.retain(|open| open.end >= item.start);
+        open.push(Open { id, place, end: item.end() });
         for (action, time) in [("push", item.start), ("pop", item.end())] {
-            self.diagnostics.record(
-                "KINETO_STACK",
-                || json!({"action": action, "thread": thread, "kineto": id, "time_ns": time.0}),
-            );
+            self.diagnostics.record("KINETO_STACK", || {
+                let thread = self.meta[item.track].kind.thread();
+                json!({"action": action, "thread": thread, "kineto": id, "time_ns": time.0})
+            });
         }
     }
 
-    fn mark(&mut self, it: &Interval, has_no_span: bool) {
-        let (first, counter) = match it.kind {
-            Kind::Enqueue => (0, "enqueue_marks"),
-            Kind::Dequeue => (2, "dequeue_marks"),
-            Kind::Call => return,
-        };
-        let (thread, captured) = (self.meta[it.track].kind.thread(), it.operator.filter(|_| it.kind == Kind::Enqueue));
+    fn interval(&mut self, mut it: Interval) -> Result<(), SpillError> {
+        let open = self.open.get(&it.track).filter(|_| it.kind != Kind::Dequeue);
+        let innermost = open.and_then(|open| open.iter().rfind(|open| open.end >= it.start));
+        if self.is_imported(it.track) {
+            it.operator = innermost.map(|open| open.id);
+        }
+        it.operator_place = innermost.filter(|open| Some(open.id) == it.operator).map(|open| open.place);
+        if it.kind == Kind::Call {
+            return self.by_start.push((it.start.0, 0), &it);
+        }
+        if self.diagnostics.is_on() {
+            self.tell_of_mark(&it, innermost.is_none());
+        }
+        match it.number {
+            Some(number) => self.by_number.push((self.meta[it.track].process.0.into(), number), &it),
+            None => self.settle(&[it]),
+        }
+    }
+
+    fn tell_of_mark(&mut self, it: &Interval, has_no_span: bool) {
+        let is_enqueue = it.kind == Kind::Enqueue;
+        let thread = self.meta[it.track].kind.thread();
+        let captured = it.operator.filter(|_| is_enqueue);
         if let Some(id) = captured {
             self.diagnostics.count("kineto_correlations_captured");
             // A profiler's push is known only by the id that it left on the thread.
             if has_no_span {
-                self.diagnostics.record(
-                    "KINETO_STACK",
-                    || json!({"action": "top", "thread": thread, "kineto": id, "time_ns": it.start.0}),
-                );
+                let top = || json!({"action": "top", "thread": thread, "kineto": id, "time_ns": it.start.0});
+                self.diagnostics.record("KINETO_STACK", top);
             }
         }
+        let first = if is_enqueue { 0 } else { 2 };
         for (category, time, captured) in [(first, it.start, captured), (first + 1, it.end, None)] {
-            self.diagnostics.count(counter);
-            let mark = || json!({"category": category, "correlation_id": it.number, "kineto": captured, "thread": thread, "time_ns": time.0});
-            self.diagnostics.record("TASK_QUEUE_MARK", mark);
+            self.diagnostics.count(if is_enqueue { "enqueue_marks" } else { "dequeue_marks" });
+            self.diagnostics.record("TASK_QUEUE_MARK", || {
+                json!({"category": category, "correlation_id": it.number, "kineto": captured, "thread": thread, "time_ns": time.0})
+            });
         }
     }
 
     /// Takes all the marks of one Q.
-    fn settle(&mut self, task: &mut Vec<Interval>) -> Result<(), SpillError> {
-        let enqueues: Vec<_> = task.iter().filter(|it| it.kind == Kind::Enqueue).copied().collect();
+    fn settle(&mut self, marks: &[Interval]) -> Result<(), SpillError> {
+        let of_kind = |kind| marks.iter().filter(move |mark| mark.kind == kind);
         // A Q with conflicting owners loses its K.
-        let owner = enqueues.first().filter(|first| enqueues.iter().all(|it| it.operator == first.operator));
-        for mut it in task.drain(..) {
-            if it.kind != Kind::Call {
-                (it.operator, it.operator_place) =
-                    owner.map_or((None, None), |owner| (owner.operator, owner.operator_place));
-                self.patches.add(it.place, Patch::Operator(it.operator))?;
-                let (name, thread) =
-                    (if it.kind == Kind::Enqueue { "ENQUEUE" } else { "DEQUEUE" }, self.meta[it.track].kind.thread());
-                let record = || json!({"correlation_id": it.number, "thread": thread, "kineto": it.operator, "start_ns": it.start.0, "end_ns": it.end.0});
-                self.diagnostics.record(name, record);
+        let owner = of_kind(Kind::Enqueue).next();
+        let owner = owner.filter(|first| of_kind(Kind::Enqueue).all(|other| other.operator == first.operator));
+        let operator = owner.and_then(|owner| owner.operator);
+        let operator_place = owner.and_then(|owner| owner.operator_place);
+
+        // An arrow leads from the only enqueue to each dequeue.
+        let has_arrows = of_kind(Kind::Enqueue).count() == 1 && self.is_imported(marks[0].track);
+        let mut of_enqueue = Patch { operator: Some(operator), ..Patch::default() };
+        for dequeue in of_kind(Kind::Dequeue) {
+            let mut patch = Patch { operator: Some(operator), ..Patch::default() };
+            if let Some(category) = self.category.filter(|_| has_arrows) {
+                let link = self.patches.new_link(category);
+                of_enqueue.links.push(link);
+                patch.links.push(Link { end: LinkEnd::To, ..link });
             }
-            let is_imported = self.meta[self.meta[it.track].process].observed.is_empty();
-            if let ([enqueue], Kind::Dequeue, Some(category)) =
-                (&enqueues[..], it.kind, self.category.filter(|_| is_imported))
-            {
-                let end = self.patches.link(enqueue.place, category)?;
-                self.patches.add(it.place, Patch::Link(end))?;
-            }
-            if it.kind != Kind::Enqueue {
-                self.intervals.push((it.start.0, 0), &it)?;
-            }
+            self.patches.add(dequeue.place, &patch)?;
+            self.by_start.push((dequeue.start.0, 0), &Interval { operator, operator_place, ..*dequeue })?;
+        }
+        for enqueue in of_kind(Kind::Enqueue) {
+            self.patches.add(enqueue.place, &of_enqueue)?;
+        }
+
+        for mark in marks {
+            self.diagnostics.record(if mark.kind == Kind::Enqueue { "ENQUEUE" } else { "DEQUEUE" }, || {
+                json!({
+                    "correlation_id": mark.number, "thread": self.meta[mark.track].kind.thread(), "kineto": operator,
+                    "start_ns": mark.start.0, "end_ns": mark.end.0,
+                })
+            });
         }
         Ok(())
     }

@@ -17,6 +17,10 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    pub fn dequeue(self) -> Option<Interval> {
+        if let Self::Found(dequeue) = self { Some(dequeue) } else { None }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Found(_) => "FOUND",
@@ -29,9 +33,15 @@ impl Outcome {
 /// The intervals of one thread and kind that have started, by their ends.
 type Started = BTreeMap<(UnixNanos, u64), Interval>;
 
+#[derive(Default)]
+struct Thread {
+    dequeues: Started,
+    calls: Started,
+}
+
 pub struct Matcher<I: Iterator> {
     upcoming: Peekable<I>,
-    threads: HashMap<TrackId, [Started; 2]>,
+    threads: HashMap<TrackId, Thread>,
 }
 
 fn forget_before(started: &mut Started, time: UnixNanos) {
@@ -55,19 +65,20 @@ impl<I: Iterator<Item = Result<Interval, SpillError>>> Matcher<I> {
     ) -> Result<(Outcome, Option<Interval>), SpillError> {
         while let Some(interval) = self.upcoming.next_if(|next| next.as_ref().map_or(true, |next| next.start <= time)) {
             let interval = interval?;
-            let started =
-                &mut self.threads.entry(interval.track).or_default()[usize::from(interval.kind == Kind::Call)];
+            let thread = self.threads.entry(interval.track).or_default();
+            let started = if interval.kind == Kind::Call { &mut thread.calls } else { &mut thread.dequeues };
             started.insert((interval.end, interval.place), interval);
             forget_before(started, time);
         }
         let thread = self.threads.entry(track).or_default();
-        thread.iter_mut().for_each(|started| forget_before(started, time));
-        let mut candidates = thread[0].values().inspect(|candidate| visit(candidate));
+        forget_before(&mut thread.dequeues, time);
+        forget_before(&mut thread.calls, time);
+        let mut candidates = thread.dequeues.values().inspect(|candidate| visit(candidate));
         let outcome = match (candidates.next(), candidates.next()) {
             (Some(only), None) => Outcome::Found(*only),
             (None, _) => Outcome::NotFound,
             _ => Outcome::Ambiguous,
         };
-        Ok((outcome, thread[1].values().next().copied()))
+        Ok((outcome, thread.calls.values().next().copied()))
     }
 }

@@ -61,7 +61,7 @@ proptest! {
         for &(thread, time) in &launches {
             let (kernel, task) = (tasks.new_kernel(), DeviceTask { kind: DeviceTaskKind::Kernel, work: crate::timeline::Work::Other, stream: None, external_id: None, collective: None });
             let item = item(&(0, 100 + kernel as i64, 1), Body::Device(task));
-            tasks.push(&Task { item, kernel, launch: kernel, track: tracks[thread as usize], time: UnixNanos(time) }).unwrap();
+            tasks.push(Task { kernel, launch: kernel, track: tracks[thread as usize], time: UnixNanos(time) }, &item).unwrap();
         }
         let timeline = link(builder.finish().unwrap(), tasks, &mut Diagnostics::default()).unwrap();
         let found = timeline.items().filter_map(|item| if let Body::Device(task) = item.unwrap().body { Some(task.external_id) } else { None });
