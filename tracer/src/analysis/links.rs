@@ -8,7 +8,7 @@ use super::facts::network::{Crossing, LinkEnd};
 use super::job::Rank;
 use crate::timeline::align::ASSUMED_NANOS;
 use crate::timeline::connections::Side;
-use crate::timeline::{HostId, MemberId};
+use crate::timeline::{HostId, MemberId, median};
 
 /// The network from one rank to another.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -129,13 +129,6 @@ fn transit(sent: &Crossing, received: &Crossing, skew: u64) -> u64 {
     // It took at least as long as it fell further behind than the operation's first step did.
     let by_backlog = received.closed.since(received.began).saturating_sub(sent.opened.since(sent.began));
     with_room.min(by_both_clocks.max(by_sender).max(by_backlog))
-}
-
-/// The lower one.
-pub fn median(all: impl Iterator<Item = u64>) -> Option<u64> {
-    let mut all: Vec<_> = all.collect();
-    all.sort_unstable();
-    all.get(all.len().checked_sub(1)? / 2).copied()
 }
 
 #[cfg(test)]

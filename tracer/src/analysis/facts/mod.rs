@@ -94,7 +94,7 @@ impl Facts {
 
     /// In nanoseconds, or 0 if there is none.
     pub fn median_step(&self) -> u64 {
-        super::links::median(self.steps_or_beats().iter().map(|step| step.mean(step.length) as u64)).unwrap_or(0)
+        crate::timeline::median(self.steps_or_beats().iter().map(|step| step.mean(step.length) as u64)).unwrap_or(0)
     }
 
     /// The rank whose collectives must stand for the steps, if none has any: the first to get anywhere.

@@ -6,11 +6,11 @@ use super::{Cost, Doubt, MIN_DOMINANCE, MIN_SHARE, MIN_TIMES, Straggler, Unprove
 use crate::analysis::Evidence;
 use crate::analysis::facts::network::NetworkFacts;
 use crate::analysis::job::{Rank, Ranks};
-use crate::analysis::links::{self, Link, MeasuredLink, median};
+use crate::analysis::links::{self, Link, MeasuredLink};
 use crate::analysis::rules::slowdown::Slowdown;
 use crate::analysis::rules::{self, Cause};
-use crate::timeline::MemberId;
 use crate::timeline::network::Watch;
+use crate::timeline::{MemberId, median};
 
 /// With fewer steps on their way, a link is idle for much of each collective.
 const MIN_STEPS_IN_FLIGHT: f64 = 2.0;

@@ -100,8 +100,12 @@ impl Job {
                 {
                     continue;
                 }
-                inputs.iter().for_each(|&it| self.connections[it].head += 1);
-                outputs.iter().for_each(|&it| self.connections[it].tail += 1);
+                for &it in inputs {
+                    self.connections[it].head += 1;
+                }
+                for &it in outputs {
+                    self.connections[it].tail += 1;
+                }
                 task.moves += 1;
             }
             for it in &mut self.connections {

@@ -1,22 +1,22 @@
 //! Brings the hosts of a job onto one clock. Wall clocks come first, and collectives whose completion was seen refine
 //! them: all members of one finish within a short time of each other.
 
+mod completions;
+
 use std::collections::{BTreeMap, VecDeque};
 
+use completions::Completion;
 use foldhash::HashMap;
 
-use super::sorter::SpillError;
-use super::{Body, CallRole, CollectiveKind, Ending, HostId, MemberId, Metadata, Timeline, Timing, UnixNanos};
+use super::sorter::{Merge, SpillError};
+use super::{HostId, Timeline, UnixNanos, median};
 
 /// What NTP is taken to keep hosts within, where nothing measures it.
 pub const ASSUMED_NANOS: u64 = 25_000_000;
-/// An offset is the middle of this many neighbouring measurements.
+/// An offset is the median of this many neighbouring measurements.
 const WINDOW: usize = 9;
 const MAX_SAMPLES: usize = 2048;
 const MAX_OPEN: usize = 1 << 16;
-
-/// The end of a collective on one host, and how long that member was inside.
-type Completion = (HostId, UnixNanos, u64);
 
 /// A host's own time, how far the other host's clock is ahead of it then, and how far the measurement can be off.
 #[derive(Clone, Copy)]
@@ -60,15 +60,10 @@ impl Correction {
     }
 
     fn beyond(&self, samples: &[Sample]) -> Self {
-        fn middle<T: Ord + Copy>(values: impl Iterator<Item = T>) -> T {
-            let mut values: Vec<_> = values.collect();
-            values.sort_unstable();
-            values[values.len() / 2]
-        }
         let around = |index: usize| {
             samples[index.saturating_sub(WINDOW / 2).min(samples.len().saturating_sub(WINDOW))..].iter().take(WINDOW)
         };
-        let smoothed = |index| middle(around(index).map(|sample| sample.ahead));
+        let smoothed = |index| median(around(index).map(|sample| sample.ahead)).unwrap_or(0);
         let mut points: Vec<_> = (samples.iter().enumerate())
             .map(|(index, sample)| {
                 (
@@ -83,7 +78,7 @@ impl Correction {
             let centre = smoothed(index);
             around(index).map(|it| it.slack.saturating_add(it.ahead.abs_diff(centre))).min().unwrap_or(0)
         });
-        Self { points, uncertainty: self.uncertainty.saturating_add(middle(errors)) }
+        Self { points, uncertainty: self.uncertainty.saturating_add(median(errors).unwrap_or(0)) }
     }
 }
 
@@ -132,62 +127,56 @@ pub fn align(mut timeline: Timeline) -> Result<Timeline, SpillError> {
 /// For each two machines, samples of how far the first is ahead of the second.
 fn measure(timeline: &Timeline, machine: &[HostId]) -> Result<BTreeMap<(HostId, HostId), Samples>, SpillError> {
     let meta = &timeline.meta;
+    let by_process = completions::of_each_process(timeline)?;
     let mut edges: BTreeMap<_, Samples> = BTreeMap::new();
-    let mut open: HashMap<(&str, CollectiveKind, u64), (Completion, Option<Completion>)> = HashMap::default();
-    // By process, its last enqueued collective: the next wait on that stream ends when that does.
-    let mut enqueued: HashMap<_, (MemberId, CollectiveKind, u64, Option<u64>)> = HashMap::default();
-    for item in meta.has_completions.then(|| timeline.items()).into_iter().flatten() {
-        let item = item?;
-        let process = meta[item.track].process;
-        let completed = match &item.body {
-            Body::Collective(it) => {
-                let key = it
-                    .member
-                    .zip(it.seq)
-                    .filter(|_| it.kind.synchronizes() && it.is_meeting())
-                    .map(|(member, seq)| (member, it.kind, seq, it.stream));
-                if it.timing != Timing::HostCompletion {
-                    enqueued.remove(&process);
-                    enqueued.extend(key.map(|key| (process, key)));
-                }
-                key.filter(|_| it.timing == Timing::HostCompletion)
-            }
-            Body::Device(task) => {
-                let own = task.collective.as_ref().filter(|it| it.kind.synchronizes());
-                own.and_then(|it| Some((it.member?, it.kind, it.seq?, None)))
-            }
-            Body::Call(call) if call.role == CallRole::Synchronize => {
-                enqueued.remove(&process).filter(|key| call.stream.is_some() && call.stream == key.3)
-            }
-            _ => None,
-        };
-        let Some((name, kind, seq)) =
-            completed.filter(|_| item.ending == Ending::Seen).and_then(|it| Some((name_of(meta, it.0)?, it.1, it.2)))
-        else {
-            continue;
-        };
+    let mut open: HashMap<_, Meeting> = HashMap::default();
+    let mut merge = Merge::new(&by_process);
+    while let Some(row) = merge.next() {
+        let Completion { call, end, duration } = row?.value()?;
+        let member = &meta[call.member];
+        let Some(communicator) = member.communicator.as_deref() else { continue };
         if open.len() >= MAX_OPEN {
             open.clear();
         }
-        let own = (machine[meta[process].host.0 as usize], item.end(), item.duration);
-        // The member that waited least gives the tightest sample.
-        let (first, other) = open.entry((name, kind, seq)).or_insert((own, None));
-        let partner = if first.0 != own.0 {
-            *other = Some(own);
-            Some(*first)
-        } else {
-            let is_tighter = own.2 < first.2;
-            *first = if is_tighter { own } else { *first };
-            other.filter(|_| is_tighter)
-        };
-        for (from, to) in partner.into_iter().flat_map(|partner| [(partner, own), (own, partner)]) {
-            let sample = Sample { at: to.1, ahead: from.1.0.saturating_sub(to.1.0), slack: from.2.min(to.2) };
-            edges.entry((from.0, to.0)).or_default().add(sample);
+        let own = End { machine: machine[meta[member.process].host.0 as usize], time: end, waited: duration };
+        let meeting = open.entry((communicator, call.kind, call.seq)).or_insert(Meeting { first: own, other: None });
+        let Some(partner) = meeting.partner_of(own) else { continue };
+        for (from, to) in [(partner, own), (own, partner)] {
+            let ahead = from.time.0.saturating_sub(to.time.0);
+            let sample = Sample { at: to.time, ahead, slack: from.waited.min(to.waited) };
+            edges.entry((from.machine, to.machine)).or_default().add(sample);
         }
     }
     Ok(edges)
 }
 
-fn name_of(meta: &Metadata, member: MemberId) -> Option<&str> {
-    meta[member].communicator.as_deref()
+/// The end of a collective on one machine, and how long that member was inside.
+#[derive(Clone, Copy)]
+struct End {
+    machine: HostId,
+    time: UnixNanos,
+    waited: u64,
+}
+
+/// The ends of one collective so far.
+struct Meeting {
+    /// Of the first machine's members, the one that waited least, which gives the tightest sample.
+    first: End,
+    /// The latest from any other machine.
+    other: Option<End>,
+}
+
+impl Meeting {
+    /// Takes one more, and returns the end that it makes a new sample with.
+    fn partner_of(&mut self, own: End) -> Option<End> {
+        if own.machine != self.first.machine {
+            self.other = Some(own);
+            Some(self.first)
+        } else if own.waited < self.first.waited {
+            self.first = own;
+            self.other
+        } else {
+            None
+        }
+    }
 }
