@@ -148,7 +148,7 @@ impl Metrics {
                 "agent_stuck_threads",
                 "The agent's threads that a stuck process or file system holds.",
             ),
-            snapshots: counter("agent_snapshots_total", "Snapshots taken of jobs that had stopped making progress."),
+            snapshots: counter("agent_snapshots_total", "Stalls of jobs that the agent has taken a snapshot of."),
             reload_failures: counter("agent_reload_failures_total", "Reloads that kept the old settings."),
             cpu: add(&registry, Counter::with_opts(options("agent_cpu_seconds_total", "The agent's own CPU time."))),
             memory: gauge("agent_resident_memory_bytes", "The agent's own memory."),

@@ -33,6 +33,7 @@ use watch::Watch;
 
 use crate::capture::CaptureError;
 use crate::fleet::{Batch, Client, ClientError, Note};
+use crate::os::heap;
 use crate::os::output::OutputError;
 use crate::target::process::ProcessError;
 
@@ -93,6 +94,7 @@ struct Agent<T> {
 
 /// Runs until SIGINT or SIGTERM. `tell` takes the lines of its log.
 pub fn run(config: Config, path: &Path, tell: impl Fn(String)) -> Result<(), AgentError> {
+    heap::keep_small();
     let folder = Folder::claim(&config.data_dir)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let mut interrupt = signal(SignalKind::interrupt())?;

@@ -1,22 +1,24 @@
-//! What a trap costs on this machine, measured on two functions of the tracer's own.
+//! What a hit costs on this machine, measured with the real programs on two functions of the tracer's own.
 
 use std::arch::naked_asm;
 use std::hint::black_box;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
+use tracer_common::{Plan, Read, Slot, word};
 
-use super::kernel::Programs;
+use super::kernel::{Maps, Plain, Programs};
 use super::sys::Spot;
 use crate::probe::Cost;
 use crate::target::maps;
+use crate::target::process::Namespace;
+use crate::timeline::median;
 
-/// The capture plan's own time: to write a record, and for each read of the job's memory.
-const RECORD_NANOS: u64 = 250;
-const READ_NANOS: u64 = 100;
+/// As many as the entry of a collective makes.
+const READS: u8 = 4;
 /// After this long without a hit, other work has pushed the trap's code and data out of the core's caches.
 const COOLING_NANOS: u64 = 1_000_000;
 
@@ -26,13 +28,15 @@ pub struct Prices {
     pub emulated: u64,
     pub stepped: u64,
     pub on_return: u64,
+    /// For each read of the job's memory.
+    pub read: u64,
     /// What a hit costs on top when the caches are cold.
     pub cold: u64,
 }
 
 impl Prices {
     /// Those of a virtual machine, which are on the high side.
-    pub const ASSUMED: Self = Self { emulated: 1500, stepped: 5000, on_return: 1300, cold: 10_000 };
+    pub const ASSUMED: Self = Self { emulated: 1500, stepped: 5000, on_return: 1300, read: 150, cold: 10_000 };
 
     /// `quiet_nanos` is the time since the thread's last hit.
     #[inline]
@@ -42,7 +46,7 @@ impl Prices {
             Cost::Stepped => self.stepped,
             Cost::Return => self.on_return,
         };
-        let warm = trap + u64::from(reads) * READ_NANOS;
+        let warm = trap + u64::from(reads) * self.read;
         warm + self.cold * quiet_nanos.min(COOLING_NANOS) / COOLING_NANOS
     }
 }
@@ -63,56 +67,76 @@ macro_rules! specimen {
 specimen!(emulated, "push rbp; pop rbp; ret", "b 2f; 2: ret");
 specimen!(stepped, "xor eax, eax; ret", "mov x0, #0; ret");
 
-/// The probes stay in `links` for the caller to close, since that is slow.
-pub fn measure(programs: &Programs, links: &mut Vec<OwnedFd>) -> io::Result<Prices> {
-    let regions = maps::parse(&std::fs::read("/proc/self/maps")?);
-    let mut probed = |function: extern "C" fn(), on_return| -> io::Result<u64> {
-        let address = function as usize as u64;
-        let region = regions.iter().find(|region| region.range.contains(&address)).ok_or(io::ErrorKind::NotFound)?;
-        let spot = Spot { path: Path::new("/proc/self/exe"), pid: std::process::id(), on_return };
-        programs.link(spot, &[(address - region.range.start + region.offset, 0)], true, links)?;
-        Ok(time(function))
-    };
-    let entry = probed(emulated, false)?;
-    let step = probed(stepped, false)?;
-    let on_return = probed(emulated, true)?.saturating_sub(entry);
-    let cold = time_cold(emulated).saturating_sub(entry + on_return);
-    Ok(Prices {
-        emulated: entry + RECORD_NANOS,
-        stepped: step + RECORD_NANOS,
-        on_return: on_return + RECORD_NANOS,
-        cold,
-    })
+/// Says whether the kernel lets a probe be placed. Probes stay in `links` for the caller to close, since that is slow.
+pub fn try_one(programs: &Programs, links: &mut Vec<OwnedFd>) -> io::Result<()> {
+    probe(programs, emulated, false, links)
 }
 
-/// The median time of one call that follows a walk through more memory than a core's own caches hold.
+/// The probe has the first slot and the first plan.
+fn probe(programs: &Programs, function: extern "C" fn(), on_return: bool, links: &mut Vec<OwnedFd>) -> io::Result<()> {
+    let regions = maps::parse(&std::fs::read("/proc/self/maps")?);
+    let address = function as usize as u64;
+    let region = regions.iter().find(|region| region.range.contains(&address)).ok_or(io::ErrorKind::NotFound)?;
+    let spot = Spot { path: Path::new("/proc/self/exe"), pid: std::process::id(), on_return };
+    programs.link(spot, &[(address - region.range.start + region.offset, 0)], false, links)
+}
+
+/// It borrows the first slot and the first plan, so it comes before any attachment. It leaves the ring empty.
+pub fn measure(programs: &Programs, maps: &mut Maps, links: &mut Vec<OwnedFd>) -> io::Result<Prices> {
+    let own = super::slot_for(std::process::id(), Namespace::own().ok_or(io::ErrorKind::NotFound)?);
+    maps.slots.set(0, Plain(Slot { armed: 1, ..own }), 0).map_err(io::Error::other)?;
+    probe(programs, emulated, false, links)?;
+    probe(programs, stepped, false, links)?;
+
+    set_reads(maps, READS)?;
+    let with_reads = time_warm(emulated, maps);
+    let cold = time_cold(emulated).saturating_sub(with_reads);
+    set_reads(maps, 0)?;
+    let entry = time_warm(emulated, maps);
+    let step = time_warm(stepped, maps);
+    probe(programs, emulated, true, links)?;
+    let on_return = time_warm(emulated, maps).saturating_sub(entry);
+    let read = with_reads.saturating_sub(entry) / u64::from(READS);
+    Ok(Prices { emulated: entry, stepped: step, on_return, read, cold })
+}
+
+/// Makes the first plan read so many words of the stack.
+fn set_reads(maps: &mut Maps, read_count: u8) -> io::Result<()> {
+    let mut plan = Plan { class: Plan::SMALL, read_count, ..Plan::default() };
+    plan.reads.fill(Read { base: word::SP, place: u16::from(word::DATA) * 8, length: 8, ..Read::default() });
+    maps.plans.set(0, Plain(plan), 0).map_err(io::Error::other)
+}
+
+/// The median time of one call that follows a walk through more memory than a core's own caches hold, and a sleep.
 fn time_cold(function: extern "C" fn()) -> u64 {
     const SWEPT_BYTES: usize = 8 << 20;
     const CACHE_LINE_BYTES: usize = 64;
     let mut memory = vec![0u8; SWEPT_BYTES];
-    let mut times = [0; 7];
-    for time in &mut times {
+    let times = (0..7).map(|_| {
         for byte in memory.iter_mut().step_by(CACHE_LINE_BYTES) {
             *byte += 1;
         }
         black_box(&mut memory);
+        std::thread::sleep(Duration::from_nanos(COOLING_NANOS));
         let start = Instant::now();
         function();
-        *time = start.elapsed().as_nanos() as u64;
-    }
-    times.sort_unstable();
-    times[times.len() / 2]
+        start.elapsed().as_nanos() as u64
+    });
+    median(times).unwrap_or_default()
 }
 
-fn time(function: extern "C" fn()) -> u64 {
+fn time_warm(function: extern "C" fn(), maps: &mut Maps) -> u64 {
     const CALLS: u64 = 50;
     let batches = (0..5).map(|_| {
         let start = clock_gettime(ClockId::ThreadCPUTime);
-        (0..CALLS).for_each(|_| function());
+        for _ in 0..CALLS {
+            function();
+        }
         let taken = clock_gettime(ClockId::ThreadCPUTime) - start;
+        while maps.events.next().is_some() {}
         (taken.tv_sec * 1_000_000_000 + taken.tv_nsec) as u64 / CALLS
     });
-    batches.min().unwrap_or_default()
+    median(batches).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -121,7 +145,7 @@ mod tests {
 
     #[test]
     fn a_hit_costs_more_after_a_quiet_time_and_no_more_than_a_cold_one() {
-        let prices = Prices { emulated: 1000, stepped: 4000, on_return: 700, cold: 8000 };
+        let prices = Prices { emulated: 1000, stepped: 4000, on_return: 700, read: 100, cold: 8000 };
         let after = |quiet_nanos| prices.of(Cost::Emulated, 0, quiet_nanos);
         assert_eq!([after(0), after(500_000), after(1_000_000), after(u64::MAX)], [1000, 5000, 9000, 9000]);
     }

@@ -7,7 +7,7 @@ use tracer_common::{Counts, Header};
 
 use super::calibration::Prices;
 use super::kernel::Maps;
-use crate::probe::{Group, Hit, Value};
+use crate::probe::{Group, Hit, Values};
 use crate::recording::{Record, Sink};
 use crate::target::sites::FrameBase;
 use crate::timeline::MonotonicNanos;
@@ -86,7 +86,8 @@ impl<S: Sink> Drain<S> {
             tap.complete_until = tap.complete_until.max(time);
             let Some(site) = tap.group.sites.get(header.site as usize) else { continue };
             let base = if site.frame.base == FrameBase::Sp { header.sp } else { header.fp };
-            let values: SmallVec<[Value; 24]> = site.layout.values(&record, header.failed).collect();
+            let mut values = Values::new();
+            site.layout.read_values(&record, header.failed, &mut values);
             self.sink.hit(&Hit {
                 attachment: tap.attachment,
                 site: header.site,

@@ -39,7 +39,7 @@ fn either(name: &'static str, is_good: bool, good: &str, limit: &str) -> Check {
 pub fn checks() -> Vec<Check> {
     let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
     let mut checks = vec![check("kernel", State::Ok, format!("Linux {kernel} on {}", std::env::consts::ARCH))];
-    let loaded = Loaded::new(Options { ring_bytes: 16 << 20, idle_wait: Duration::ZERO, empty_programs: false });
+    let mut loaded = Loaded::new(Options { ring_bytes: 16 << 20, idle_wait: Duration::ZERO, empty_programs: false });
     let held = |capability: &Capability, otherwise| match capability.is_held() {
         true => check(capability.name, State::Ok, "held"),
         false => {
@@ -49,7 +49,7 @@ pub fn checks() -> Vec<Check> {
     checks.extend([privilege::BPF, privilege::PERFMON].iter().map(|it| held(it, State::Failed)));
     let others = [privilege::SYS_PTRACE, privilege::DAC_READ_SEARCH, privilege::CHECKPOINT_RESTORE];
     checks.extend(others.iter().map(|it| held(it, State::Limited)));
-    match &loaded {
+    match &mut loaded {
         Err(error) => checks.push(check("eBPF", State::Failed, error.to_string().replace("\n  ", ". "))),
         Ok(loaded) => {
             checks.push(check("eBPF", State::Ok, "the programs and a 16 MiB ring load"));

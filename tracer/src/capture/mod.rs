@@ -36,7 +36,7 @@ use crate::os::task::Task;
 use crate::probe::{Cost, Group};
 use crate::recording::{Record, Sink};
 use crate::target::files::Version;
-use crate::target::process::Process;
+use crate::target::process::{Namespace, Process};
 use crate::timeline::GapCause;
 
 #[derive(Debug, thiserror::Error)]
@@ -86,14 +86,14 @@ impl Loaded {
 
     pub fn can_probe(&self) -> bool {
         let mut trial = Vec::new();
-        let can_probe = calibration::measure(&self.0, &mut trial).is_ok();
+        let can_probe = calibration::try_one(&self.0, &mut trial).is_ok();
         Task::spawn("close", || links::close(trial));
         can_probe
     }
 
     /// Probes two functions of the tracer's own.
-    pub fn try_probes(&self) -> io::Result<Prices> {
-        calibration::measure(&self.0, &mut Vec::new())
+    pub fn try_probes(&mut self) -> io::Result<Prices> {
+        calibration::measure(&self.0, &mut self.1, &mut Vec::new())
     }
 }
 
@@ -115,14 +115,23 @@ struct Released {
     lifting: Task<Option<String>>,
 }
 
+/// It is not armed.
+fn slot_for(inner_pid: u32, namespace: Namespace) -> Slot {
+    let slot = Slot { pid: inner_pid, ..Slot::default() };
+    if namespace.is_initial() {
+        return slot;
+    }
+    Slot { namespace_device: namespace.device, namespace_inode: namespace.inode, ..slot }
+}
+
 fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
     shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl<S: Sink + 'static> Capture<S> {
-    pub fn start(Loaded(programs, maps, options): Loaded, sink: S) -> Result<Self, CaptureError> {
+    pub fn start(Loaded(programs, mut maps, options): Loaded, sink: S) -> Result<Self, CaptureError> {
         let mut trial = Vec::new();
-        let prices = calibration::measure(&programs, &mut trial);
+        let prices = calibration::measure(&programs, &mut maps, &mut trial);
         Task::spawn("close", || links::close(trial));
         let prices = match prices {
             // No probe of a job would fare better.
@@ -178,11 +187,7 @@ impl<S: Sink + 'static> Capture<S> {
         if u32::from(slot) >= MAX_SLOTS {
             return Err(CaptureError::TooMany(MAX_SLOTS, "groups of probes"));
         }
-        let mut settings = Slot { pid: process.inner_pid, ..Slot::default() };
-        if !process.namespace.is_initial() {
-            settings.namespace_device = process.namespace.device;
-            settings.namespace_inode = process.namespace.inode;
-        }
+        let settings = slot_for(process.inner_pid, process.namespace);
         let mut sites = Sites {
             programs: self.programs.clone(),
             process,
@@ -320,7 +325,9 @@ fn keep_draining<S: Sink>(shared: &Mutex<Drain<S>>, stopping: &AtomicBool, optio
     while !stopping.load(Relaxed) {
         let mut drain = lock(shared);
         let taken = if drain.sink.has_room() { drain.drain(BATCH_BYTES) } else { 0 };
-        drain.maps.log.iter_mut().for_each(|log| log.flush());
+        if let Some(log) = &mut drain.maps.log {
+            log.flush();
+        }
         drain.sink.tick(clock::now());
         drop(drain);
         wait = match taken {

@@ -130,7 +130,8 @@ impl Default for Batch {
 impl Batch {
     pub fn call(&mut self, owner: &Owner, row: &CallRow) {
         let series = if row.peer.is_some() { "transfer" } else { row.series.map_or("", CollectiveKind::name) };
-        let after = row.after.map(|(kind, seq)| format!("{} {seq}", kind.name())).unwrap_or_default();
+        let after = row.after.map(|(kind, seq)| [kind.name(), itoa::Buffer::new().format(seq)].join(" "));
+        let after = after.unwrap_or_default();
         let rows = self.calls.start(owner, row.time).numbers([row.member, row.communicator]);
         rows.text(series).numbers([known(row.seq)]).text(row.kind.name()).numbers([known(row.elements)]);
         rows.text(row.dtype.as_deref().unwrap_or_default()).text(row.op.as_deref().unwrap_or_default());

@@ -11,4 +11,4 @@ mod plan;
 pub use description::{Description, Edge, Hit, SiteDescription, Value};
 pub use field::{Field, Key, Place, arg, result};
 pub use group::{Cost, Group, Site, Spec};
-pub use plan::Layout;
+pub use plan::{Layout, Values};

@@ -1,9 +1,13 @@
 //! Compiles fields into the reads of a capture plan, and takes their values back out of a record.
 
+use smallvec::SmallVec;
 use tracer_common::{Class, MAX_READS, Plan, Read, Test, word};
 
 use super::Value;
 use super::field::{Condition, Field, Place, Root, Shape};
+
+/// It holds the fields of any library's plan without an allocation.
+pub type Values<'a> = SmallVec<[Value<'a>; 32]>;
 
 /// A plan, and where running it leaves each field.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -45,36 +49,41 @@ impl Layout {
         (at.byte % 8 == 0).then_some((at.byte / 8) as u8)
     }
 
-    /// The value of each field. `failed` is from the record's header.
+    /// Adds the value of each field to `values`. `failed` is from the record's header.
     #[inline]
-    pub fn values<'a>(&self, record: &'a [u8], failed: u16) -> impl Iterator<Item = Value<'a>> {
-        let int = move |byte: u16, width: u8| {
+    pub fn read_values<'a>(&self, record: &'a [u8], failed: u16, values: &mut Values<'a>) {
+        for field in &self.fields {
+            values.push(field.value(record, failed).unwrap_or(Value::Absent));
+        }
+    }
+}
+
+impl Extract {
+    #[inline(always)]
+    fn value<'a>(&self, record: &'a [u8], failed: u16) -> Option<Value<'a>> {
+        let int = |byte: u16, width: u8| {
             let word = u64::from_ne_bytes(*record.get(byte.into()..)?.first_chunk()?);
             Some(word & u64::MAX >> (64 - 8 * u32::from(width)))
         };
-        let bytes = move |byte: u16, length: usize| record.get(byte.into()..)?.get(..length);
-        self.fields.iter().map(move |&field| {
-            match field {
-                Extract::Int { at, .. }
-                | Extract::Text { at, .. }
-                | Extract::Bytes { at, .. }
-                | Extract::Array { at, .. }
-                    if failed & at.read != 0 =>
-                {
-                    None
-                }
-                Extract::Int { at, width } => int(at.byte, width).map(Value::Int),
-                Extract::Text { at, most } => bytes(at.byte, most.into())
-                    .map(|text| Value::Bytes(&text[..memchr::memchr(0, text).unwrap_or(text.len())])),
-                Extract::Bytes { at, length } => bytes(at.byte, length.into()).map(Value::Bytes),
-                // An array that was cut would pass for a whole one, so it is absent.
-                Extract::Array { at, count, wide } => (int(count, 4).zip(int(wide.word * 8, 4)))
-                    .map(|(count, flags)| count as usize * if wide.passes(flags) { 8 } else { 4 })
-                    .filter(|&length| length <= ARRAY_BYTES)
-                    .and_then(|length| bytes(at.byte, length).map(Value::Bytes)),
+        let (Self::Int { at, .. } | Self::Text { at, .. } | Self::Bytes { at, .. } | Self::Array { at, .. }) = *self;
+        if failed & at.read != 0 {
+            return None;
+        }
+        let bytes = |length: usize| record.get(at.byte.into()..)?.get(..length);
+        match *self {
+            Self::Int { width, .. } => int(at.byte, width).map(Value::Int),
+            Self::Text { most, .. } => {
+                let text = bytes(most.into())?;
+                Some(Value::Bytes(&text[..memchr::memchr(0, text).unwrap_or(text.len())]))
             }
-            .unwrap_or(Value::Absent)
-        })
+            Self::Bytes { length, .. } => bytes(length.into()).map(Value::Bytes),
+            Self::Array { count, wide, .. } => {
+                let element_bytes = if wide.passes(int(wide.word * 8, 4)?) { 8 } else { 4 };
+                let length = int(count, 4)? as usize * element_bytes;
+                // An array that was cut would pass for a whole one, so it is absent.
+                bytes(length).filter(|_| length <= ARRAY_BYTES).map(Value::Bytes)
+            }
+        }
     }
 }
 
@@ -127,10 +136,14 @@ impl Compiler {
                 Shape::Array { count, wide } => {
                     want(&field.place, 8, field.when.as_ref());
                     want(count, 4, None);
-                    wide.iter().for_each(|wide| want(&wide.place, 4, None));
+                    if let Some(wide) = wide {
+                        want(&wide.place, 4, None);
+                    }
                 }
             }
-            field.when.iter().for_each(|when| want(&when.place, 4, None));
+            if let Some(when) = &field.when {
+                want(&when.place, 4, None);
+            }
         }
         loads.sort_by_key(|load| load.0);
         for (start, end, pointer, when) in loads {
@@ -242,8 +255,9 @@ mod tests {
     fn a_field_behind_a_failed_read_is_absent() {
         let layout = Layout::compile(&[result().at(0).u64(KEY), result().at(0).at(4).u32(KEY)]).unwrap();
         assert_eq!(layout.plan.reads[1].needs, 1);
-        let values: Vec<_> = layout.values(&[1; Class::SMALL.bytes()], 0b10).collect();
-        assert_eq!(values, [Value::Int(0x0101_0101_0101_0101), Value::Absent]);
+        let mut values = Values::new();
+        layout.read_values(&[1; Class::SMALL.bytes()], 0b10, &mut values);
+        assert_eq!(values[..], [Value::Int(0x0101_0101_0101_0101), Value::Absent]);
     }
 
     #[test]
