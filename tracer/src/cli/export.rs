@@ -7,10 +7,11 @@ use super::{note, warn_all};
 use crate::export::{self, Format, Moment, Ranks};
 use crate::import;
 use crate::replay::identity::cohort::Choice;
+use crate::text::units::show_bytes;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Recordings, Kineto traces, trace_view.json files, msprof folders, or folders of these
+    /// Recordings, Kineto traces, trace_view.json files, msprof folders, Flight Recorder dumps, or folders of these
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<PathBuf>,
     /// A .json, .json.gz or .pftrace file, a folder, or - for stdout
@@ -47,6 +48,6 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     warn_all(&timeline.meta.warnings);
     let written = export::write(&timeline, &output, &options)?;
     warn_all(&written.warnings);
-    note(format_args!("Wrote {} ({:.1} MB)", output.display(), written.bytes as f64 / 1e6));
+    note(format_args!("Wrote {} ({})", output.display(), show_bytes(written.bytes)));
     Ok(ExitCode::SUCCESS)
 }

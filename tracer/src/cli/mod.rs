@@ -48,9 +48,9 @@ enum Command {
     Analyze(analyze::Args),
     /// List what would be probed, and what is missing and why
     Probes(probes::Args),
-    /// Prove the Ascend chain from operator to device task, on a live job
+    /// Check, on a live Ascend job, that operators are linked to their device tasks
     Validate(validate::Args),
-    /// Watch the jobs of this host for good: history, metrics, and shipping to ClickHouse
+    /// Watch the jobs of this host continuously: history, metrics, and shipping to ClickHouse
     Agent(agent::Args),
     /// Check whether this host can trace, and if not, say the fix
     Doctor(doctor::Args),

@@ -103,8 +103,8 @@ impl Targets {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Probes")]
 pub struct Probes {
-    /// Probe sets in place of the default (nccl,ucc,acl,queue,torch,sync), or with + or -, beside it. The hot ones are
-    /// aten, cuda and nccl-net
+    /// Probe sets in place of the default (nccl,ucc,acl,queue,torch,sync), or with + or -, beside it. The others are
+    /// aten, cuda and nccl-net, which fire very often
     #[arg(long, value_name = "SET", value_delimiter = ',', allow_hyphen_values = true)]
     probes: Vec<Choice>,
     /// Time the functions whose mangled or demangled names match
@@ -139,8 +139,8 @@ pub struct Capture {
     /// Wait until an RFC 3339 time, a Unix time, or for a while (+5s), so that many hosts start together
     #[arg(long, value_name = "TIME", value_parser = start_time)]
     pub start_at: Option<SystemTime>,
-    /// Pause the probes as needed to take at most this share of any thread's time [default: 10% for the hot sets and
-    /// --function, and no limit for the rest]
+    /// Pause the probes as needed to take at most this share of any thread's time [default: 10% for aten, cuda,
+    /// nccl-net and --function, and no limit for the rest]
     #[arg(long, value_name = "P%", value_parser = units::share)]
     max_overhead: Option<f64>,
     /// Do not sample NCCL's connections, which give the times of collectives on the network

@@ -22,13 +22,13 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    /// The time between the two looks
+    /// How long to watch the job. Make it longer than one training step
     #[arg(long, default_value = "1s", value_parser = units::duration)]
     interval: Duration,
-    /// Wait until an RFC 3339 time, a Unix time, or for a while (+5s), so that many hosts look together
+    /// Wait until an RFC 3339 time, a Unix time, or for a while (+5s), so that many hosts start together
     #[arg(long, value_name = "TIME", value_parser = start_time)]
     start_at: Option<SystemTime>,
-    /// Only read: place no probes, even where the looks cannot tell a wait that is stuck from many short ones
+    /// Only read: place no probes, even where reading alone cannot tell one stuck wait from many short ones
     #[arg(long)]
     no_probes: bool,
     /// Exit with 3 if there is a finding

@@ -98,8 +98,12 @@ pub fn culprit(Culprit { rank, host, pid, why }: &Culprit) -> String {
         // What follows a semicolon is about other threads.
         place.insert_str(place.find("; ").unwrap_or(place.len()), &format!(" in {function}"));
     }
-    // A dump names neither its host nor its process.
-    let process = if host.is_empty() && *pid == 0 { "from its dump".into() } else { format!("host {host}, pid {pid}") };
+    // A dump names neither its host nor its process, and a profiler's trace may name only its process.
+    let process = match (host.as_str(), pid) {
+        ("", 0) => "from its dump".into(),
+        ("", _) => format!("pid {pid}"),
+        _ => format!("host {host}, pid {pid}"),
+    };
     format!("{rank}{process}{place}")
 }
 
