@@ -52,7 +52,9 @@ fn assert_tasks_equal_log(trace: &Trace, log: &[Value]) {
         .filter(|call| call["call"] == "launch")
         .map(|it| (it["tid"].as_u64(), it["operator"].as_str().unwrap().to_owned(), it["stream"].as_u64()));
     let (mut traced, mut logged): (Vec<_>, Vec<_>) = (traced.collect(), logged.collect());
-    [&mut traced, &mut logged].into_iter().for_each(|launches| launches.sort_by_key(|launch| launch.0));
+    for launches in [&mut traced, &mut logged] {
+        launches.sort_by_key(|launch| launch.0);
+    }
     assert!(!logged.is_empty() && traced == logged, "{traced:?}\n{logged:?}");
 }
 
@@ -177,7 +179,9 @@ fn a_profiler_in_the_job_gives_its_own_ids_and_hccl_has_its_arguments() -> Resul
         logged.iter().map(|it| (it["call"].as_str().unwrap(), &it["stream"])).collect::<Vec<_>>()
     );
     let has = |index: usize, expected: Value| {
-        expected.as_object().unwrap().iter().for_each(|(key, value)| assert_eq!(calls[index].arg(key), value, "{key}"))
+        for (key, value) in expected.as_object().unwrap() {
+            assert_eq!(calls[index].arg(key), value, "{key}");
+        }
     };
     has(
         0,

@@ -167,7 +167,9 @@ fn different_collectives_in_one_place_are_a_mismatch() -> Result<()> {
                 if wait.is_empty() { "" } else { "sync" }
             )
         };
-        hung(&mut job, line)?.iter().for_each(|report| assert_only(report, "mismatch", &[1]));
+        for report in &hung(&mut job, line)? {
+            assert_only(report, "mismatch", &[1]);
+        }
     }
     Ok(())
 }

@@ -32,7 +32,9 @@ pub fn every_link_of_the_vendors_comes_back(path: &Path) -> Result<()> {
     let theirs: Vec<_> =
         links.iter().filter(|link| link["ph"] == "s").map(|link| (link["id"].as_i64().unwrap(), nanos(link))).collect();
     assert_eq!(theirs.len(), 210);
-    theirs.iter().for_each(|(task, operator)| assert_eq!(ours.get(task), Some(operator), "the task at {task}"));
+    for (task, operator) in &theirs {
+        assert_eq!(ours.get(task), Some(operator), "the task at {task}");
+    }
     assert!(tasks.iter().any(|task| task.arg("External id").is_null()));
 
     // Another order, a byte-order mark, CRLF, and numbers in place of numeric strings.

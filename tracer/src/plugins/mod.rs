@@ -90,7 +90,9 @@ impl Plugins {
 
     /// Their events as records, and a warning for each that failed.
     pub fn finish(mut self) -> (Vec<Record>, Vec<String>) {
-        self.running.iter_mut().for_each(|plugin| plugin.child.stdin = None);
+        for plugin in &mut self.running {
+            plugin.child.stdin = None;
+        }
         self.hear();
         (self.records, self.warnings)
     }

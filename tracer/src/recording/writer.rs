@@ -103,7 +103,9 @@ impl Writer {
         if self.encoder.len() > self.repeated {
             let content = self.encoder.take();
             self.send(Job::Frame(content));
-            self.definitions.drain(..).for_each(|definition| self.encoder.record(&definition));
+            for definition in self.definitions.drain(..) {
+                self.encoder.record(&definition);
+            }
             self.repeated = self.encoder.len();
         }
     }

@@ -312,7 +312,9 @@ impl Comm {
 
     fn release(&mut self, output: &mut Output) {
         self.launch(false, None, output);
-        self.series.iter_mut().for_each(|series| series.release(|item, seq| emit(item, seq, output)));
+        for series in &mut self.series {
+            series.release(|item, seq| emit(item, seq, output));
+        }
         (self.is_in_step, self.is_seen_whole) = (false, false);
     }
 }
@@ -370,7 +372,9 @@ impl Decoder for Calls {
         for comm in self.comms.values_mut() {
             if ending == Ending::Unseen {
                 // Whether these were captured, and so whether they count, may be among what was lost.
-                comm.unlaunched.iter_mut().for_each(|call| call.series = None);
+                for call in &mut comm.unlaunched {
+                    call.series = None;
+                }
             }
             comm.release(output);
         }

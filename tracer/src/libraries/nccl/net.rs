@@ -156,6 +156,8 @@ impl Decoder for Steps {
     fn cut(&mut self, time: UnixNanos, ending: Ending, output: &mut Output) {
         let mut open: Vec<_> = self.open.drain().map(|(_, step)| step).collect();
         open.sort_by_key(|step| step.states[0].1);
-        open.into_iter().for_each(|step| step.end(time, ending, output));
+        for step in open {
+            step.end(time, ending, output);
+        }
     }
 }

@@ -229,7 +229,9 @@ impl Tasks {
             // Two enqueues claim one number, so the task belongs to neither's operator.
             if other.owner != side.owner {
                 side.owner = Owner::default();
-                [&mut earlier, &mut item].into_iter().for_each(|item| set_operator(item, None));
+                for item in [&mut earlier, &mut item] {
+                    set_operator(item, None);
+                }
             }
             output.push(earlier);
         }
@@ -255,7 +257,9 @@ impl Tasks {
         }
         // One task at most is early for each thread that is enqueuing.
         while self.early.len() > self.lanes.len() {
-            self.early.pop_first().into_iter().for_each(|(_, item)| output.push(item));
+            if let Some((_, item)) = self.early.pop_first() {
+                output.push(item);
+            }
         }
     }
 
@@ -338,8 +342,12 @@ impl Decoder for Tasks {
             self.lanes.iter_mut().map(|(&track, it)| (track, it.enqueue.take(), it.dequeue.take())).collect();
         lanes.sort_by_key(|(track, ..)| *track);
         for (track, enqueue, dequeue) in lanes {
-            enqueue.into_iter().for_each(|side| self.enqueued(side, track, time, ending, output));
-            dequeue.into_iter().for_each(|side| self.dequeued(side, track, time, ending, output));
+            if let Some(side) = enqueue {
+                self.enqueued(side, track, time, ending, output);
+            }
+            if let Some(side) = dequeue {
+                self.dequeued(side, track, time, ending, output);
+            }
         }
         std::mem::take(&mut self.waiting).into_values().for_each(|(item, _)| output.push(item));
         std::mem::take(&mut self.early).into_values().for_each(|item| output.push(item));

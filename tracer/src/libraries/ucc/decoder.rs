@@ -116,11 +116,15 @@ impl Decoder for Requests {
     fn cut(&mut self, time: UnixNanos, ending: Ending, output: &mut Output) {
         let mut open: Vec<_> = self.in_flight.drain().map(|(_, item)| item).collect();
         open.sort_by_key(|item| item.start);
-        open.into_iter().for_each(|item| output.push(ended(item, time, ending)));
+        for item in open {
+            output.push(ended(item, time, ending));
+        }
     }
 
     fn settle(&mut self, before: UnixNanos, output: &mut Output) {
         let stale: Vec<_> = self.in_flight.extract_if(|_, item| item.start < before).collect();
-        stale.into_iter().for_each(|(_, item)| output.push(ended(item, before, Ending::Unseen)));
+        for (_, item) in stale {
+            output.push(ended(item, before, Ending::Unseen));
+        }
     }
 }

@@ -38,7 +38,9 @@ impl Reader for Finder {
                 team.in_flight.push(task);
             }
         }
-        teams.iter_mut().for_each(|team| team.in_flight.sort_by_key(|task| task.seq));
+        for team in &mut teams {
+            team.in_flight.sort_by_key(|task| task.seq);
+        }
         look.members.extend(teams);
     }
 }

@@ -24,7 +24,9 @@ impl Callee {
             return None;
         }
         let mut state = State::unknown();
-        instructions[..=last].iter().for_each(|instruction| state.step(binary, instruction, &mut |_| {}));
+        for instruction in &instructions[..=last] {
+            state.step(binary, instruction, &mut |_| {});
+        }
         state.get(Register::SCRATCH).source()?.as_constant().map(Address)
     }
 

@@ -73,7 +73,9 @@ impl<'a> Graph<'a> {
             }
         }
         if has_landing_pads || graph.has_switch() {
-            orphans.into_iter().for_each(|id| graph.mark(id, Reach::Indirect));
+            for id in orphans {
+                graph.mark(id, Reach::Indirect);
+            }
         }
         for id in graph.ids() {
             if graph.blocks[id].reach != Reach::Never {

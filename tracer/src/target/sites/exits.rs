@@ -40,7 +40,9 @@ fn choose(binary: &Binary, function: &Function, needs: ExitNeeds) -> Result<Vec<
         let is_cheap = own.as_ref().is_ok_and(|exit| exit.site.emulated);
         match (!is_cheap && !has_switch).then(|| moved_back(&graph, id, needs)).flatten() {
             Some((jump, exit, tail)) => {
-                tail.into_iter().for_each(|id| covered[id] = true);
+                for id in tail {
+                    covered[id] = true;
+                }
                 chosen.push((jump, Ok(exit)));
             }
             None => chosen.push((id, own)),
