@@ -9,8 +9,10 @@ mod synthesize;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use crate::recording::{Decoder, Entry, Frame, Frames};
+use crate::timeline::Body;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -24,7 +26,7 @@ pub enum Command {
     Ship(ship::Args),
     /// Time the path from a full ring to the disk
     Drain(drain::Args),
-    /// Time the import of inputs
+    /// Import inputs, and print the seconds that took, the items, and the device tasks that have an operator
     Load { inputs: Vec<PathBuf> },
     /// Feed changed copies of a file to whatever reads its kind
     Fuzz(fuzz::Args),
@@ -37,9 +39,22 @@ pub fn run(command: Command) -> anyhow::Result<()> {
         Command::Synthesize(args) => synthesize::run(args),
         Command::Ship(args) => ship::run(args),
         Command::Drain(args) => drain::run(args),
-        Command::Load { inputs } => crate::import::load(&inputs, &Default::default()).map(drop).map_err(Into::into),
+        Command::Load { inputs } => load(&inputs),
         Command::Fuzz(args) => fuzz::run(args),
     }
+}
+
+fn load(inputs: &[PathBuf]) -> anyhow::Result<()> {
+    let began = Instant::now();
+    let timeline = crate::import::load(inputs, &Default::default())?;
+    let seconds = began.elapsed().as_secs_f64();
+    let mut items = 0u64;
+    let mut linked = 0u64;
+    for item in timeline.items() {
+        items += 1;
+        linked += u64::from(matches!(item?.body, Body::Device(task) if task.external_id.is_some()));
+    }
+    Ok(writeln!(io::stdout(), "{}", serde_json::json!({"seconds": seconds, "items": items, "linked": linked}))?)
 }
 
 /// Each frame of a recording, with its content.

@@ -8,7 +8,7 @@ use tracer_tests::agent::Agent;
 use tracer_tests::assets::NCCL_NEWEST;
 use tracer_tests::clickhouse::ClickHouse;
 use tracer_tests::command::CommandExt;
-use tracer_tests::job::Launch;
+use tracer_tests::job::{Job, Launch};
 use tracer_tests::process::wait_for;
 use tracer_tests::tracer::{json, tracer};
 
@@ -22,8 +22,7 @@ pub fn host(table: &mut Table) -> Result<()> {
         (ClickHouse::two_shards()?, Launch::nccl(NCCL_NEWEST, RANKS)?.env("TRACER_JOB", "bench").start()?);
     let mut agent = Agent::start(&job.pids(), &format!("clickhouse.url = \"{}\"", cluster.url(0)))?;
     agent.wait_for_processes(RANKS)?;
-    // Ten in a row and then a pause come to a little over 500 a second.
-    job.send_all(&format!("log on=0; repeat; {}sleep ms=19", "allreduce; ".repeat(10)))?;
+    job.send_all(&format!("log on=0; repeat; {}", burst()))?;
     std::thread::sleep(Duration::from_secs(5));
     let read = || {
         Ok::<_, anyhow::Error>([
@@ -59,22 +58,39 @@ pub fn host(table: &mut Table) -> Result<()> {
     }
     table.row("a collective in ClickHouse", stored[0] / stored[1], "bytes").note("all tables together");
 
-    // As the job measures it: its own CPU time for a turn, in stretches with the probes and without.
-    let (switch, mut cpu, mut wall) = (agent.data_dir().join("disable"), [Vec::new(), Vec::new()], 0.0);
-    for is_off in [false, true].repeat(7) {
-        if is_off {
-            fs::write(&switch, "")?
-        } else {
-            drop(fs::remove_file(&switch))
-        }
-        agent.wait_for_processes(if is_off { 0 } else { RANKS })?;
-        let timings = job.run(&format!("repeat times=100; {}sleep ms=19", "allreduce; ".repeat(10)))?;
-        cpu[usize::from(is_off)].push(timings.iter().map(|it| it.cpu_ns as f64).sum::<f64>());
-        wall = timings.iter().map(|it| it.wall_ns as f64).sum();
-    }
-    let [on, off] = cpu.map(|runs| runs.into_iter().fold(f64::MAX, f64::min));
-    table.row("a rank's time in probes, as the job measures it", (on - off) / wall * 100.0, "%").at_most(0.25);
+    cost_to_the_job(table, &agent, &mut job)?;
     agent.stop()
+}
+
+/// The ranks' own CPU time, in stretches with the probes and without. Each is compared only with the one before it.
+fn cost_to_the_job(table: &mut Table, agent: &Agent, job: &mut Job) -> Result<()> {
+    const PAIRS: usize = 21;
+    let mut busy_share = |probed: usize| -> Result<f64> {
+        agent.wait_for_processes(probed)?;
+        // The agent's first look at the job is over by then.
+        job.run(&format!("repeat times=40; {}", burst()))?;
+        let timings = job.run(&format!("repeat times=60; {}", burst()))?;
+        Ok(timings.iter().map(|it| it.cpu_ns as f64 / it.wall_ns as f64).sum::<f64>() / RANKS as f64 * 100.0)
+    };
+    let switch = agent.data_dir().join("disable");
+    let mut costs = Vec::new();
+    for _ in 0..PAIRS {
+        fs::write(&switch, "")?;
+        let alone = busy_share(0)?;
+        fs::remove_file(&switch)?;
+        let probed = busy_share(RANKS)?;
+        eprintln!("{alone:.3} {probed:.3} {:.3}", agent.metric("tracer_agent_overhead_ratio")? * 100.0);
+        costs.push(probed - alone);
+    }
+    costs.sort_by(f64::total_cmp);
+    let spread = format!("the middle half is {:.2} to {:.2}", costs[PAIRS / 4], costs[PAIRS * 3 / 4]);
+    table.row("a rank's time in probes, as the job measures it", costs[PAIRS / 2], "%").at_most(0.25).note(spread);
+    Ok(())
+}
+
+/// Ten in a row and then a pause come to a little over 500 a second.
+fn burst() -> String {
+    format!("{}sleep ms=19", "allreduce; ".repeat(10))
 }
 
 pub fn fleet(table: &mut Table) -> Result<()> {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 use tracer_tests::assets::{NCCL_NEWEST, cache_dir, venv};
 use tracer_tests::command::CommandExt;
 use tracer_tests::job::Launch;
@@ -25,6 +26,25 @@ fn synthesize(folder: &Path, ranks: u64, collectives: u64) -> Result<PathBuf> {
         .arg(&folder)
         .read()?;
     Ok(folder)
+}
+
+struct Loaded {
+    seconds: f64,
+    peak_mb: f64,
+    items: u64,
+    /// The device tasks that have an operator.
+    linked: u64,
+}
+
+fn load(trace: &Path) -> Result<Loaded> {
+    let used = usage(tracer(["lab", "load"]).arg(trace))?;
+    let said: Value = serde_json::from_str(&used.stdout)?;
+    Ok(Loaded {
+        seconds: said["seconds"].as_f64().context("no time")?,
+        peak_mb: used.peak_mb,
+        items: said["items"].as_u64().context("no items")?,
+        linked: said["linked"].as_u64().context("no links")?,
+    })
 }
 
 pub fn export(table: &mut Table) -> Result<()> {
@@ -97,7 +117,12 @@ pub fn kineto(table: &mut Table) -> Result<()> {
     let script =
         "import json, sys, time; start = time.time(); kept = json.load(open(sys.argv[1])); print(time.time() - start)";
     let theirs = median(5, || Ok(Command::new(&python).args(["-c", script]).arg(&usual).read()?.trim().parse()?))?;
-    let ours = median(5, || Ok(usage(tracer(["lab", "load"]).arg(&usual))?.seconds))?;
+    let spans = events.matches("\"ph\": \"X\"").count() * (USUAL_BYTES / events.len() + 1);
+    let ours = median(5, || {
+        let loaded = load(&usual)?;
+        ensure!(spans > 0 && loaded.items >= spans as u64, "only {} of {spans} spans were read", loaded.items);
+        Ok(loaded.seconds)
+    })?;
     table
         .row("a Kineto trace of 50 MB, against json.load", theirs / ours, "times as fast")
         .at_least(5.0)
@@ -121,11 +146,13 @@ pub fn correlate(table: &mut Table) -> Result<()> {
         let folder = scratch()?;
         let path = folder.path().join("trace_view.json");
         write_trace_view(&path, millions * 1_000_000)?;
-        let used = usage(tracer(["lab", "load"]).arg(path))?;
+        let loaded = load(&path)?;
+        ensure!(loaded.linked == millions * 1_000_000, "only {} tasks have their operator", loaded.linked);
         table
-            .row(format!("{millions} million device tasks"), used.seconds, "s")
-            .note(format!("{:.0} MB at most", used.peak_mb));
-        times.push(used.seconds);
+            .row(format!("{millions} million device tasks"), loaded.linked as f64 / loaded.seconds, "a second")
+            .at_least(250e3)
+            .note(format!("{:.1} s, and {:.0} MB at most", loaded.seconds, loaded.peak_mb));
+        times.push(loaded.seconds);
     }
     table.row("ten times the tasks take", times[1] / times[0], "times as long").at_most(15.0);
     Ok(())

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use tracer_tests::agent::Agent;
+use tracer_tests::assets::UCC_NEWEST;
 use tracer_tests::cgroup::Cgroup;
 use tracer_tests::command::CommandExt;
 use tracer_tests::job::Launch;
@@ -51,6 +52,11 @@ pub fn selection(table: &mut Table) -> Result<()> {
         sleep(Duration::from_secs(30));
         let share = (agent.metric("tracer_agent_cpu_seconds_total")? - spent) / began.elapsed().as_secs_f64();
         table.row(format!("an idle agent among 2,500 processes, {title}"), share * 100.0, "% of a core").at_most(0.5);
+
+        // That shows that it was watching.
+        let newcomer = Launch::ucc(UCC_NEWEST, 1)?.start()?;
+        let _place = all.child(&format!("{selected}/newcomer"), &newcomer.pids())?;
+        agent.wait_for_processes(1)?;
     }
     Ok(())
 }

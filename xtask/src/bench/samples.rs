@@ -51,15 +51,16 @@ fn samples_a_second(trace: &Trace, pid: u32) -> Result<f64> {
 /// The share of a running thread's time that it loses to sampling. A step varies by far more than that, so the thread
 /// reads its clock in a loop, and adds up the gaps.
 pub fn time_taken(job: &mut Job) -> Result<f64> {
-    let mut gaps = |options: &[&str]| -> Result<f64> {
-        let mut capture = Capture::start(attach(&job.pids()).args(["-o", "x.trec"]).args(options))?;
+    let mut gaps = |is_sampled: bool| -> Result<f64> {
+        let mut capture = Capture::start(attach(&job.pids()).args((!is_sampled).then_some("--no-stack-samples")))?;
         job.run("step(); time.sleep(1.5)")?;
         let share = median(5, || {
             job.run("write_share_of_gaps(0.4)")?;
             Ok(fs::read_to_string(job.dir().join("gaps"))?.parse()?)
         })?;
-        capture.interrupt()?;
+        let samples = capture.stop()?.spans(|span| span.cat == "sample").len();
+        ensure!((samples > 0) == is_sampled, "the trace has {samples} spans of samples");
         Ok(share)
     };
-    median(ROUNDS, || Ok(gaps(&[])? - gaps(&["--no-stack-samples"])?))
+    median(ROUNDS, || Ok(gaps(true)? - gaps(false)?))
 }
