@@ -5,10 +5,12 @@ use std::hint::black_box;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
-use tracer_common::{Plan, Read, Slot, word};
+use tracer_common::{Cookie, MAX_PLANS, MAX_SLOTS, Plan, Read, Slot, word};
 
 use super::kernel::{Maps, Plain, Programs};
 use super::sys::Spot;
@@ -19,24 +21,37 @@ use crate::timeline::median;
 
 /// As many as the entry of a collective makes.
 const READS: u8 = 4;
-/// After this long without a hit, other work has pushed the trap's code and data out of the core's caches.
-const COOLING_NANOS: u64 = 1_000_000;
+/// After this long without a hit, other work has pushed the trap's code and data out of the core's own caches.
+const COOLING: Duration = Duration::from_millis(1);
+/// After this long the core has slept or run other processes, and has lost its branch predictions and translations too.
+const IDLING: Duration = Duration::from_millis(20);
+/// The job's own code also runs slower after a trap, which cannot be timed from here. Jobs that measure the cost
+/// themselves find up to a fifth more than the prices below add up to, and an estimate must not be lower than the truth.
+const MARGIN_PERCENT: u64 = 25;
+
+/// No attachment has these.
+pub const OWN_SLOT: u32 = MAX_SLOTS - 1;
+pub const OWN_PLAN: u32 = MAX_PLANS - 1;
 
 /// Nanoseconds a hit.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Prices {
     pub emulated: u64,
     pub stepped: u64,
     pub on_return: u64,
     /// For each read of the job's memory.
     pub read: u64,
-    /// What a hit costs on top when the caches are cold.
+    /// What a hit costs on top after [`COOLING`].
     pub cold: u64,
+    /// And on top of that after [`IDLING`]. It takes long to measure, so it comes later than the others.
+    idle: Arc<AtomicU64>,
 }
 
 impl Prices {
     /// Those of a virtual machine, which are on the high side.
-    pub const ASSUMED: Self = Self { emulated: 1500, stepped: 5000, on_return: 1300, read: 150, cold: 10_000 };
+    pub fn assumed() -> Self {
+        Self { emulated: 1500, stepped: 5000, on_return: 1300, read: 150, cold: 10_000, idle: Arc::new(20_000.into()) }
+    }
 
     /// `quiet_nanos` is the time since the thread's last hit.
     #[inline]
@@ -46,8 +61,28 @@ impl Prices {
             Cost::Stepped => self.stepped,
             Cost::Return => self.on_return,
         };
+        let part_of = |price: u64, whole: Duration| {
+            let whole = whole.as_nanos() as u64;
+            price * quiet_nanos.min(whole) / whole
+        };
         let warm = trap + u64::from(reads) * self.read;
-        warm + self.cold * quiet_nanos.min(COOLING_NANOS) / COOLING_NANOS
+        let measured = warm + part_of(self.cold, COOLING) + part_of(self.idle.load(Relaxed), IDLING);
+        measured + measured * MARGIN_PERCENT / 100
+    }
+
+    /// Of a hit that yielded no record, so that nothing more is known of it.
+    pub fn of_unrecorded(&self) -> u64 {
+        self.of(Cost::Emulated, 0, 0)
+    }
+
+    /// It sleeps, and needs the probes of [`measure`] to be in place.
+    pub fn measure_idle(&self) {
+        let times = (0..5).map(|_| {
+            std::thread::sleep(IDLING);
+            time_once(emulated)
+        });
+        let known = self.emulated + self.on_return + self.cold;
+        self.idle.store(median(times).unwrap_or_default().saturating_sub(known), Relaxed);
     }
 }
 
@@ -72,19 +107,19 @@ pub fn try_one(programs: &Programs, links: &mut Vec<OwnedFd>) -> io::Result<()> 
     probe(programs, emulated, false, links)
 }
 
-/// The probe has the first slot and the first plan.
 fn probe(programs: &Programs, function: extern "C" fn(), on_return: bool, links: &mut Vec<OwnedFd>) -> io::Result<()> {
     let regions = maps::parse(&std::fs::read("/proc/self/maps")?);
     let address = function as usize as u64;
     let region = regions.iter().find(|region| region.range.contains(&address)).ok_or(io::ErrorKind::NotFound)?;
     let spot = Spot { path: Path::new("/proc/self/exe"), pid: std::process::id(), on_return };
-    programs.link(spot, &[(address - region.range.start + region.offset, 0)], false, links)
+    let cookie = Cookie { site: 0, plan: OWN_PLAN as u16, slot: OWN_SLOT as u16 };
+    programs.link(spot, &[(address - region.range.start + region.offset, cookie.pack())], false, links)
 }
 
-/// It borrows the first slot and the first plan, so it comes before any attachment. It leaves the ring empty.
+/// It empties the ring, so it comes before any attachment.
 pub fn measure(programs: &Programs, maps: &mut Maps, links: &mut Vec<OwnedFd>) -> io::Result<Prices> {
     let own = super::slot_for(std::process::id(), Namespace::own().ok_or(io::ErrorKind::NotFound)?);
-    maps.slots.set(0, Plain(Slot { armed: 1, ..own }), 0).map_err(io::Error::other)?;
+    maps.slots.set(OWN_SLOT, Plain(Slot { armed: 1, ..own }), 0).map_err(io::Error::other)?;
     probe(programs, emulated, false, links)?;
     probe(programs, stepped, false, links)?;
 
@@ -97,17 +132,17 @@ pub fn measure(programs: &Programs, maps: &mut Maps, links: &mut Vec<OwnedFd>) -
     probe(programs, emulated, true, links)?;
     let on_return = time_warm(emulated, maps).saturating_sub(entry);
     let read = with_reads.saturating_sub(entry) / u64::from(READS);
-    Ok(Prices { emulated: entry, stepped: step, on_return, read, cold })
+    Ok(Prices { emulated: entry, stepped: step, on_return, read, cold, ..Prices::assumed() })
 }
 
-/// Makes the first plan read so many words of the stack.
+/// Makes the plan read so many words of the stack.
 fn set_reads(maps: &mut Maps, read_count: u8) -> io::Result<()> {
     let mut plan = Plan { class: Plan::SMALL, read_count, ..Plan::default() };
     plan.reads.fill(Read { base: word::SP, place: u16::from(word::DATA) * 8, length: 8, ..Read::default() });
-    maps.plans.set(0, Plain(plan), 0).map_err(io::Error::other)
+    maps.plans.set(OWN_PLAN, Plain(plan), 0).map_err(io::Error::other)
 }
 
-/// The median time of one call that follows a walk through more memory than a core's own caches hold, and a sleep.
+/// The median time of one call that follows a walk through more memory than a core's own caches hold.
 fn time_cold(function: extern "C" fn()) -> u64 {
     const SWEPT_BYTES: usize = 8 << 20;
     const CACHE_LINE_BYTES: usize = 64;
@@ -117,12 +152,15 @@ fn time_cold(function: extern "C" fn()) -> u64 {
             *byte += 1;
         }
         black_box(&mut memory);
-        std::thread::sleep(Duration::from_nanos(COOLING_NANOS));
-        let start = Instant::now();
-        function();
-        start.elapsed().as_nanos() as u64
+        time_once(function)
     });
     median(times).unwrap_or_default()
+}
+
+fn time_once(function: extern "C" fn()) -> u64 {
+    let start = Instant::now();
+    function();
+    start.elapsed().as_nanos() as u64
 }
 
 fn time_warm(function: extern "C" fn(), maps: &mut Maps) -> u64 {
@@ -144,9 +182,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_hit_costs_more_after_a_quiet_time_and_no_more_than_a_cold_one() {
-        let prices = Prices { emulated: 1000, stepped: 4000, on_return: 700, read: 100, cold: 8000 };
-        let after = |quiet_nanos| prices.of(Cost::Emulated, 0, quiet_nanos);
-        assert_eq!([after(0), after(500_000), after(1_000_000), after(u64::MAX)], [1000, 5000, 9000, 9000]);
+    fn a_hit_costs_more_after_a_quiet_time_up_to_a_limit() {
+        let prices =
+            Prices { emulated: 1000, read: 100, cold: 8000, idle: Arc::new(16_000.into()), ..Prices::assumed() };
+        let after = |quiet_nanos| prices.of(Cost::Emulated, 2, quiet_nanos);
+        let measured = [1200, 1200 + 4000 + 400, 1200 + 8000 + 8000, 1200 + 8000 + 16_000];
+        assert_eq!([0, 500_000, 10_000_000, u64::MAX].map(after), measured.map(|nanos| nanos * 5 / 4));
     }
 }

@@ -120,7 +120,7 @@ impl<S: Sink> Drain<S> {
         let counts = self.counts(slot);
         let Some(tap) = &mut self.taps[usize::from(slot)] else { return Default::default() };
         let filtered = counts.filtered.saturating_sub(std::mem::replace(&mut tap.counts.filtered, counts.filtered));
-        tap.usage.other_nanos += filtered * self.prices.emulated;
+        tap.usage.other_nanos += filtered * self.prices.of_unrecorded();
         (std::mem::take(&mut tap.usage), counts.lost > tap.counts.lost)
     }
 }
@@ -144,7 +144,7 @@ impl Tap {
         let count = lost.saturating_sub(self.counts.lost);
         if count > 0 {
             self.counts.lost = lost;
-            self.usage.other_nanos += count * prices.emulated;
+            self.usage.other_nanos += count * prices.of_unrecorded();
             sink.record(&Record::Loss { attachment: self.attachment, from: self.complete_until.min(to), to, count });
         }
         count

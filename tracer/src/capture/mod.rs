@@ -23,6 +23,7 @@ use std::time::{Duration, Instant};
 pub use attachment::{Attachment, News};
 pub use budget::Budget;
 pub use calibration::Prices;
+use calibration::{OWN_PLAN, OWN_SLOT};
 use drain::Drain;
 pub use drain::{Totals, Usage};
 use foldhash::HashMap;
@@ -30,7 +31,7 @@ use kernel::{BACKEND_VARIABLE, Plain, Programs};
 pub use kernel::{Backend, raise_limits};
 use links::Sites;
 pub use links::{ProbedFile, Refusal};
-use tracer_common::{Cookie, MAX_PLANS, MAX_SLOTS, Plan, Slot};
+use tracer_common::{Cookie, Plan, Slot};
 
 use crate::os::task::Task;
 use crate::probe::{Cost, Group};
@@ -132,13 +133,19 @@ impl<S: Sink + 'static> Capture<S> {
     pub fn start(Loaded(programs, mut maps, options): Loaded, sink: S) -> Result<Self, CaptureError> {
         let mut trial = Vec::new();
         let prices = calibration::measure(&programs, &mut maps, &mut trial);
-        Task::spawn("close", || links::close(trial));
+        let unfinished = prices.as_ref().ok().cloned();
+        Task::spawn("calibrate", move || {
+            if let Some(prices) = unfinished {
+                prices.measure_idle();
+            }
+            links::close(trial);
+        });
         let prices = match prices {
             // No probe of a job would fare better.
             Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
                 return Err(CaptureError::at("place a probe", cause));
             }
-            prices => prices.unwrap_or(Prices::ASSUMED),
+            prices => prices.unwrap_or_else(|_| Prices::assumed()),
         };
         let drain = Arc::new(Mutex::new(Drain { maps, sink, totals: Totals::default(), prices, taps: Vec::new() }));
         let stopping = Arc::new(AtomicBool::new(false));
@@ -184,8 +191,8 @@ impl<S: Sink + 'static> Capture<S> {
         let drain = lock(&self.drain);
         let slot = drain.taps.iter().position(Option::is_none).unwrap_or(drain.taps.len()) as u16;
         drop(drain);
-        if u32::from(slot) >= MAX_SLOTS {
-            return Err(CaptureError::TooMany(MAX_SLOTS, "groups of probes"));
+        if u32::from(slot) >= OWN_SLOT {
+            return Err(CaptureError::TooMany(OWN_SLOT, "groups of probes"));
         }
         let settings = slot_for(process.inner_pid, process.namespace);
         let mut sites = Sites {
@@ -220,8 +227,11 @@ impl<S: Sink + 'static> Capture<S> {
             return Ok(known);
         }
         let number = self.plans.len() as u32;
+        if number >= OWN_PLAN {
+            return Err(CaptureError::TooMany(OWN_PLAN, "capture plans"));
+        }
         let stored = lock(&self.drain).maps.plans.set(number, Plain(*plan), 0);
-        stored.map_err(|_| CaptureError::TooMany(MAX_PLANS, "capture plans"))?;
+        stored.map_err(|cause| CaptureError::at("store a capture plan", io::Error::other(cause)))?;
         self.plans.insert(*plan, number as u16);
         Ok(number as u16)
     }

@@ -12,7 +12,7 @@ use tracer_tests::job::{Job, Launch};
 use tracer_tests::process::wait_for;
 use tracer_tests::tracer::{json, tracer};
 
-use super::measure::{memory_mb, usage};
+use super::measure::{Spread, memory_mb, usage};
 use super::table::Table;
 
 const RANKS: usize = 8;
@@ -30,21 +30,17 @@ pub fn host(table: &mut Table) -> Result<()> {
             agent.metric("tracer_collectives_total")?,
         ])
     };
-    let (before, began, mut estimates) = (read()?, Instant::now(), Vec::new());
-    for _ in 0..30 {
-        std::thread::sleep(Duration::from_secs(1));
-        estimates.push(agent.metric("tracer_agent_overhead_ratio")?);
-    }
-    let (after, seconds) = (read()?, began.elapsed().as_secs_f64());
+    let before = read()?;
+    let began = Instant::now();
+    std::thread::sleep(Duration::from_secs(30));
+    let after = read()?;
+    let seconds = began.elapsed().as_secs_f64();
     let rate = format!(
         "{:.0} collectives a second on each of {RANKS} ranks, and shipping",
         (after[1] - before[1]) / seconds / RANKS as f64
     );
     table.row("CPU", (after[0] - before[0]) / seconds * 100.0, "% of a core").at_most(2.0).note(rate);
     table.row("memory, with the ring", memory_mb(agent.process.pid(), "VmRSS")?, "MB").at_most(64.0);
-    table
-        .row("a rank's time in probes, as the agent estimates it", estimates.iter().sum::<f64>() / 30.0 * 100.0, "%")
-        .at_most(0.25);
 
     let calls = agent.metric("tracer_collectives_total")?;
     let history: u64 =
@@ -58,34 +54,58 @@ pub fn host(table: &mut Table) -> Result<()> {
     }
     table.row("a collective in ClickHouse", stored[0] / stored[1], "bytes").note("all tables together");
 
-    cost_to_the_job(table, &agent, &mut job)?;
     agent.stop()
 }
 
-/// The ranks' own CPU time, in stretches with the probes and without. Each is compared only with the one before it.
-fn cost_to_the_job(table: &mut Table, agent: &Agent, job: &mut Job) -> Result<()> {
-    const PAIRS: usize = 21;
-    let mut busy_share = |probed: usize| -> Result<f64> {
-        agent.wait_for_processes(probed)?;
-        // The agent's first look at the job is over by then.
+/// What the ranks measure themselves, against the agent's estimate and against its budget.
+pub fn overhead(table: &mut Table) -> Result<()> {
+    let mut job = Launch::nccl(NCCL_NEWEST, RANKS)?.start()?;
+    job.run("log on=0")?;
+
+    let costs = costs_under(&mut job, "max_overhead = 100", 60, 15)?;
+    let measured = Spread::of(costs.iter().map(|cost| cost.measured));
+    let estimated = Spread::of(costs.iter().map(|cost| cost.estimated));
+    table
+        .row("with no budget: a rank's time in probes, as the job measures it", measured.median, "%")
+        .note(measured.note());
+    table.row("with no budget: the same, as the agent estimates it", estimated.median, "%").at_least(measured.median);
+
+    // The budget is an average over a period, so the period is made short beside a stretch.
+    let costs = costs_under(&mut job, "sampling = { period = \"1s\", window = \"1ms\" }", 400, 5)?;
+    let measured = Spread::of(costs.iter().map(|cost| cost.measured));
+    table
+        .row("with the default budget, as the job measures it", measured.median, "%")
+        .at_most(0.25)
+        .note(measured.note());
+    Ok(())
+}
+
+/// Each is a percentage of a rank's time.
+struct Cost {
+    measured: f64,
+    estimated: f64,
+}
+
+/// From pairs of stretches of so many bursts, one without the agent and one with it.
+fn costs_under(job: &mut Job, settings: &str, bursts: usize, pairs: usize) -> Result<Vec<Cost>> {
+    let pids = job.pids();
+    let mut busy_share = || -> Result<f64> {
+        // The agent's first look at the job is over after this.
         job.run(&format!("repeat times=40; {}", burst()))?;
-        let timings = job.run(&format!("repeat times=60; {}", burst()))?;
+        let timings = job.run(&format!("repeat times={bursts}; {}", burst()))?;
         Ok(timings.iter().map(|it| it.cpu_ns as f64 / it.wall_ns as f64).sum::<f64>() / RANKS as f64 * 100.0)
     };
-    let switch = agent.data_dir().join("disable");
     let mut costs = Vec::new();
-    for _ in 0..PAIRS {
-        fs::write(&switch, "")?;
-        let alone = busy_share(0)?;
-        fs::remove_file(&switch)?;
-        let probed = busy_share(RANKS)?;
-        eprintln!("{alone:.3} {probed:.3} {:.3}", agent.metric("tracer_agent_overhead_ratio")? * 100.0);
-        costs.push(probed - alone);
+    for _ in 0..pairs {
+        let alone = busy_share()?;
+        let mut agent = Agent::start(&pids, settings)?;
+        agent.wait_for_processes(RANKS)?;
+        let measured = busy_share()? - alone;
+        costs.push(Cost { measured, estimated: agent.metric("tracer_agent_overhead_ratio")? * 100.0 });
+        ensure!(agent.metric("tracer_collectives_total")? > 0.0, "the agent has recorded nothing");
+        agent.stop()?;
     }
-    costs.sort_by(f64::total_cmp);
-    let spread = format!("the middle half is {:.2} to {:.2}", costs[PAIRS / 4], costs[PAIRS * 3 / 4]);
-    table.row("a rank's time in probes, as the job measures it", costs[PAIRS / 2], "%").at_most(0.25).note(spread);
-    Ok(())
+    Ok(costs)
 }
 
 /// Ten in a row and then a pause come to a little over 500 a second.

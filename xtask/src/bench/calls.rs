@@ -3,28 +3,30 @@
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use tracer_tests::assets::{self, Arch, NCCL_NEWEST, TORCH_NPU, UCC_NEWEST, system};
 use tracer_tests::job::{Job, Launch, functions};
 use tracer_tests::process::{Process, Signal};
 use tracer_tests::tracer::{Capture, attach, json, tracer};
 
-use super::measure::{best_turn, events};
+use super::measure::{Spread, best_turn, events, median};
 use super::table::Table;
 
 const ROUNDS: usize = 9;
 const RUNS: usize = 3;
+const BURSTS: usize = 51;
+/// They fit into the queue of a stream.
+const CALLS_A_BURST: usize = 150;
 
 struct Subject<'a> {
     name: &'a str,
     /// Chooses its probes.
     option: &'a str,
-    /// A `repeat` of `calls` calls.
-    line: &'a str,
-    calls: f64,
-    /// How many of those one turn of the loop makes.
-    per_turn: f64,
+    /// Gives the nanoseconds of CPU time that a call takes.
+    time: &'a dyn Fn(&mut Job) -> Result<f64>,
+    /// How many calls the first rank makes for that.
+    calls: usize,
     /// Some hits are dropped in the kernel, so the recording does not show all.
     traps: u8,
     /// For bpftrace: each probe, and what it prints after the time and the thread.
@@ -59,13 +61,25 @@ pub fn nccl(table: &mut Table) -> Result<()> {
     let subject = Subject {
         name: "a launching ncclAllReduce",
         option: "--probes=nccl",
-        line: "log on=0; repeat times=5000; allreduce count=1",
-        calls: 5e3,
-        per_turn: 1.0,
+        time: &ahead_of_the_device,
+        calls: BURSTS * CALLS_A_BURST,
         traps: 4,
         peer,
     };
     compare(table, &mut Launch::nccl(NCCL_NEWEST, 2)?.start()?, &subject)
+}
+
+/// The first rank makes each burst before its peer does, so its device waits meanwhile, as that of a host which runs
+/// ahead does. The double's threads would otherwise take turns with it on the cores, and be counted too.
+fn ahead_of_the_device(job: &mut Job) -> Result<f64> {
+    let burst = format!("log on=0; repeat times={CALLS_A_BURST}; allreduce count=1");
+    median(BURSTS, || {
+        job.send(0, &burst)?;
+        let timing = job.wait(0)?;
+        job.send(1, &burst)?;
+        job.run("sync")?;
+        Ok(timing.cpu_ns as f64 / CALLS_A_BURST as f64)
+    })
 }
 
 pub fn ucc(table: &mut Table) -> Result<()> {
@@ -86,10 +100,9 @@ pub fn ucc(table: &mut Table) -> Result<()> {
         name: "UCC allreduce",
         traps: 3,
         option: "--probes=ucc",
-        line: "log on=0; repeat times=20000; allreduce count=1",
+        time: &|job| Ok(best_turn(job, RUNS, "log on=0; repeat times=20000; allreduce count=1")?.cpu_ns),
         peer,
-        calls: 2e4,
-        per_turn: 1.0,
+        calls: RUNS * 20_000,
     };
     compare(table, &mut Launch::ucc(UCC_NEWEST, 1)?.start()?, &subject)
 }
@@ -99,16 +112,16 @@ pub fn function(table: &mut Table) -> Result<()> {
     for form in ["endbr", "sub"] {
         let function = format!("leaf_{form}");
         let peer = ["uprobe", "uretprobe"].map(|kind| (probe(kind, &program, &function), fields("0"))).into();
-        let (name, option, line) = (
-            format!("--function on `{form}`"),
-            format!("--function={function}"),
-            format!("repeat times=20000; call form={form}"),
-        );
-        compare(
-            table,
-            &mut Launch::functions(1)?.start()?,
-            &Subject { name: &name, option: &option, line: &line, peer, calls: 2e4, per_turn: 1.0, traps: 2 },
-        )?;
+        let line = format!("repeat times=20000; call form={form}");
+        let subject = Subject {
+            name: &format!("--function on `{form}`"),
+            option: &format!("--function={function}"),
+            time: &|job| Ok(best_turn(job, RUNS, &line)?.cpu_ns),
+            calls: RUNS * 20_000,
+            traps: 2,
+            peer,
+        };
+        compare(table, &mut Launch::functions(1)?.start()?, &subject)?;
     }
     Ok(())
 }
@@ -125,52 +138,64 @@ pub fn queue(table: &mut Table) -> Result<()> {
     let subject = Subject {
         name: "queued operator",
         option: "--probes=queue",
-        line: "repeat(step, 1000); drain()",
-        calls: 3e3,
-        per_turn: 3.0,
+        // A step has three operators.
+        time: &|job| Ok(best_turn(job, RUNS, "repeat(step, 1000); drain()")?.cpu_ns / 3.0),
+        calls: RUNS * 3000,
         traps: 5,
         peer,
     };
     compare(table, &mut Launch::npu()?.start()?, &subject)
 }
 
+/// The nanoseconds that each adds to a call. The machine's speed drifts, so a round is compared only with itself.
+struct Round {
+    empty: f64,
+    tracer: f64,
+    bpftrace: f64,
+    recorded_hits: f64,
+}
+
+fn round(job: &mut Job, subject: &Subject) -> Result<Round> {
+    let pid = job.pids()[0];
+    let alone = (subject.time)(job)?;
+    let mut traced = |variable: Option<(&str, &str)>| -> Result<(f64, Capture)> {
+        let options = [subject.option, "--max-overhead=100%", "-o", "x.trec"];
+        let mut capture = Capture::start(attach(&[pid]).args(options).envs(variable))?;
+        // Its first look at the job is over by then.
+        std::thread::sleep(std::time::Duration::from_millis(700));
+        let added = (subject.time)(job)? - alone;
+        capture.interrupt()?;
+        Ok((added, capture))
+    };
+    let (empty, _) = traced(Some(("TRACER_LAB_EMPTY", "1")))?;
+    let (tracer, capture) = traced(None)?;
+    let recorded_hits = events(&capture)?.0 / subject.calls as f64;
+    ensure!(recorded_hits >= 1.0, "only {recorded_hits:.2} hits a call were recorded");
+
+    let mut peer = bpftrace(pid, &subject.peer)?;
+    let bpftrace = (subject.time)(job)? - alone;
+    peer.signal(Signal::INT)?;
+    peer.wait()?;
+    Ok(Round { empty, tracer, bpftrace, recorded_hits })
+}
+
 fn compare(table: &mut Table, job: &mut Job, subject: &Subject) -> Result<()> {
     system(&["bpftrace"])?;
-    let (pid, mut rounds, mut hits) = (job.pids()[0], [[0.0; 3]; ROUNDS], 0.0);
-    let time = |job: &mut Job| best_turn(job, RUNS, subject.line).map(|turn| turn.cpu_ns / subject.per_turn);
-    // The machine's speed drifts, so each round is compared only with itself.
-    for added in &mut rounds {
-        let alone = time(job)?;
-        for (which, empty) in [(0, Some(("TRACER_LAB_EMPTY", "1"))), (1, None)] {
-            let mut capture = Capture::start(
-                attach(&[pid]).args([subject.option, "--max-overhead=100%", "-o", "x.trec"]).envs(empty),
-            )?;
-            // Its first look at the job is over by then.
-            std::thread::sleep(std::time::Duration::from_millis(700));
-            added[which] = time(job)? - alone;
-            capture.interrupt()?;
-            hits = events(&capture)?.0 / subject.calls / RUNS as f64;
-        }
-        let mut peer = bpftrace(pid, &subject.peer)?;
-        added[2] = time(job)? - alone;
-        peer.signal(Signal::INT)?;
-        peer.wait()?;
-    }
-    let middle = |of: &dyn Fn(&[f64; 3]) -> f64| {
-        let mut values = rounds.each_ref().map(of);
-        values.sort_by(f64::total_cmp);
-        (values[ROUNDS / 2], format!("the middle half is {:.2} to {:.2}", values[ROUNDS / 4], values[ROUNDS * 3 / 4]))
-    };
-    let ([empty, own, peer], name) = ([0, 1, 2].map(|which| middle(&|added| added[which]).0), subject.name);
-    table.row(format!("{name}: empty programs"), empty, "ns");
+    let rounds = (0..ROUNDS).map(|_| round(job, subject)).collect::<Result<Vec<_>>>()?;
+    let over_rounds = |figure: fn(&Round) -> f64| Spread::of(rounds.iter().map(figure));
+    let name = subject.name;
+    let hits = over_rounds(|round| round.recorded_hits).median;
+    table.row(format!("{name}: empty programs"), over_rounds(|round| round.empty).median, "ns");
     table
-        .row(format!("{name}: tracer"), own, "ns")
+        .row(format!("{name}: tracer"), over_rounds(|round| round.tracer).median, "ns")
         .note(format!("{} traps a call, as for the empty programs; {hits:.0} recorded", subject.traps));
-    table.row(format!("{name}: bpftrace"), peer, "ns").note(format!("{} probes", subject.peer.len()));
-    for (other, which, target) in [("empty", 0, 1.3), ("bpftrace", 2, 0.333)] {
-        let (ratio, spread) = middle(&|added| added[1] / added[which]);
-        table.row(format!("{name}: against {other}"), ratio, "times").at_most(target).note(spread);
-    }
+    table
+        .row(format!("{name}: bpftrace"), over_rounds(|round| round.bpftrace).median, "ns")
+        .note(format!("{} probes", subject.peer.len()));
+    let ratio = over_rounds(|round| round.tracer / round.empty);
+    table.row(format!("{name}: against empty"), ratio.median, "times").at_most(1.3).note(ratio.note());
+    let ratio = over_rounds(|round| round.tracer / round.bpftrace);
+    table.row(format!("{name}: against bpftrace"), ratio.median, "times").at_most(0.333).note(ratio.note());
     Ok(())
 }
 
@@ -191,7 +216,7 @@ fn bpftrace(pid: u32, probes: &[(String, Vec<String>)]) -> Result<Process> {
         Command::new("bpftrace").args(["--unsafe", "-B", "line", "-e", &script]).env("BPFTRACE_PERF_RB_PAGES", "4096"),
     )?;
     tracer_tests::process::wait_for("bpftrace", || {
-        anyhow::ensure!(process.status()?.is_none(), "{}", process.describe());
+        ensure!(process.status()?.is_none(), "{}", process.describe());
         Ok(process.stdout().contains("Ready").then_some(()))
     })?;
     Ok(process)

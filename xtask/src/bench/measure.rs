@@ -30,9 +30,27 @@ pub fn usage(command: &mut Command) -> Result<Usage> {
 
 /// The median of `runs` runs.
 pub fn median(runs: usize, mut run: impl FnMut() -> Result<f64>) -> Result<f64> {
-    let mut values = (0..runs).map(|_| run()).collect::<Result<Vec<_>>>()?;
-    values.sort_by(f64::total_cmp);
-    Ok(values[runs / 2])
+    Ok(Spread::of((0..runs).map(|_| run()).collect::<Result<Vec<_>>>()?).median)
+}
+
+/// The quartiles of some figures.
+pub struct Spread {
+    lower: f64,
+    pub median: f64,
+    upper: f64,
+}
+
+impl Spread {
+    pub fn of(values: impl IntoIterator<Item = f64>) -> Self {
+        let mut values = Vec::from_iter(values);
+        values.sort_by(f64::total_cmp);
+        let quartile = |number: usize| values[values.len() * number / 4];
+        Self { lower: quartile(1), median: quartile(2), upper: quartile(3) }
+    }
+
+    pub fn note(&self) -> String {
+        format!("the middle half is {:.2} to {:.2}", self.lower, self.upper)
+    }
 }
 
 /// The time of one turn of a rank's loop.

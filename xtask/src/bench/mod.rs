@@ -41,6 +41,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("import", "reading and merging Kineto traces", files::kineto),
     ("correlate", "linking 1 and 10 million Ascend device tasks", files::correlate),
     ("agent", "the agent on 8 ranks", agent::host),
+    ("overhead", "what the agent costs a rank, against its estimate and its budget", agent::overhead),
     ("selection", "the agent among 2,500 processes", hosts::selection),
     ("alert", "from a hang to Prometheus's alert, with two agents", hosts::alert),
     ("hosts", "one verdict from 256 hosts", hosts::many),
