@@ -4,6 +4,7 @@
 #![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch))]
 #![cfg_attr(target_arch = "bpf", feature(core_intrinsics), expect(internal_features, reason = "BPF's atomic add"))]
 
+mod arguments;
 mod maps;
 mod memo;
 mod registers;

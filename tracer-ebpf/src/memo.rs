@@ -6,7 +6,8 @@
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::LruHashMap;
-use tracer_common::ARGUMENTS;
+
+use crate::arguments::{self, Arguments};
 
 #[repr(C)]
 pub struct Key {
@@ -22,7 +23,7 @@ static POINTERS: LruHashMap<Key, u8> = LruHashMap::with_max_entries(1 << 15, 0);
 
 /// The arguments of a call from its entry to its exit, and zeros after that.
 #[map]
-static KEPT: LruHashMap<Key, [u64; ARGUMENTS]> = LruHashMap::with_max_entries(1 << 12, 0);
+static KEPT: LruHashMap<Key, Arguments> = LruHashMap::with_max_entries(1 << 12, 0);
 
 #[inline(always)]
 pub fn remember(key: &Key) {
@@ -42,20 +43,21 @@ pub fn recall(key: &Key) -> bool {
 }
 
 #[inline(always)]
-pub fn keep(key: &Key, arguments: &[u64; ARGUMENTS]) {
+pub fn keep(key: &Key, own: &Arguments) {
     match KEPT.get_ptr_mut(key) {
         // SAFETY: the pointer is to a live map value, which only this thread uses.
-        Some(kept) => unsafe { kept.write(*arguments) },
-        None => _ = KEPT.insert(key, arguments, 0),
+        Some(kept) => unsafe { arguments::store(kept, |index| own[index]) },
+        None => _ = KEPT.insert(key, own, 0),
     }
 }
 
-/// Zeros if the call's entry was not seen.
+/// Gives zeros if the call's entry was not seen.
 #[inline(always)]
-pub fn restore(key: &Key) -> [u64; ARGUMENTS] {
-    match KEPT.get_ptr_mut(key) {
-        // SAFETY: the pointer is to a live map value, which only this thread uses.
-        Some(kept) => unsafe { kept.replace([0; ARGUMENTS]) },
-        None => [0; ARGUMENTS],
+pub fn restore(key: &Key, own: &mut Arguments) {
+    // SAFETY: `own` is a reference, and `kept` points to a live map value, which only this thread uses.
+    unsafe {
+        let Some(kept) = KEPT.get_ptr_mut(key) else { return arguments::store(own, |_| 0) };
+        arguments::store(own, |index| (*kept)[index]);
+        arguments::store(kept, |_| 0);
     }
 }

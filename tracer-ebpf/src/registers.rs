@@ -6,8 +6,8 @@ use tracer_common::ARGUMENTS;
 
 #[cfg(not(bpf_target_arch = "aarch64"))]
 mod place {
-    /// rdi, rsi, rdx, rcx, r8, r9.
-    pub const ARGUMENTS: &[usize] = &[14, 13, 12, 11, 9, 8];
+    /// rdi, rsi, rdx, rcx, r8, r9. No plan uses the last two.
+    pub const ARGUMENTS: [usize; super::ARGUMENTS] = [14, 13, 12, 11, 9, 8, 8, 8];
     pub const RESULT: usize = 10;
     pub const FP: usize = 4;
     pub const SP: usize = 19;
@@ -15,7 +15,7 @@ mod place {
 
 #[cfg(bpf_target_arch = "aarch64")]
 mod place {
-    pub const ARGUMENTS: &[usize] = &[0, 1, 2, 3, 4, 5, 6, 7];
+    pub const ARGUMENTS: [usize; super::ARGUMENTS] = [0, 1, 2, 3, 4, 5, 6, 7];
     pub const RESULT: usize = 0;
     pub const FP: usize = 29;
     pub const SP: usize = 31;
@@ -31,6 +31,5 @@ pub fn get(context: &ProbeContext, place: usize) -> u64 {
 
 #[inline(always)]
 pub fn arguments(context: &ProbeContext) -> [u64; ARGUMENTS] {
-    let argument = |index: usize| place::ARGUMENTS.get(index).map_or(0, |&place| get(context, place));
-    [argument(0), argument(1), argument(2), argument(3), argument(4), argument(5), argument(6), argument(7)]
+    core::array::from_fn(|index| get(context, place::ARGUMENTS[index]))
 }

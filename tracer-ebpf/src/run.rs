@@ -4,8 +4,9 @@ use aya_ebpf::bindings::{BPF_RB_NO_WAKEUP, bpf_pidns_info};
 use aya_ebpf::helpers::generated::{bpf_probe_read_user, bpf_probe_read_user_str};
 use aya_ebpf::helpers::{bpf_get_current_pid_tgid, bpf_get_ns_current_pid_tgid, bpf_ktime_get_ns};
 use aya_ebpf::programs::ProbeContext;
-use tracer_common::{ARGUMENTS, Class, Cookie, Counts, Header, MAX_READS, Plan, Read, Slot, Test, word};
+use tracer_common::{Class, Cookie, Counts, Header, MAX_READS, Plan, Read, Slot, Test, word};
 
+use crate::arguments::{self, Arguments};
 use crate::maps::{COUNTS, EVENTS, PLANS, SLOTS, count};
 use crate::{memo, registers};
 
@@ -18,7 +19,7 @@ struct Hit<'a> {
     counts: *mut Counts,
     root_tid: u32,
     inner_tid: u32,
-    arguments: [u64; ARGUMENTS],
+    arguments: Arguments,
 }
 
 #[derive(PartialEq)]
@@ -103,7 +104,7 @@ impl Hit<'_> {
         match plan.memo {
             Plan::RECALL => return memo::recall(&self.key(0, self.early_argument(plan.memo_word.into()))),
             Plan::KEEP => memo::keep(&self.key(self.root_tid, plan.memo_key.into()), &self.arguments),
-            Plan::RESTORE => self.arguments = memo::restore(&self.key(self.root_tid, plan.memo_key.into())),
+            Plan::RESTORE => memo::restore(&self.key(self.root_tid, plan.memo_key.into()), &mut self.arguments),
             _ => {}
         }
         true
@@ -142,7 +143,8 @@ impl Hit<'_> {
         // SAFETY: every class has room for the header and the arguments, and a reservation is 8-aligned.
         unsafe {
             record.start.cast::<Header>().write(self.header());
-            record.start.cast::<u64>().add(word::ARGUMENTS.into()).cast::<[u64; ARGUMENTS]>().write(self.arguments);
+            let place = record.start.cast::<u64>().add(word::ARGUMENTS.into());
+            arguments::store(place.cast(), |index| self.arguments[index]);
         }
         for index in 0..MAX_READS {
             if index >= self.plan.read_count.into() {

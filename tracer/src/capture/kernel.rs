@@ -188,3 +188,22 @@ impl Programs {
         explained(&code, sys::PLAIN)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use object::{Object, ObjectSection, ObjectSymbol, RelocationTarget};
+
+    /// In eBPF those functions go a byte at a time, and the job pays for that on every hit.
+    #[test]
+    fn the_programs_call_no_memmove_or_memset() {
+        let file = object::File::parse(super::OBJECT).unwrap();
+        let mut used = Vec::new();
+        for (_, relocation) in file.section_by_name("uprobe").unwrap().relocations() {
+            if let RelocationTarget::Symbol(index) = relocation.target() {
+                used.push(file.symbol_by_index(index).unwrap().name().unwrap());
+            }
+        }
+        assert!(used.contains(&"EVENTS"));
+        assert!(!used.iter().any(|name| name.starts_with("mem")), "{used:?}");
+    }
+}
