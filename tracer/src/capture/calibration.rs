@@ -5,8 +5,6 @@ use std::hint::black_box;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
@@ -25,6 +23,8 @@ const READS: u8 = 4;
 const COOLING: Duration = Duration::from_millis(1);
 /// After this long the core has slept or run other processes, and has lost its branch predictions and translations too.
 const IDLING: Duration = Duration::from_millis(20);
+/// What that adds to a hit on a virtual machine. It cannot be measured as a capture starts, since the cores are busy then.
+const IDLE_NANOS: u64 = 20_000;
 /// The job's own code also runs slower after a trap, which cannot be timed from here. Jobs that measure the cost
 /// themselves find up to a fifth more than the prices below add up to, and an estimate must not be lower than the truth.
 const MARGIN_PERCENT: u64 = 25;
@@ -34,7 +34,7 @@ pub const OWN_SLOT: u32 = MAX_SLOTS - 1;
 pub const OWN_PLAN: u32 = MAX_PLANS - 1;
 
 /// Nanoseconds a hit.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Prices {
     pub emulated: u64,
     pub stepped: u64,
@@ -43,15 +43,11 @@ pub struct Prices {
     pub read: u64,
     /// What a hit costs on top after [`COOLING`].
     pub cold: u64,
-    /// And on top of that after [`IDLING`]. It takes long to measure, so it comes later than the others.
-    idle: Arc<AtomicU64>,
 }
 
 impl Prices {
     /// Those of a virtual machine, which are on the high side.
-    pub fn assumed() -> Self {
-        Self { emulated: 1500, stepped: 5000, on_return: 1300, read: 150, cold: 10_000, idle: Arc::new(20_000.into()) }
-    }
+    pub const ASSUMED: Self = Self { emulated: 1500, stepped: 5000, on_return: 1300, read: 150, cold: 10_000 };
 
     /// `quiet_nanos` is the time since the thread's last hit.
     #[inline]
@@ -66,23 +62,13 @@ impl Prices {
             price * quiet_nanos.min(whole) / whole
         };
         let warm = trap + u64::from(reads) * self.read;
-        let measured = warm + part_of(self.cold, COOLING) + part_of(self.idle.load(Relaxed), IDLING);
+        let measured = warm + part_of(self.cold, COOLING) + part_of(IDLE_NANOS, IDLING);
         measured + measured * MARGIN_PERCENT / 100
     }
 
     /// Of a hit that yielded no record, so that nothing more is known of it.
     pub fn of_unrecorded(&self) -> u64 {
         self.of(Cost::Emulated, 0, 0)
-    }
-
-    /// It sleeps, and needs the probes of [`measure`] to be in place.
-    pub fn measure_idle(&self) {
-        let times = (0..5).map(|_| {
-            std::thread::sleep(IDLING);
-            time_once(emulated)
-        });
-        let known = self.emulated + self.on_return + self.cold;
-        self.idle.store(median(times).unwrap_or_default().saturating_sub(known), Relaxed);
     }
 }
 
@@ -132,7 +118,7 @@ pub fn measure(programs: &Programs, maps: &mut Maps, links: &mut Vec<OwnedFd>) -
     probe(programs, emulated, true, links)?;
     let on_return = time_warm(emulated, maps).saturating_sub(entry);
     let read = with_reads.saturating_sub(entry) / u64::from(READS);
-    Ok(Prices { emulated: entry, stepped: step, on_return, read, cold, ..Prices::assumed() })
+    Ok(Prices { emulated: entry, stepped: step, on_return, read, cold })
 }
 
 /// Makes the plan read so many words of the stack.
@@ -152,15 +138,11 @@ fn time_cold(function: extern "C" fn()) -> u64 {
             *byte += 1;
         }
         black_box(&mut memory);
-        time_once(function)
+        let start = Instant::now();
+        function();
+        start.elapsed().as_nanos() as u64
     });
     median(times).unwrap_or_default()
-}
-
-fn time_once(function: extern "C" fn()) -> u64 {
-    let start = Instant::now();
-    function();
-    start.elapsed().as_nanos() as u64
 }
 
 fn time_warm(function: extern "C" fn(), maps: &mut Maps) -> u64 {
@@ -183,10 +165,9 @@ mod tests {
 
     #[test]
     fn a_hit_costs_more_after_a_quiet_time_up_to_a_limit() {
-        let prices =
-            Prices { emulated: 1000, read: 100, cold: 8000, idle: Arc::new(16_000.into()), ..Prices::assumed() };
+        let prices = Prices { emulated: 1000, read: 100, cold: 8000, ..Prices::ASSUMED };
         let after = |quiet_nanos| prices.of(Cost::Emulated, 2, quiet_nanos);
-        let measured = [1200, 1200 + 4000 + 400, 1200 + 8000 + 8000, 1200 + 8000 + 16_000];
+        let measured = [1200, 1200 + 4000 + 500, 1200 + 8000 + 10_000, 1200 + 8000 + 20_000];
         assert_eq!([0, 500_000, 10_000_000, u64::MAX].map(after), measured.map(|nanos| nanos * 5 / 4));
     }
 }

@@ -133,19 +133,13 @@ impl<S: Sink + 'static> Capture<S> {
     pub fn start(Loaded(programs, mut maps, options): Loaded, sink: S) -> Result<Self, CaptureError> {
         let mut trial = Vec::new();
         let prices = calibration::measure(&programs, &mut maps, &mut trial);
-        let unfinished = prices.as_ref().ok().cloned();
-        Task::spawn("calibrate", move || {
-            if let Some(prices) = unfinished {
-                prices.measure_idle();
-            }
-            links::close(trial);
-        });
+        Task::spawn("close", || links::close(trial));
         let prices = match prices {
             // No probe of a job would fare better.
             Err(cause) if cause.kind() == io::ErrorKind::PermissionDenied => {
                 return Err(CaptureError::at("place a probe", cause));
             }
-            prices => prices.unwrap_or_else(|_| Prices::assumed()),
+            prices => prices.unwrap_or(Prices::ASSUMED),
         };
         let drain = Arc::new(Mutex::new(Drain { maps, sink, totals: Totals::default(), prices, taps: Vec::new() }));
         let stopping = Arc::new(AtomicBool::new(false));

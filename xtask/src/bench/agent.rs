@@ -68,7 +68,9 @@ pub fn overhead(table: &mut Table) -> Result<()> {
     table
         .row("with no budget: a rank's time in probes, as the job measures it", measured.median, "%")
         .note(measured.note());
-    table.row("with no budget: the same, as the agent estimates it", estimated.median, "%").at_least(measured.median);
+    table
+        .row("with no budget: the same, as the agent estimates it", estimated.median, "%")
+        .at_least((measured.median * 1e3).ceil() / 1e3);
 
     // The budget is an average over a period, so the period is made short beside a stretch.
     let costs = costs_under(&mut job, "sampling = { period = \"1s\", window = \"1ms\" }", 400, 5)?;
