@@ -291,3 +291,21 @@ fn one_bad_rank_costs_a_warning_and_the_others_are_judged() -> Result<()> {
     assert!(expect_failure(tracer(["analyze"]).arg(all_bad.path()), 1)?.contains("rank0.json is cut short"));
     Ok(())
 }
+
+#[test]
+fn traces_are_found_in_a_folder_of_any_name_and_one_that_is_too_deep_is_named() -> Result<()> {
+    let top = tempfile::tempdir()?;
+    Command::new("cp").arg("-r").arg(case("kineto-gloo")).arg(top.path().join("session_1")).read()?;
+    fs::create_dir_all(top.path().join("deep/".repeat(20)))?;
+    let report = analyze(top.path())?;
+    assert_only(&report, "straggler", &[2]);
+    assert_caveat(&report, &["deep/deep is left out", "name it as an input"]);
+    Ok(())
+}
+
+#[test]
+fn a_culprit_whose_trace_names_no_host_is_shown_without_one() -> Result<()> {
+    let text = tracer(["analyze"]).arg(case("kineto-gloo")).read()?;
+    assert!(text.contains("  rank 2, pid 102"), "{text}");
+    Ok(())
+}
