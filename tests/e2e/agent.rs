@@ -222,3 +222,21 @@ fn the_unit_and_the_example_settings_are_sound() -> Result<()> {
         .iter()
         .try_for_each(|config| tracer(["agent", "--check", "--config"]).arg(config).read().map(drop))
 }
+
+#[test]
+fn a_job_whose_probes_are_paused_is_not_called_stalled_until_it_hangs() -> Result<()> {
+    let mut job = Launch::nccl(NCCL_NEWEST, 2)?.start()?;
+    let settings = "max_overhead = \"0.001%\"\nstall_after = \"1s\"\nsampling.period = \"10m\"";
+    let mut agent = Agent::start(&job.pids(), settings)?;
+    agent.wait_for_processes(2)?;
+    job.run("log on=0; repeat times=2000; allreduce")?;
+    job.run("repeat times=1000; allreduce; sync; sleep ms=5")?;
+    let log = agent.process.stderr();
+    assert!(log.contains("paused") && !log.contains("no progress") && !log.contains("HANG"), "{log}");
+    assert_eq!(agent.metric("tracer_rank_standstill")?, 0.0);
+
+    job.send(0, "allreduce; sync")?;
+    wait_for("the stall", || Ok(agent.process.stderr().contains("makes no progress").then_some(())))?;
+    assert!(agent.process.stderr().contains("Rank 1 has not entered"), "{}", agent.process.stderr());
+    agent.stop()
+}

@@ -8,7 +8,7 @@ use super::config::{Config, Sampling};
 use super::feed::Feed;
 use super::harvest::Harvest;
 use super::history::{self, History};
-use super::judge::{Judge, Occasion, Stalled};
+use super::judge::{Judge, Stalled};
 use super::metrics::Metrics;
 use super::visit::Visit;
 use crate::capture::{self, Backend, Loaded, Totals, clock, privilege};
@@ -211,11 +211,11 @@ impl Watch {
         let harvests = self.session.with_gate(|gate| gate.sink.feed.harvest(clock::wall_error())).wait();
         self.count(metrics);
         self.judge.see(&harvests, clock::reading().wall);
-        if let Some(Stalled { pids, occasion: Occasion::NewStall, .. }) = self.visited.take()
-            && let Some(job) = self.judge.stalled_job(&pids)
+        if let Some(Stalled { pids }) = self.visited.take()
+            && let Some(job) = self.judge.take_stalled_job(&pids)
         {
             metrics.snapshots.inc();
-            tell(self.keep_history_of(job));
+            tell(self.keep_history_of(&job));
         }
         for line in self.judge.news.drain(..) {
             tell(line);

@@ -9,8 +9,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use memory::{Memory, WINDOW};
-pub use stalls::Occasion;
-use stalls::{Progress, Stalls};
+use stalls::{Occasion, Progress, Stalls};
 pub use verdict::Verdict;
 
 use super::harvest::Harvest;
@@ -53,12 +52,24 @@ pub struct Job {
     judged: UnixNanos,
     is_being_looked_at: bool,
     needs_verdict: bool,
+    /// The log has told of its present stall.
+    is_stall_told: bool,
+}
+
+impl Job {
+    /// For a job that has just been looked at, since no call had been seen for too long.
+    fn has_stalled(&self) -> bool {
+        if self.progress.may_have_missed_calls {
+            return self.verdict.findings.iter().any(|finding| is_standstill(finding.kind));
+        }
+        let has_still_rank = self.verdict.conduct.iter().any(|(_, conduct)| *conduct != Conduct::Working);
+        self.progress.has_called || has_still_rank || !self.verdict.findings.is_empty()
+    }
 }
 
 /// A job that is to be looked at.
 pub struct Stalled {
     pub pids: Vec<u32>,
-    pub occasion: Occasion,
 }
 
 /// What the judge knows of a process that its own harvest cannot.
@@ -120,7 +131,8 @@ impl Judge {
             }
             job.stalls.note_look(job.progress, occasion, after);
             job.is_being_looked_at = true;
-            return Some(Stalled { pids, occasion });
+            job.is_stall_told &= occasion == Occasion::SameStall;
+            return Some(Stalled { pids });
         }
         None
     }
@@ -133,14 +145,13 @@ impl Judge {
         }
     }
 
-    /// The job of one of these processes, if it has stalled, and is no mere process that has loaded a library.
-    pub fn stalled_job(&self, pids: &[u32]) -> Option<&str> {
+    /// The job of one of these processes, the first time that it is known to have stalled. A mere process that has loaded
+    /// a library has not.
+    pub fn take_stalled_job(&mut self, pids: &[u32]) -> Option<String> {
         let has_pid = |key: &Key| pids.contains(&self.processes[key].row.state.process.pid);
-        let is_stalled = |job: &Job| {
-            let has_still_rank = job.verdict.conduct.iter().any(|(_, conduct)| *conduct != Conduct::Working);
-            job.progress.has_called || has_still_rank || !job.verdict.findings.is_empty()
-        };
-        self.jobs.iter().find(|(_, job)| job.keys.iter().any(has_pid) && is_stalled(job)).map(|(name, _)| &**name)
+        let (name, job) = self.jobs.iter_mut().find(|(_, job)| job.keys.iter().any(has_pid) && job.has_stalled())?;
+        let was_told = std::mem::replace(&mut job.is_stall_told, true);
+        (!was_told).then(|| name.clone())
     }
 
     /// One that has ended may be why its job is hung, so it stays until the job has moved on or ended too.

@@ -15,6 +15,8 @@ pub struct Progress {
     /// `None` if none of them lives and has probes.
     pub moved: Option<UnixNanos>,
     pub has_called: bool,
+    /// Some probes have been off since the last call, as over the budget. Then a lack of calls shows nothing.
+    pub may_have_missed_calls: bool,
 }
 
 impl Progress {
@@ -28,6 +30,8 @@ impl Progress {
                 // A job may have been hung since before the agent came.
                 let moved = state.last_call.or((!state.process.is_copy).then_some(state.first_seen));
                 progress.moved = progress.moved.max(moved);
+                let is_watched = |since| state.observed.iter().any(|on| on.from <= since && on.to >= row.time);
+                progress.may_have_missed_calls |= !state.last_call.is_none_or(is_watched);
             }
         }
         progress
