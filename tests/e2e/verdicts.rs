@@ -354,3 +354,18 @@ fn a_whole_recording_of_a_healthy_job_rules_out_what_it_could_have_shown() -> Re
     }
     Ok(())
 }
+
+#[test]
+fn a_hang_that_begins_while_the_probes_are_paused_is_not_ruled_out() -> Result<()> {
+    let mut job = Launch::nccl(NCCL_NEWEST, 2)?.start()?;
+    let mut capture = Capture::start(attach(&job.pids()).args(["--max-overhead=0.001%", "-o", "x.trec"]))?;
+    job.run("log on=0; repeat times=400; allreduce; sync; sleep ms=5")?;
+    job.send(0, "allreduce; sync")?;
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    capture.interrupt()?;
+    let report = analyze(&[&capture.path("x.trec")])?;
+    let hang = &report["checks"]["hang"];
+    assert!(hang["state"] == "found" || hang["state"] == "unchecked", "{hang:#}");
+    assert!(verdicts(&report).iter().all(|(_, culprits)| culprits == &[1]), "{:#}", report["findings"]);
+    Ok(())
+}

@@ -143,6 +143,7 @@ impl Evidence<'_> {
     fn sees_the_end(&self) -> Sight {
         self.sees_every_rank()?;
         self.none(|rank| self.stance(rank).until.is_none(), Blindness::NotWatched)?;
+        self.none(|rank| self.stance(rank).is_end_unseen(), Blindness::Gaps)?;
         self.has_no_early_end()
     }
 

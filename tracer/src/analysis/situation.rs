@@ -9,8 +9,8 @@ use crate::timeline::{Coverage, Metadata, ProcessId, Topic, UnixNanos};
 
 /// Two looks closer than this say nothing of progress.
 const MIN_APART_NANOS: u64 = 200_000_000;
-/// Data that moved between two looks further apart than this may have stood still for long since.
-const MAX_FLOW_APART_NANOS: u64 = 3_000_000_000;
+/// What moved between two looks further apart than this may have stood still for long since.
+const MAX_APART_NANOS: u64 = 3_000_000_000;
 /// A rank is stalled after this long with no call, and this many times the longest pause that it has recovered from.
 pub const MIN_STALL_NANOS: u64 = 800_000_000;
 const TIMES_USUAL: u64 = 3;
@@ -51,12 +51,23 @@ pub struct Stance<'a> {
     pub stuck: Option<u64>,
     /// When all its calls were last on record without a gap until the end.
     pub whole_since: Option<UnixNanos>,
+    /// It had probes, but they were off at the end, as over the budget. Only its looks say how it stands.
+    pub are_probes_off: bool,
     /// The last moment that anything is known of.
     pub until: Option<UnixNanos>,
     /// A look before its first recorded call found it waiting.
     pub waited_at_first: bool,
     pub posture: Posture,
     pub coverage: Coverage,
+}
+
+impl Stance<'_> {
+    /// Whether it could have hung while its probes were off, with no look to show that.
+    pub fn is_end_unseen(&self) -> bool {
+        let apart = self.first.zip(self.last).map(|(first, last)| last.time.since(first.time));
+        let do_looks_tell = apart.is_some_and(|apart| self.moved == Some(false) || apart <= MAX_APART_NANOS);
+        self.are_probes_off && self.posture != Posture::Gone && !do_looks_tell
+    }
 }
 
 /// A process that a rank waits for.
@@ -156,13 +167,17 @@ fn stance<'a>(
     job_ceased: Option<UnixNanos>,
 ) -> Stance<'a> {
     let last_call = facts.activity(id).last;
-    let watched = coverage.watched_at_end();
     looks.sort_by_key(|snapshot| snapshot.time);
+    let last_watched = coverage.watched_at_end();
+    let are_probes_off = meta[id].exited.is_none()
+        && last_watched.is_some_and(|watched| has_gone_on_after(watched.to, &coverage, &looks));
+    let watched = last_watched.filter(|_| !are_probes_off);
     // A look from before its last call is of another moment, but the calls made as the probes left do not spoil one.
     let last = looks.last().copied().filter(|last| Some(last.time) >= last_call && meta[id].exited.is_none());
     let quiet_since = last_call.max(coverage.last_gap(Topic::Progress));
     let first = match watched {
         Some(_) => earlier_look(&looks, quiet_since.max(job_ceased)).or_else(|| earlier_look(&looks, quiet_since)),
+        None if are_probes_off => earlier_look(&looks, last_call),
         None => looks
             .first()
             .copied()
@@ -184,7 +199,7 @@ fn stance<'a>(
         if last.look.has_flowed_since(&first.look) {
             let since_look = watched.map_or(0, |watched| watched.to.since(last.time));
             quiet = quiet.min(Some(since_look));
-            if since_look == 0 && last.time.since(first.time) <= MAX_FLOW_APART_NANOS {
+            if since_look == 0 && last.time.since(first.time) <= MAX_APART_NANOS {
                 moved = Some(true);
             }
         }
@@ -197,7 +212,7 @@ fn stance<'a>(
     }
     let is_stalled = quiet >= Some(MIN_STALL_NANOS.max(facts.activity(id).longest_pause.saturating_mul(TIMES_USUAL)));
     let whole_since = watched.map(|watched| watched.from);
-    let is_open_at_end = |open: &&OpenCall| open.until.is_none() || open.until >= whole_since;
+    let is_open_at_end = |open: &&OpenCall| open.until.is_none() || !are_probes_off && open.until >= whole_since;
     let open: Vec<_> = facts.of(id).open.iter().filter(is_open_at_end).collect();
     let look = last.map(|last| &last.look);
     let posture = if meta[id].exited.is_some() || look.is_some_and(|look| look.state == RunState::Zombie) {
@@ -217,7 +232,8 @@ fn stance<'a>(
         stuck: unchanged.filter(|_| last.is_some_and(|last| last.look.histories().any(is_waited_for))),
         is_stalled,
         whole_since,
-        until: watched.map(|watched| watched.to).max(last.map(|last| last.time)),
+        are_probes_off,
+        until: last_watched.map(|watched| watched.to).max(last.map(|last| last.time)),
         waited_at_first: looks
             .first()
             .filter(is_before_calls)
@@ -225,6 +241,13 @@ fn stance<'a>(
         posture,
         coverage,
     }
+}
+
+/// Whether the capture lasted long enough after this moment for a hang to begin. An agent tells of a gap only as it ends, so
+/// its looks are the sign of one that is still open.
+fn has_gone_on_after(moment: UnixNanos, coverage: &Coverage, looks: &[&Snapshot]) -> bool {
+    coverage.last_gap(Topic::Progress) >= Some(moment.plus(MIN_STALL_NANOS))
+        || earlier_look(looks, Some(moment)).is_some()
 }
 
 /// A device may still work through its queue after its host has made its last call.

@@ -26,12 +26,12 @@ impl Conduct {
     }
 }
 
-/// Of the ranks that have made no call for too long, and were looked at.
+/// Of the ranks that are known to have made no call for too long, and were looked at.
 pub fn conduct(evidence: &Evidence) -> Vec<(Rank, Conduct)> {
     let graph = WaitGraph::of(evidence);
     let of = |rank: Rank| {
         let stance = evidence.stance(rank);
-        let thread = threads::of(evidence, rank).filter(|_| stance.is_stalled)?;
+        let thread = threads::of(evidence, rank).filter(|_| stance.is_stalled && !stance.are_probes_off)?;
         let is_at_work = stance.moved == Some(true) || evidence.situation.is_at_work(rank.process, thread);
         Some(match graph.posture(rank) {
             Posture::Gone | Posture::Unknown => return None,

@@ -59,10 +59,10 @@ pub struct Job {
 impl Job {
     /// For a job that has just been looked at, since no call had been seen for too long.
     fn has_stalled(&self) -> bool {
-        if self.progress.may_have_missed_calls {
-            return self.verdict.findings.iter().any(|finding| is_standstill(finding.kind));
-        }
         let has_still_rank = self.verdict.conduct.iter().any(|(_, conduct)| *conduct != Conduct::Working);
+        if self.progress.may_have_missed_calls {
+            return has_still_rank || self.verdict.findings.iter().any(|finding| is_standstill(finding.kind));
+        }
         self.progress.has_called || has_still_rank || !self.verdict.findings.is_empty()
     }
 }

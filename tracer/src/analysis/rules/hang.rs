@@ -108,11 +108,17 @@ pub fn find(evidence: &Evidence, graph: &WaitGraph, doubts: &mut Vec<super::Doub
     if evidence.is_plain_mpi() && (hang.culprits.is_empty() || hang.culprits.iter().any(may_have_run)) {
         return None;
     }
+    let is_unseen = |&rank: &Rank| evidence.stance(rank).whole_since.is_none() && evidence.stance(rank).stuck.is_none();
+    let rests_on_stacks = !graph.has_edges() && hang.stall.waiting.iter().any(is_unseen);
+    // Probes are paused for a job that makes many calls, and that is the job which two looks may well find in the same wait.
+    if rests_on_stacks && hang.stall.waiting.iter().any(|&rank| evidence.stance(rank).are_probes_off) {
+        doubt(Doubt::Waiting(hang.stall));
+        return None;
+    }
     if hang.stall.nanos < LONG_STALL_NANOS {
         doubt(Doubt::BrieflyWatched(hang.stall.nanos));
     }
-    let is_unseen = |&rank: &Rank| evidence.stance(rank).whole_since.is_none() && evidence.stance(rank).stuck.is_none();
-    if !graph.has_edges() && hang.stall.waiting.iter().any(is_unseen) {
+    if rests_on_stacks {
         doubt(Doubt::NoProbes);
     }
     Some(hang)
@@ -392,13 +398,17 @@ impl Case<'_> {
             let activity = self.evidence.facts.activity(rank.process);
             let usual = if waiting.contains(&rank) { activity.longest_pause.saturating_mul(2) } else { u64::MAX };
             // A gap at the end is no sign of progress.
-            let since_call = activity.last.zip(stance.coverage.probed).map(|(last, probed)| probed.to.since(last));
+            let probed = stance.coverage.probed.filter(|_| !stance.are_probes_off);
+            let since_call = activity.last.zip(probed).map(|(last, probed)| probed.to.since(last));
             let has_moved = stance.moved == Some(true) && stance.quiet == Some(0);
             stance.posture == Posture::Gone
                 || has_moved
                 || since_call.is_some_and(|nanos| nanos <= usual.min(MIN_STALL_NANOS))
         };
-        let is_seen = |rank: Rank| self.evidence.stance(rank).until.is_some() && !self.evidence.is_plain_mpi();
+        let is_seen = |rank: Rank| {
+            let stance = self.evidence.stance(rank);
+            stance.until.is_some() && !stance.is_end_unseen() && !self.evidence.is_plain_mpi()
+        };
         let still = only(&self.evidence.job.ranks().collect(), |rank| is_seen(rank) && !gets_on(rank));
         if !still.is_disjoint(waiting) {
             return Some(Doubt::Waiting(self.stall(&still & waiting)));
