@@ -3,6 +3,7 @@
 // A line is commands joined by `;`. A command is a verb, then `key=value` words. Every workload has these verbs:
 //
 //   sleep ms=N, spin ms=N   be late, asleep or busy
+//   backward ms=N           sleep inside a function of that name
 //   open path=FILE          open and close a file, which blocks on a FIFO
 //   map path=FILE           map a file, and leave its pages alone
 //   fault, remap            read that file's first page; or replace its mapping, which writes a `dirty` one back
@@ -102,6 +103,12 @@ struct Fields {
     string object() const { return "{" + json + "}"; }
 };
 
+// A sleep under a name that the demo's verdict can give. The barrier keeps its frame on the stack.
+[[gnu::noinline]] inline void backward_pass(int64_t ms) {
+    usleep(ms * 1000);
+    asm volatile("" ::: "memory");
+}
+
 // A verb reads its words once and returns what to do, so that a `repeat` spends its time in the library.
 using Action = std::function<void()>;
 using Verb = std::function<Action(const Words&)>;
@@ -129,6 +136,7 @@ struct Script {
         log_ = open(job_file("rank" + to_string(rank) + ".jsonl").c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0644);
         connect_control(rank);
         on("sleep", [](const Words& words) { usleep(words.number("ms") * 1000); });
+        on("backward", [](const Words& words) { backward_pass(words.number("ms")); });
         on("spin", [](const Words& words) { for (int64_t end = now() + words.number("ms") * 1'000'000; now() < end;); });
         on("open", [](const Words& words) { close(open(words.text("path").c_str(), O_RDONLY)); });
         on("map", [this](const Words& words) { map_file(words.text("path"), words.has("dirty")); });

@@ -45,7 +45,7 @@ pub fn run(Options { output }: Options) -> Result<()> {
 /// The collectives of a sharded data-parallel step, with sleep in place of computation.
 fn training_step(backward_ms: u32) -> String {
     format!(
-        "allgather count=262144; sleep ms=10; alltoallv count=65536; sleep ms={backward_ms}; \
+        "allgather count=262144; sleep ms=10; alltoallv count=65536; backward ms={backward_ms}; \
          reduce_scatter count=262144; allreduce count=1"
     )
 }
