@@ -126,6 +126,10 @@ impl Subject {
         if spill_failure.is_some() {
             process.add_gap(None, Interval::new(since, time), GapCause::Lost);
         }
+        // A look is judged by whether the probes were on as it was taken.
+        if !process.meta().snapshots.is_empty() {
+            process.note_open_pauses(time);
+        }
         let mut facts =
             self.tally.take(process.meta()).rename_members(|member| Some(self.members[member.0 as usize].key));
         let seconds = facts.activity.span().map_or(0, |span| span.nanos() / 1_000_000_000);

@@ -5,7 +5,7 @@ use super::facts::rank::OpenCall;
 use super::stacks::{has_moved, has_thread_moved};
 use crate::timeline::history::History;
 use crate::timeline::snapshot::{Duty, FrameRole, Look, RunState, Snapshot, ThreadLook};
-use crate::timeline::{Coverage, Metadata, ProcessId, Topic, UnixNanos};
+use crate::timeline::{Coverage, Interval, Metadata, ProcessId, Topic, UnixNanos};
 
 /// Two looks closer than this say nothing of progress.
 const MIN_APART_NANOS: u64 = 200_000_000;
@@ -169,8 +169,9 @@ fn stance<'a>(
     let last_call = facts.activity(id).last;
     looks.sort_by_key(|snapshot| snapshot.time);
     let last_watched = coverage.watched_at_end();
-    let are_probes_off = meta[id].exited.is_none()
-        && last_watched.is_some_and(|watched| has_gone_on_after(watched.to, &coverage, &looks));
+    let has_long_gap_after =
+        |watched: Interval| coverage.last_gap(Topic::Progress) >= Some(watched.to.plus(MIN_STALL_NANOS));
+    let are_probes_off = meta[id].exited.is_none() && last_watched.is_some_and(has_long_gap_after);
     let watched = last_watched.filter(|_| !are_probes_off);
     // A look from before its last call is of another moment, but the calls made as the probes left do not spoil one.
     let last = looks.last().copied().filter(|last| Some(last.time) >= last_call && meta[id].exited.is_none());
@@ -241,13 +242,6 @@ fn stance<'a>(
         posture,
         coverage,
     }
-}
-
-/// Whether the capture lasted long enough after this moment for a hang to begin. An agent tells of a gap only as it ends, so
-/// its looks are the sign of one that is still open.
-fn has_gone_on_after(moment: UnixNanos, coverage: &Coverage, looks: &[&Snapshot]) -> bool {
-    coverage.last_gap(Topic::Progress) >= Some(moment.plus(MIN_STALL_NANOS))
-        || earlier_look(looks, Some(moment)).is_some()
 }
 
 /// A device may still work through its queue after its host has made its last call.

@@ -199,6 +199,17 @@ impl ProcessReplay {
         self.attachment_ids().into_iter().filter_map(live).collect()
     }
 
+    /// Puts the pauses that still last on record as gaps, up to this moment.
+    pub fn note_open_pauses(&mut self, now: UnixNanos) {
+        for id in self.attachment_ids() {
+            let Some(cause) = self.attachments[&id].pause.as_ref().map(|pause| pause.cause) else { continue };
+            self.end_pause(id, now);
+            if let Some(attachment) = self.attachments.get_mut(&id) {
+                attachment.pause = Some(Pause { since: now, cause });
+            }
+        }
+    }
+
     /// Lets go of all that it has learnt, and keeps its probes. The calls that are open are lost, which is a gap.
     pub fn start_afresh(&mut self, now: UnixNanos) {
         let filter = self.output.builder.filter;

@@ -160,6 +160,11 @@ impl Case<'_> {
             return Ok(self.held_up_by(culprits, stall));
         }
         if let Some((deadlock, culprits, awaited)) = deadlock::find(self.evidence, self.graph) {
+            if matches!(deadlock, Deadlock::Crossed)
+                && let Some(hang) = self.left_in_setup(&stall)
+            {
+                return Ok(hang);
+            }
             return Ok(Hang { shape: Shape::Deadlock(deadlock), culprits, stall, awaited });
         }
         // A rank that still gets through its waits may be what the others wait for.
@@ -182,6 +187,20 @@ impl Case<'_> {
             return Ok(Hang { shape: Shape::NotStarted, culprits, stall, awaited: awaited_call(self.evidence, call) });
         }
         Ok(self.without_sink(suspects, stall, below.uncovered()))
+    }
+
+    /// A few ranks that go on to their next collective, and leave the others to make a communicator, close a cycle too.
+    fn left_in_setup(&self, stall: &Stall) -> Option<Hang> {
+        let in_setup = self.in_setup(&stall.waiting);
+        let mut culprits = Ranks::new();
+        for edge in self.graph.edges().iter().filter(|edge| !edge.waiting.is_disjoint(&in_setup)) {
+            culprits.extend(&edge.awaited - &in_setup);
+        }
+        if culprits.is_empty() || culprits.len() > in_setup.len() {
+            return None;
+        }
+        let stall = Stall { waiting: &stall.waiting - &culprits, nanos: stall.nanos };
+        Some(Hang { awaited: self.awaited_by(&in_setup), shape: Shape::InSetup(in_setup), culprits, stall })
     }
 
     fn blocked_below(&self, Blockage { place, culprits, member, collective }: Blockage, stall: Stall) -> Hang {
