@@ -49,6 +49,13 @@ struct Trail {
     cpu_waits: CpuWaits,
 }
 
+/// What a sample has read of a thread before it comes to that thread's own turn.
+struct Sighting {
+    usage: Option<Usage>,
+    python: Option<PythonThread>,
+    is_collecting: bool,
+}
+
 impl Stacks {
     pub fn learn(&mut self, modules: &Modules) {
         self.frames = NativeFrames::new(modules);
@@ -64,12 +71,9 @@ impl Stacks {
 
     pub fn sample(&mut self, subject: &mut Subject, threads: &mut Threads) {
         self.trails.retain(|tid, _| threads.watched.contains_key(tid));
-        let is_any_awake = threads
-            .watched
-            .iter()
-            .any(|(tid, thread)| self.is_sampled(subject, *tid, thread) && !self.is_still(*tid, thread));
+        let awake = self.awake(subject, threads);
         let mut python = BTreeMap::new();
-        if self.python.is_there && is_any_awake {
+        if self.python.is_there && !awake.is_empty() {
             let Some(read) = self.read_python(subject, threads) else { return };
             python = read;
         }
@@ -83,12 +87,16 @@ impl Stacks {
         let mut waits_for_data = false;
         for (&tid, thread) in &mut threads.watched {
             let own = python.remove(&tid);
-            if own.is_none() && !self.is_sampled(subject, tid, thread) {
+            let is_known = self.is_sampled(subject, tid, thread) && self.trails.contains_key(&tid);
+            if awake.contains_key(&tid) || own.is_some() && !is_known {
+                let sighting = Sighting {
+                    usage: awake.get(&tid).copied().flatten(),
+                    is_collecting: is_collecting && own.as_ref().is_some_and(|own| own.holds_gil),
+                    python: own,
+                };
+                self.resample(subject, tid, thread, sighting, now.0 - since.0);
+            } else if !is_known {
                 continue;
-            }
-            if is_any_awake && !self.is_still(tid, thread) {
-                let is_collecting = is_collecting && own.as_ref().is_some_and(|own| own.holds_gil);
-                self.resample(subject, tid, thread, own, now.0 - since.0, is_collecting);
             }
             if let Some(stack) = self.trails.get(&tid).and_then(|trail| trail.stack.as_ref()).filter(|_| now > since) {
                 batch.add(tid, thread, stack, now);
@@ -113,10 +121,23 @@ impl Stacks {
         has_python || tid == subject.process.pid || thread.role == ThreadRole::Deputy || !self.python.is_there
     }
 
+    /// The threads that need a new sample, each with its usage. That is read before any frames are: a thread may move on and
+    /// fall asleep while they are read, and must then count as having run, or the old frames would stand for all its sleep.
+    fn awake(&self, subject: &Subject, threads: &Threads) -> BTreeMap<u32, Option<Usage>> {
+        let mut awake = BTreeMap::new();
+        for (&tid, thread) in threads.watched.iter().filter(|(tid, thread)| self.is_sampled(subject, **tid, thread)) {
+            let usage = thread.usage();
+            if !self.is_still(tid, thread, usage) {
+                awake.insert(tid, usage);
+            }
+        }
+        awake
+    }
+
     /// Whether it has been asleep since its last sample, which then still holds.
-    fn is_still(&self, tid: u32, thread: &Thread) -> bool {
-        let Some(Trail { stack: Some(stack), usage: Some(usage), .. }) = self.trails.get(&tid) else { return false };
-        stack.status.state != RunState::Running && thread.usage() == Some(*usage) && thread.blocked().is_some()
+    fn is_still(&self, tid: u32, thread: &Thread, usage: Option<Usage>) -> bool {
+        let Some(Trail { stack: Some(stack), usage: Some(before), .. }) = self.trails.get(&tid) else { return false };
+        stack.status.state != RunState::Running && usage == Some(*before) && thread.blocked().is_some()
     }
 
     /// By thread. `None` if they could not be read this time.
@@ -157,18 +178,10 @@ impl Stacks {
         }
     }
 
-    fn resample(
-        &mut self,
-        subject: &mut Subject,
-        tid: u32,
-        thread: &mut Thread,
-        python: Option<PythonThread>,
-        nanos: u64,
-        is_collecting: bool,
-    ) {
+    fn resample(&mut self, subject: &mut Subject, tid: u32, thread: &mut Thread, sighting: Sighting, nanos: u64) {
+        let Sighting { usage, python, is_collecting } = sighting;
         let mut trail = self.trails.remove(&tid).unwrap_or_default();
         let mut stack = Stack { python: python.map(|own| own.frames).unwrap_or_default(), ..Stack::default() };
-        let usage = thread.usage();
         match thread.blocked() {
             Some(blocked) => self.add_blocked(subject, tid, &blocked, &mut stack),
             None => self.add_running(subject, thread, trail.stack.as_ref(), &mut stack),
