@@ -42,8 +42,8 @@ fn check_opcodes(bytes: &[u8]) -> Result<(), String> {
         let argument_bytes = match opcode {
             b'.' => break,
             b'r' if number(4) > bytes.len() => return Err("it is damaged".into()),
-            // Marks, containers, constants, and remembering a value under the next number.
-            b'(' | b')' | b']' | b'}' | b'a' | b'e' | b's' | b't' | b'u' | b'N' | 0x85..=0x89 | 0x94 => 0,
+            // Marks, dropping a value, containers, constants, and remembering a value under the next number.
+            b'(' | b'0' | b')' | b']' | b'}' | b'a' | b'e' | b's' | b't' | b'u' | b'N' | 0x85..=0x89 | 0x94 => 0,
             // The protocol, frames, numbers, and remembering or recalling a value under a given number.
             0x80 | b'K' | b'h' | b'q' => 1,
             b'M' => 2,
