@@ -6,6 +6,7 @@ mod kernels;
 mod pace;
 mod parts;
 mod remembered;
+mod starved;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -262,7 +263,11 @@ impl<'a> Case<'a> {
         let is_measured = usual.waiting >= MIN_SHARE / 2.0;
         let cost = if self.evidence.runs_ahead(rank) {
             let comparison = Comparison { own, usual, excess, mean_lateness, is_stage: false };
-            match comparison.cost_behind_device().or_else(|| self.cost_by_episodes(rank, own.nanos)) {
+            let cost = self
+                .cost_by_starved_steps(group, rank, excess)
+                .or_else(|| comparison.cost_behind_device())
+                .or_else(|| self.cost_by_episodes(rank, own.nanos));
+            match cost {
                 Some(cost) => cost,
                 None => return Some(Err(Unproven::AheadOfDevice(mean_lateness))),
             }
@@ -299,6 +304,14 @@ impl<'a> Case<'a> {
         let own: Vec<_> = self.episodes.iter().filter(is_own).collect();
         let share = own.iter().map(|episode| episode.nanos).sum::<f64>() / nanos;
         (own.len() as u64 >= MIN_TIMES && share >= MIN_SHARE).then_some(Cost::exactly(share))
+    }
+
+    /// Where it applies, this is the truest cost: a peer's blocked launches also take in its device's long kernels.
+    fn cost_by_starved_steps(&self, group: &PeerGroup, rank: Rank, excess: f64) -> Option<Cost> {
+        let steps = |rank: Rank| &self.evidence.facts.of(rank.process).steps;
+        let mut peers = group.ranks.iter().filter(|&&peer| peer != rank).take(MAX_COMPARED);
+        let share = peers.find_map(|&peer| starved::cost_to_peer(steps(rank), excess, steps(peer)))?;
+        (share >= MIN_SHARE).then_some(Cost::exactly(share))
     }
 
     /// Whether it has calls on another communicator, whose lateness could not be followed back.
