@@ -94,14 +94,15 @@ impl Coverage {
             });
         }
         for coverage in &mut all {
-            coverage.gaps = [Topic::Everything, Topic::Progress, Topic::Steps].map(|topic| coverage.joined_gaps(topic));
+            coverage.gaps = [Topic::Everything, Topic::Progress, Topic::Steps]
+                .map(|topic| coverage.joined_gaps(|unseen| unseen.hides(topic)));
         }
         all
     }
 
-    fn joined_gaps(&self, topic: Topic) -> Vec<Interval> {
+    fn joined_gaps(&self, is_wanted: impl Fn(&Unseen) -> bool) -> Vec<Interval> {
         let mut gaps: Vec<_> =
-            self.unseen.iter().filter(|unseen| unseen.hides(topic)).map(|unseen| unseen.time).collect();
+            self.unseen.iter().filter(|unseen| is_wanted(unseen)).map(|unseen| unseen.time).collect();
         gaps.sort_unstable();
         gaps.dedup_by(|later, earlier| {
             let joins = earlier.touches(*later);
@@ -140,8 +141,9 @@ impl Coverage {
         self.unseen.is_empty()
     }
 
+    /// One pause is on record once for each probe set, and an agent ships it in pieces. It counts as one gap.
     pub fn gaps_with(&self, cause: GapCause) -> usize {
-        self.unseen.iter().filter(|unseen| unseen.cause == Some(cause)).count()
+        self.joined_gaps(|unseen| unseen.cause == Some(cause)).len()
     }
 
     /// The end of the last gap that hides the topic.
@@ -153,5 +155,24 @@ impl Coverage {
     pub fn watched_at_end(&self) -> Option<Interval> {
         let watch = self.last_watch?;
         Some(Interval::new(watch.from.max(self.last_gap(Topic::Progress).unwrap_or(watch.from)), watch.to))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_pieces_of_one_pause_count_as_one_gap() {
+        let pause = |(from, to)| Unseen {
+            time: Interval::new(UnixNanos(from), UnixNanos(to)),
+            cause: Some(GapCause::Paused),
+            hides_progress: true,
+            hides_steps: true,
+        };
+        let coverage =
+            Coverage { unseen: [(0, 10), (1, 10), (10, 20), (50, 60)].map(pause).into(), ..Coverage::default() };
+        assert_eq!(coverage.gaps_with(GapCause::Paused), 2);
+        assert_eq!(coverage.gaps_with(GapCause::Lost), 0);
     }
 }
