@@ -364,6 +364,8 @@ fn a_hang_that_begins_while_the_probes_are_paused_is_not_ruled_out() -> Result<(
     std::thread::sleep(std::time::Duration::from_secs(4));
     capture.interrupt()?;
     let report = analyze(&[&capture.path("x.trec")])?;
+    assert!(report["ranks"][0]["collectives"].as_u64() > Some(0), "{:#}", report["ranks"]);
+    assert!(report["caveats"].to_string().contains("the probes were paused"), "{:#}", report["caveats"]);
     let hang = &report["checks"]["hang"];
     assert!(hang["state"] == "found" || hang["state"] == "unchecked", "{hang:#}");
     assert!(verdicts(&report).iter().all(|(_, culprits)| culprits == &[1]), "{:#}", report["findings"]);
