@@ -237,7 +237,8 @@ fn a_job_whose_probes_are_paused_is_not_called_stalled_until_it_hangs() -> Resul
 
     job.send(0, "allreduce; sync")?;
     wait_for("the stall", || Ok(agent.process.stderr().contains("makes no progress").then_some(())))?;
-    assert!(agent.process.stderr().contains("Rank 1 has not entered"), "{}", agent.process.stderr());
+    let verdict = agent.process.wait_for_line("Verdict on job")?;
+    assert!(verdict.contains("Rank 1 has not entered"), "{}", agent.process.stderr());
     agent.stop()?;
     crate::verdicts::assert_only(&json(tracer(["analyze"]).arg(agent.data_dir()))?, "hang", &[1]);
     Ok(())
