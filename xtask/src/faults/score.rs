@@ -223,8 +223,13 @@ pub fn waits_are_measured(report: &Value, truth: &Truth, late_rank: usize) -> Sc
             let step = truth.steps[peer].iter().find(|step| step.end_ns >= time).or(truth.steps[peer].last());
             step.and_then(|step| step.args["waited_ns"].as_f64()).unwrap_or(f64::NAN) / 1e6
         };
-        score =
-            score.and(|| near("a peer's wait, in ms,", blocked_ms(peer), waited_ms(end(last)) - waited_ms(end(first))));
+        // A wait counts once it has returned, so that of the peer's step under way at the end may or may not be in.
+        let finished = truth.steps[peer].iter().rfind(|step| step.end_ns <= end(last)).map_or(0, |step| step.end_ns);
+        let [least, most] = [finished, end(last)].map(|time| waited_ms(time) - waited_ms(end(first)));
+        if least.is_nan() || most.is_nan() {
+            return Score::Silent("the job logged no waits".into());
+        }
+        score = score.and(|| near("a peer's wait, in ms,", blocked_ms(peer), blocked_ms(peer).max(least).min(most)));
     }
     score
 }
