@@ -8,7 +8,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,8 @@ use super::process::{Process, Status};
 
 /// Slow work is no concern, however long it takes: this is the time for which a thread may not run at all.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// A thread that waits for another of ours may be waiting for a large library to be indexed.
+/// A thread that waits for another of ours may be waiting for a large library to be indexed. So this is the time for
+/// which no worker at all may run.
 const PATIENCE_WITH_OUR_OWN: Duration = Duration::from_secs(10);
 /// For telling what a thread is stuck on, once it has been for a while.
 const SHORT_PATIENCE: Duration = Duration::from_millis(200);
@@ -55,6 +56,13 @@ enum Obstacle {
 }
 
 static GIVEN_UP: Mutex<Vec<(Obstacle, JoinHandle<()>)>> = Mutex::new(Vec::new());
+
+/// When any worker was last seen to have run.
+static LAST_PROGRESS: LazyLock<Mutex<Instant>> = LazyLock::new(|| Mutex::new(Instant::now()));
+
+fn last_progress() -> MutexGuard<'static, Instant> {
+    LAST_PROGRESS.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// The threads that are still stuck.
 fn given_up() -> MutexGuard<'static, Vec<(Obstacle, JoinHandle<()>)>> {
@@ -217,10 +225,15 @@ impl<T: Send + 'static> Worker<T> {
             if now.is_none() || now != switches {
                 switches = now;
                 still_since = Instant::now();
+                *last_progress() = still_since;
                 continue;
             }
-            let patience = if self.waits_for_our_own() { PATIENCE_WITH_OUR_OWN } else { patience };
-            if still_since.elapsed() >= patience || is_hopeless() {
+            let is_overdue = if self.waits_for_our_own() {
+                last_progress().elapsed() >= PATIENCE_WITH_OUR_OWN
+            } else {
+                still_since.elapsed() >= patience
+            };
+            if is_overdue || is_hopeless() {
                 return Err(self.thread);
             }
         }
@@ -238,5 +251,34 @@ impl<T: Send + 'static> Worker<T> {
     fn waits_for_our_own(&self) -> bool {
         let number = self.own_file("syscall").and_then(|text| text.split(' ').next()?.parse().ok());
         number == Some(libc::SYS_futex)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::OnceLock;
+
+    use super::*;
+
+    /// As when the ranks share a large library on a slow file system: one thread analyses it, and the others wait.
+    #[test]
+    fn a_thread_that_waits_for_slow_work_of_ours_is_not_given_up() {
+        let process = Arc::new(Process::open(std::os::unix::process::parent_id()).unwrap());
+        let analysis = Arc::new(OnceLock::new());
+        let slowly = || {
+            let began = Instant::now();
+            while began.elapsed() < PATIENCE_WITH_OUR_OWN + PATIENCE {
+                thread::sleep(PATIENCE / 4);
+            }
+            "analysed"
+        };
+        let survey = || {
+            let analysis = analysis.clone();
+            read(&process, move |_| *analysis.get_or_init(slowly))
+        };
+        thread::scope(|scope| {
+            let other = scope.spawn(survey);
+            assert_eq!([survey(), other.join().unwrap()], [Ok("analysed"), Ok("analysed")]);
+        });
     }
 }
