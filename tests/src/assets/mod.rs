@@ -19,7 +19,7 @@ pub use libraries::{
     NCCL_ALL, NCCL_NEWEST, UCC_ALL, UCC_NEWEST, nccl, nccl_versions, stripped_nccl, ucc, ucc_versions,
 };
 pub use packages::{Arch, conda, debian, system, venv, wheel};
-pub use pytorch::{TORCH_NPU, pytorch, pytorch_cuda, transformers};
+pub use pytorch::{TORCH_NEWEST, TORCH_NPU, pytorch, pytorch_cuda, pytorch_cuda_of, torch_cuda_version, transformers};
 
 pub fn cache_dir() -> Result<PathBuf> {
     let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);

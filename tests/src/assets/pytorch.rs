@@ -8,6 +8,8 @@ use anyhow::Result;
 use super::{cached, conda, key, venv};
 use crate::command::{CommandExt, announce};
 
+pub const TORCH_NEWEST: &str = "2.16.0";
+
 /// The release of torch_npu that goes with [`pytorch`].
 pub const TORCH_NPU: &str = "2.10.0";
 
@@ -20,12 +22,20 @@ pub fn pytorch() -> Result<PathBuf> {
     conda(&["python=3.11", &format!("pytorch =={version} cpu_generic*"), "numpy", "pyyaml"])
 }
 
-/// The prefix of PyPI's PyTorch 2.11, which is the CUDA 13 build with NCCL 2.28.9, and of CUDA's headers.
+/// The prefix of PyPI's CUDA build of PyTorch, in the release that this run is for.
 ///
-/// It is a download of 2.7 GB, which `cargo xtask test` does not ask for.
+/// It is a download of about 3 GB, which `cargo xtask test` does not ask for.
 pub fn pytorch_cuda() -> Result<PathBuf> {
-    let version = std::env::var("TRACER_TORCH_CUDA_VERSION").unwrap_or("2.11.0".into());
-    venv(&[&format!("torch=={version}"), "nvidia-cuda-crt==13.0.*", "numpy"])
+    pytorch_cuda_of(&torch_cuda_version())
+}
+
+pub fn torch_cuda_version() -> String {
+    std::env::var("TRACER_TORCH_CUDA_VERSION").unwrap_or(TORCH_NEWEST.into())
+}
+
+/// It brings its own NCCL, and the headers of the CUDA that it was built with.
+pub fn pytorch_cuda_of(version: &str) -> Result<PathBuf> {
+    venv(&[&format!("torch=={version}"), "cuda-toolkit[crt]", "numpy"])
 }
 
 /// A virtual environment on top of [`pytorch`], with Hugging Face's Trainer.

@@ -15,12 +15,13 @@ use crate::command::CommandExt;
 const CORE: [&str; 9] =
     ["device", "fabric", "memory", "network", "profile", "properties", "redirect", "ring", "streams"];
 
-/// The fields of NCCL's structures that `pytorch/plans.cc` reads.
-const NCCL_FIELDS: [(&str, &[&str]); 5] = [
+/// The fields of NCCL's structures that `pytorch/plans.cc` reads, in the releases that have them.
+const NCCL_FIELDS: [(&str, &[&str]); 6] = [
     ("ncclComm", &["commHash", "rank", "nRanks", "abortFlagDev"]),
-    ("ncclKernelPlan", &["comm", "kernelArgsSize", "collTaskQueue", "p2pTaskQueue", "proxyOpQueue"]),
+    ("ncclKernelPlan", &["comm", "kernelArgsSize", "collTaskQueue", "p2pTaskQueue", "bcastTaskQueue", "proxyOpQueue"]),
     ("ncclProxyOp", &["enqNext", "channelId", "nsteps", "sliceSteps", "chunkSteps", "pattern", "root"]),
     ("ncclTaskColl", &["next", "func", "sendbuff", "recvbuff", "count", "root", "datatype"]),
+    ("ncclTaskBcast", &["next", "sendbuff", "recvbuff", "count", "root"]),
     ("ncclTaskP2p", &["next", "func", "root", "bytes"]),
 ];
 
@@ -121,7 +122,7 @@ fn nccl_layout(library: &Path) -> Result<PathBuf> {
         gdb.arg("-batch");
         for (structure, fields) in NCCL_FIELDS {
             for field in fields {
-                let line = format!(r#""constexpr size_t {structure}_{field} = %d;\n""#);
+                let line = format!(r##""#define {structure}_{field} %d\n""##);
                 gdb.arg("-ex").arg(format!("printf {line}, &(({structure}*) 0)->{field}"));
             }
         }

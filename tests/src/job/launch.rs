@@ -57,14 +57,20 @@ impl Launch {
 
     /// `workloads/gpu_NAME.py` under torchrun, on PyTorch's CUDA build, the real libnccl and the CUDA double.
     pub fn gpu(name: &str, ranks: usize) -> Result<Self> {
-        let python = assets::pytorch_cuda()?.join("bin/python");
+        Self::gpu_with(&assets::torch_cuda_version(), name, ranks)
+    }
+
+    /// The same, on this release of PyTorch.
+    pub fn gpu_with(version: &str, name: &str, ranks: usize) -> Result<Self> {
+        let prefix = assets::pytorch_cuda_of(version)?;
+        let python = prefix.join("bin/python");
         let script = repository().join(format!("tests/workloads/gpu_{name}.py"));
         let torchrun = format!("-m torch.distributed.run --master-addr=127.0.0.1 --nproc-per-node={ranks}");
         // A private /dev/shm leaves nothing behind after a kill.
         let isolated = ["unshare", "--mount", "sh", "-c", r#"mount -t tmpfs none /dev/shm && exec "$@""#, "sh"];
         let mut launch = Self::new(script, ranks).under(torchrun.split(' ')).under([python]).under(isolated);
         launch.has_launcher = true;
-        launch.env.extend(on_cuda_double()?);
+        launch.env.extend(on_cuda_double_in(&prefix)?);
         Ok(launch.first_line("warm_up(step)"))
     }
 
@@ -298,7 +304,11 @@ pub fn plugged() -> Compile {
 
 /// The variables under which PyTorch's CUDA build runs on the double. It also needs `$CUDA_DOUBLE_FABRIC`.
 pub fn on_cuda_double() -> Result<Vec<(String, OsString)>> {
-    let python = assets::pytorch_cuda()?.join("bin/python");
+    on_cuda_double_in(&assets::pytorch_cuda()?)
+}
+
+fn on_cuda_double_in(prefix: &Path) -> Result<Vec<(String, OsString)>> {
+    let python = prefix.join("bin/python");
     let packages = Command::new(python).args(["-c", "import site; print(site.getsitepackages()[0])"]).read()?;
     // PyTorch finds NVIDIA's libraries by a path of its own, which only preloading overrides.
     let preload = std::env::join_paths(super::cuda::for_pytorch(packages.trim().as_ref())?)?;

@@ -43,6 +43,19 @@ Meeting collective(const char* comm, const char* task) {
     return meeting;
 }
 
+#ifdef ncclKernelPlan_bcastTaskQueue
+// Newer releases keep broadcasts in a queue of their own, and count them in bytes.
+Meeting broadcast(const char* comm, const char* task) {
+    Meeting meeting = on_communicator(comm);
+    meeting.bytes = field<size_t>(task, ncclTaskBcast_count);
+    meeting.signature = meeting.bytes << 8 | kBroadcast;
+    meeting.input = pointer(task, ncclTaskBcast_sendbuff);
+    meeting.output = field<void*>(task, ncclTaskBcast_recvbuff);
+    meeting.sources = 1u << field<int>(task, ncclTaskBcast_root);
+    return meeting;
+}
+#endif
+
 Meeting transfer(const char* comm, const char* task) {
     Meeting meeting = on_communicator(comm);
     int peer = field<int>(task, ncclTaskP2p_root);
@@ -101,6 +114,11 @@ std::vector<Meeting> meetings_of_launch(void** extra) {
     for (const char* task = pointer(plan, ncclKernelPlan_collTaskQueue); task; task = pointer(task, ncclTaskColl_next)) {
         meetings.push_back(collective(comm, task));
     }
+#ifdef ncclKernelPlan_bcastTaskQueue
+    for (const char* task = pointer(plan, ncclKernelPlan_bcastTaskQueue); task; task = pointer(task, ncclTaskBcast_next)) {
+        meetings.push_back(broadcast(comm, task));
+    }
+#endif
     if (plays_rings() && !meetings.empty()) meetings[0].ring = ring_of(comm, plan);
     for (const char* task = pointer(plan, ncclKernelPlan_p2pTaskQueue); task; task = pointer(task, ncclTaskP2p_next)) {
         meetings.push_back(transfer(comm, task));
