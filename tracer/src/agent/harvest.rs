@@ -246,6 +246,7 @@ impl Subject {
             exited: meta[OWN].exited,
             exit_status: meta[OWN].exit_status,
             is_sampled: meta[OWN].is_sampled,
+            unread: meta[OWN].unread.clone(),
             observed: meta[OWN].observed.clone(),
             members,
             last_transfer: facts.last_transfer.map(|transfer| (transfer.member, transfer.peer)),

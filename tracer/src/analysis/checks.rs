@@ -7,6 +7,7 @@ use super::rules::slowdown::{self, Steps};
 use super::rules::{Doubt, Finding, Kind, host_bound, jitter, straggler};
 use super::situation::{MIN_STALL_NANOS, Posture};
 use super::{Analysis, Evidence, channels};
+use crate::timeline::unread::Unread;
 use crate::timeline::{ExitStatus, Topic};
 
 pub enum Check<'a> {
@@ -21,6 +22,7 @@ pub enum Check<'a> {
 /// What could hide a fault.
 pub enum Blindness {
     PlainMpi,
+    Unread(Unread),
     NoCalls,
     /// There are histories, and no calls.
     OnlyHistory,
@@ -78,6 +80,9 @@ impl Analysis<'_> {
         let evidence = &self.evidence;
         let has = |kind| self.verdict.findings.iter().any(|finding| finding.kind() == kind);
         unless(evidence.is_plain_mpi(), Blindness::PlainMpi)?;
+        if let Some(lack) = evidence.lack_for(kind) {
+            return Err(Blindness::Unread(lack.unread.clone()));
+        }
         match kind {
             Kind::Hang => {
                 unless(has(Kind::Exit), Blindness::Stopped(Kind::Exit))?;

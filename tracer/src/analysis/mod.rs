@@ -18,6 +18,7 @@ pub mod rules;
 pub mod situation;
 pub mod stacks;
 pub mod standstill;
+pub mod unread;
 pub mod waiting;
 
 use facts::Facts;
@@ -34,6 +35,7 @@ pub struct Evidence<'a> {
     pub facts: &'a Facts,
     pub situation: Situation<'a>,
     pub job: Job<'a>,
+    pub lacks: Vec<unread::Lack>,
 }
 
 /// All that a report is made from.
@@ -48,7 +50,8 @@ impl<'a> Analysis<'a> {
     pub fn new(meta: &'a Metadata, facts: &'a Facts, baseline: Option<&'a Facts>) -> Self {
         let situation = Situation::new(meta, facts);
         let job = Job::new(meta, &situation);
-        let evidence = Evidence { meta, facts, situation, job };
+        let lacks = unread::lacks(meta, &situation, &job);
+        let evidence = Evidence { meta, facts, situation, job, lacks };
         let verdict = rules::judge(&evidence, baseline);
         Self { evidence, baseline, verdict }
     }

@@ -14,6 +14,8 @@ use crate::timeline::GapCause;
 
 pub enum NextStep {
     TraceMpiOtherwise,
+    /// Its library is not known, or not understood.
+    ReadStacks,
     RecordEveryRank,
     /// There are calls, and no look.
     TakeSnapshot,
@@ -96,6 +98,7 @@ impl Analysis<'_> {
             (_, Some(_)) | (Shape::Unclear(_), _) => NextStep::TakeSnapshot,
             _ if self.evidence.job.absent.count > 0 => NextStep::RecordEveryRank,
             (Shape::InSetup(_), _) => NextStep::LookAtSetup,
+            _ if self.evidence.lack_for(Kind::Mismatch).is_some() => NextStep::ReadStacks,
             (Shape::AllWait { were_calls_seen: true, .. }, _) => NextStep::LookAtDevices,
             _ => NextStep::RecordFromStart,
         }
@@ -110,6 +113,7 @@ impl Analysis<'_> {
             return NextStep::RecordEveryRank;
         }
         match (self.check(Kind::Hang), self.check(Kind::Straggler), self.check(Kind::Slowdown)) {
+            (_, Check::Unchecked(Blindness::Unread(_)), _) => NextStep::ReadStacks,
             (Check::Doubt(_), ..) => NextStep::WatchLonger,
             (_, Check::Unchecked(Blindness::NoCalls), _) => NextStep::RecordCalls,
             _ if has_lost => NextStep::EnlargeBuffer,

@@ -52,7 +52,7 @@ enum Command {
     Validate(validate::Args),
     /// Watch the jobs of this host continuously: history, metrics, and shipping to ClickHouse
     Agent(agent::Args),
-    /// Check whether this host can trace, and if not, say the fix
+    /// Check whether this host can trace, and what could not be read of a job's libraries
     Doctor(doctor::Args),
     /// Write the man pages and the shell completions into a folder
     #[command(hide = true)]

@@ -118,6 +118,7 @@ impl Roster {
         meta[process].exited = state.exited;
         meta[process].exit_status = state.exit_status;
         meta[process].is_sampled = state.is_sampled;
+        meta[process].add_unread(&state.unread);
         for warning in &state.warnings {
             meta.warn(warning);
         }

@@ -9,6 +9,7 @@ use crate::libraries;
 use crate::libraries::communicators::{Evidence, Identity};
 use crate::recording::{HostRecord, ProcessRecord};
 use crate::timeline::snapshot::Look;
+use crate::timeline::unread::Unread;
 use crate::timeline::{CollectiveKind, ExitStatus, GapCause, Observed, UnixNanos};
 
 /// Names a process or a member in the tables.
@@ -29,6 +30,8 @@ pub struct State {
     pub exit_status: Option<ExitStatus>,
     #[serde(default)]
     pub is_sampled: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unread: Vec<Unread>,
     /// For each probe set, its last unbroken stretch.
     pub observed: Vec<Observed>,
     pub members: Vec<MemberState>,

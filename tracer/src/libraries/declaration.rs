@@ -107,7 +107,10 @@ pub struct Driver {
 
 /// Finds a library's objects in a live process. It lasts from one look to the next.
 pub trait Reader: Send {
-    /// The look has its threads already.
+    /// It is shown each file that the process maps, its own too, and those that come later.
+    fn meet(&mut self, _module: &Module) {}
+
+    /// The look has its threads already. What the library is using and does not yield goes into its `unread`.
     fn read(&mut self, process: &Process, look: &mut Look);
 
     /// One for each communicator that there is now, with the connections that it has now.

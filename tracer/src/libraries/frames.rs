@@ -1,6 +1,7 @@
 //! What the libraries make of a thread's stack.
 
 use super::LIBRARIES;
+use crate::target::process::Process;
 use crate::timeline::snapshot::{Duty, FrameRole, Look, NativeFrame, ThreadLook};
 
 /// A function of some library's API, by its usual name.
@@ -34,6 +35,16 @@ pub fn explain_thread(thread: &mut ThreadLook) {
 
 fn duty(thread: &ThreadLook) -> Option<Duty> {
     LIBRARIES.iter().find_map(|library| (library.duty)(thread))
+}
+
+/// A fork gets a copy of its parent's objects and none of the threads that serve them, so one that is known to have no
+/// thread in a library's file has made no object of its own.
+pub fn has_only_inherited(process: &Process, look: &Look, file_name: &str) -> bool {
+    let may_serve = |thread: &ThreadLook| {
+        let is_inside = thread.native.iter().any(|frame| frame.module == file_name);
+        is_inside || thread.native_partial && thread.python.is_empty()
+    };
+    !look.threads.iter().any(may_serve) && process.is_fork()
 }
 
 /// Whether a thread of this name calls the libraries for the main thread.

@@ -20,6 +20,7 @@ mod torchrun;
 #[cfg(feature = "lab")]
 mod toy;
 mod ucc;
+pub mod unread;
 pub mod version1;
 mod wanted;
 
@@ -27,12 +28,12 @@ use std::sync::LazyLock;
 
 pub use acl::LIBRARY as ACL;
 pub use declaration::{Driver, Failure, Filter, Gauge, Library, Notice, Reader};
-pub use frames::{call_among, explain_thread, explain_threads, is_deputy};
+pub use frames::{call_among, explain_thread, explain_threads, has_only_inherited, is_deputy};
 pub use wanted::{Choice, Wanted, set_named, set_names};
 
 use crate::probe::{Description, Group, SiteDescription};
 use crate::target::binary::Binary;
-use crate::timeline::{CommLibrary, ProbeSet};
+use crate::timeline::{CommLibrary, ProbeSet, SetDefault};
 
 /// Their readers run in this order, so one can add to what an earlier one has found.
 pub static LIBRARIES: &[Library] = &[
@@ -91,6 +92,11 @@ pub fn find(binary: &Binary, wanted: &Wanted) -> Vec<Group> {
     }
     let Groups(mut groups) = groups;
     groups.retain(|group| !binary.was_cut() && (!group.sites.is_empty() || !group.missing.is_empty()));
+    // No check needs the probes that a user must ask for.
+    let is_usual = |group: &Group| set_named(&group.description.set).is_some_and(|set| set.default != SetDefault::Off);
+    for group in groups.iter_mut().filter(|group| !is_usual(group) || group.only_beside.is_some()) {
+        group.description.unread.clear();
+    }
     groups
 }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::timeline::MonotonicNanos;
+use crate::timeline::unread::Unread;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -18,6 +19,9 @@ pub struct Description {
     /// What was derived from the file, such as offsets.
     pub facts: BTreeMap<String, u64>,
     pub sites: Vec<SiteDescription>,
+    /// What these probes should yield and do not.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unread: Vec<Unread>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -10,6 +10,7 @@ use super::{Description, Edge, Key, Layout, SiteDescription, result};
 use crate::target::binary::{Address, Arch, Binary, FileOffset, Function};
 use crate::target::code::Abi;
 use crate::target::sites::{self, EntryNeeds, ExitNeeds, Frame, FrameBase, SiteError};
+use crate::timeline::unread::{Unread, Yield};
 
 /// What to capture of one function.
 #[derive(Clone, Debug)]
@@ -22,6 +23,8 @@ pub struct Spec {
     return_probe: bool,
     filter: Option<Condition>,
     memo: Memo,
+    /// What is unread if it cannot be probed.
+    yields: Option<Yield>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -36,7 +39,16 @@ enum Memo {
 impl Spec {
     /// The entry alone.
     pub fn point(role: &'static str) -> Self {
-        Self { role, name: None, entry: Vec::new(), exit: None, return_probe: false, filter: None, memo: Memo::None }
+        Self {
+            role,
+            name: None,
+            entry: Vec::new(),
+            exit: None,
+            return_probe: false,
+            filter: None,
+            memo: Memo::None,
+            yields: Some(Yield::Calls),
+        }
     }
 
     /// From the entry to the exit instructions.
@@ -52,6 +64,11 @@ impl Spec {
     /// Allows a return probe, which would abort the process if an exception or a stack switch left the function.
     pub fn may_probe_return(self, allowed: bool) -> Self {
         Self { return_probe: allowed, ..self }
+    }
+
+    /// `None` for a function that no check needs.
+    pub fn yielding(self, yields: Option<Yield>) -> Self {
+        Self { yields, ..self }
     }
 
     pub fn entry_only(self) -> Self {
@@ -122,7 +139,7 @@ pub struct Group {
     pub sites: Vec<Site>,
     /// Functions that are not probed, or not fully, and why.
     pub missing: Vec<(String, String)>,
-    /// What a user should be told whenever the group is used.
+    /// What a user who has asked for these probes should be told.
     pub warnings: Vec<String>,
     /// The group is of use only in a process that also has probes of this library.
     pub only_beside: Option<&'static str>,
@@ -157,8 +174,21 @@ impl Group {
             self.add(binary, function, spec.clone().named(name));
         }
         if functions.is_empty() {
-            self.missing.push((name.into(), "the file has no such symbol; it may be stripped".into()));
+            self.miss(name, "the file has no such symbol; it may be stripped", spec.yields);
         }
+    }
+
+    /// Notes a function that is not probed, or not fully, and what is unread for that.
+    pub fn miss(&mut self, name: &str, why: &str, yields: Option<Yield>) {
+        self.missing.push((name.into(), why.into()));
+        if let Some(what) = yields {
+            self.lack(what, format!("{name} cannot be probed, as {why}"));
+        }
+    }
+
+    pub fn lack(&mut self, what: Yield, why: impl Into<String>) {
+        let unread = Unread::new(&self.description.library, what, why);
+        self.description.unread.push(unread);
     }
 
     /// Probes the function of this name, and says whether the file has one.
@@ -169,12 +199,16 @@ impl Group {
     pub fn add(&mut self, binary: &Binary, function: &Function, spec: Spec) {
         let name = spec.name.clone().unwrap_or_else(|| function.name.clone());
         let before = self.sites.len();
+        let yields = spec.yields;
         let Err(error) = self.place(binary, function, &name, &spec) else { return };
         self.sites.truncate(before);
         self.description.sites.truncate(before);
         let has_entry = spec.exit.is_some() && self.place(binary, function, &name, &spec.entry_only()).is_ok();
-        self.missing
-            .push((name, if has_entry { format!("only its entry is probed: {error}") } else { error.to_string() }));
+        if has_entry {
+            self.miss(&name, &format!("only its entry is probed: {error}"), None);
+        } else {
+            self.miss(&name, &error.to_string(), yields);
+        }
     }
 
     fn place(&mut self, binary: &Binary, function: &Function, name: &str, spec: &Spec) -> Result<(), PlaceError> {

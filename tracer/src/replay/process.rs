@@ -93,6 +93,7 @@ impl ProcessReplay {
 
     pub(super) fn attach(&mut self, id: u32, description: Arc<Description>) {
         self.calls.attach(id, &description, &mut self.output);
+        self.meta()[OWN].add_unread(&description.unread);
         self.attachments.insert(id, Attachment { description, on_since: None, pause: None, last_loss: None });
     }
 

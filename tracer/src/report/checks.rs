@@ -61,6 +61,7 @@ fn unchecked(evidence: &Evidence, blindness: Blindness) -> String {
     let meta = evidence.meta;
     match blindness {
         Blindness::PlainMpi => "plain MPI is not traced".into(),
+        Blindness::Unread(it) => format!("{} could not be read", super::unread::thing(&it)),
         Blindness::NoCalls => "no rank's calls were recorded".into(),
         Blindness::OnlyHistory => {
             "the collectives that the Flight Recorder remembers agree, but it keeps no root and no operation".into()

@@ -7,6 +7,7 @@ use super::places::{place, why_still};
 use super::{below, history, json};
 use crate::analysis::Evidence;
 use crate::analysis::job::{Rank, Ranks};
+use crate::analysis::rules::Kind;
 use crate::analysis::rules::below::Place;
 use crate::analysis::rules::deadlock::Deadlock;
 use crate::analysis::rules::hang::{Awaited, CountsAre, Hang, Shape};
@@ -119,6 +120,9 @@ fn summary(evidence: &Evidence, Hang { shape, culprits, stall, awaited }: &Hang)
                 CountsAre::Unknown => "and their counts are not known",
             };
             let advice = match were_calls_seen {
+                _ if evidence.lack_for(Kind::Mismatch).is_some() => {
+                    "Their calls could not be read, so nothing tells calls that differ from a dead device or link."
+                }
                 true => "Look at the devices and the network.",
                 false => {
                     "The cause is in the devices and the network, or in calls that differ and could not be compared."

@@ -51,6 +51,9 @@ pub fn word(meta: &Metadata, step: NextStep, invocation: &Invocation) -> String 
             "plain MPI is not traced, so start the job with its collectives in UCC (`OMPI_MCA_coll_ucc_enable=1`), or time \
              its calls with `--function 'MPI_*'`".into()
         }
+        NextStep::ReadStacks => {
+            "compare the ranks' stacks (`--verbose` has every thread), since their calls could not be compared".into()
+        }
         NextStep::RecordEveryRank if invocation.is_fleet => "see that the hosts of the absent ranks are up, and run an agent".into(),
         NextStep::RecordEveryRank if !invocation.missing_hosts.is_empty() => {
             let hosts: Vec<_> = invocation.missing_hosts.iter().map(|missing| &missing.host).collect();

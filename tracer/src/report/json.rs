@@ -8,12 +8,15 @@ use super::html::Figures;
 use crate::analysis::reason::Reason;
 use crate::analysis::rules::{Cause, Kind};
 use crate::timeline::snapshot::Look;
+use crate::timeline::unread::Unread;
 
 #[derive(Debug, Serialize)]
 pub struct Report {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub job: Option<String>,
     pub findings: Vec<Finding>,
+    /// What the job's libraries did not yield.
+    pub unread: Vec<UnreadRow>,
     /// `None` if no two ranks were compared.
     pub lost_time: Option<LostTime>,
     pub collectives: Vec<CollectiveRow>,
@@ -34,6 +37,16 @@ pub struct Report {
     pub processes: Vec<ProcessRow>,
     #[serde(skip)]
     pub figures: Figures,
+}
+
+#[derive(Debug, Serialize)]
+pub struct UnreadRow {
+    #[serde(flatten)]
+    pub unread: Unread,
+    pub hides: &'static str,
+    pub ranks: Vec<u32>,
+    #[serde(skip)]
+    pub sentence: String,
 }
 
 #[derive(Clone, Debug, Serialize)]

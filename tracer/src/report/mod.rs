@@ -19,6 +19,7 @@ mod reasons;
 mod simulation;
 mod tables;
 pub mod text;
+mod unread;
 mod verdicts;
 
 pub use hints::Invocation;
@@ -44,7 +45,9 @@ impl Report {
 
     pub fn new(analysis: &Analysis, invocation: &Invocation) -> Self {
         let Analysis { evidence, baseline, verdict } = analysis;
-        let mut caveats: Vec<_> = evidence.limits().iter().map(|limit| caveats::limit(evidence.meta, limit)).collect();
+        let unread: Vec<_> = evidence.lacks.iter().map(|lack| unread::row(evidence.meta, lack)).collect();
+        let mut caveats: Vec<_> = unread.iter().map(json::UnreadRow::caveat).collect();
+        caveats.extend(evidence.limits().iter().map(|limit| caveats::limit(evidence.meta, limit)));
         caveats.extend(verdict.doubts.iter().map(|doubt| caveats::doubt(evidence, doubt)));
         caveats.extend(evidence.meta.warnings.iter().cloned());
         let job = invocation.job.clone().or_else(|| evidence.job.name().map(String::from));
@@ -61,6 +64,7 @@ impl Report {
             figures: html::Figures::of(analysis, job.clone(), &findings, &stacks),
             job,
             findings,
+            unread,
             lost_time: verdict.lost_time.as_ref().map(|lost| lateness::lost_time(evidence.meta, lost)),
             collectives: tables::collectives(evidence.facts, *baseline),
             ranks: tables::ranks(evidence),

@@ -49,7 +49,7 @@ fn thread(thread: &ThreadLook) -> Thread {
 
 /// Where a rank is, or the helper that it waits for.
 pub fn place(evidence: &Evidence, rank: Rank) -> Option<String> {
-    let Evidence { meta, facts, situation, job } = evidence;
+    let Evidence { meta, facts, situation, job, .. } = evidence;
     let process = rank.process;
     let open = facts.of(process).open.first().map(|open| format!("in {}", open.name));
     if meta[process].exited.is_some() {

@@ -44,7 +44,7 @@ impl Catalog {
     }
 
     /// Code that is not ELF, as a JIT's, has nothing to probe.
-    pub fn groups(&self, file: &OpenFile, shown: &Path, return_probes: bool) -> Groups {
+    pub fn groups(&self, process: &Process, file: &OpenFile, shown: &Path, return_probes: bool) -> Groups {
         let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
         if known.len() >= MAX_FILES {
             known.clear();
@@ -54,7 +54,10 @@ impl Catalog {
         drop(known);
         let analysed = || {
             let Ok(binary) = Binary::new(file.contents.clone()) else { return Groups::default() };
-            let groups = analyse(&binary, shown, &Wanted { return_probes, ..self.wanted.clone() });
+            let mut groups = analyse(&binary, shown, &Wanted { return_probes, ..self.wanted.clone() });
+            for group in &mut groups {
+                libraries::unread::add_versions(process, &mut group.description.unread);
+            }
             file.contents.release(0..file.contents.len());
             groups.into_iter().map(Arc::new).collect()
         };

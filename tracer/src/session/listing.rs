@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::catalog::{self, Catalog};
 use super::preflight;
-use super::survey::Surveyor;
+use super::survey::{Survey, Surveyor};
 use crate::libraries::Wanted;
 use crate::probe::{Cost, Edge, Group, Site, SiteDescription};
 use crate::target::binary::Binary;
@@ -33,6 +33,16 @@ fn unlimited(wanted: Wanted) -> Wanted {
     Wanted { return_probes: true, many_probes: true, ..wanted }
 }
 
+pub(super) fn survey(selector: &Selector, wanted: Wanted) -> anyhow::Result<(Arc<Catalog>, Vec<Survey>)> {
+    let mut surveyor = Surveyor::new(Catalog::new(unlimited(wanted)));
+    let surveys = surveyor.all(&selector.resolve(&Family::now())?, || {
+        std::thread::sleep(Duration::from_millis(1));
+        anyhow::Ok(())
+    })?;
+    preflight::check_access(&surveys)?;
+    Ok((surveyor.catalog.clone(), surveys))
+}
+
 impl Listing {
     pub fn of_file(path: &Path, wanted: Wanted) -> anyhow::Result<Self> {
         let failed = || format!("cannot read {}", path.display());
@@ -46,14 +56,8 @@ impl Listing {
     }
 
     pub fn of_processes(selector: &Selector, wanted: Wanted) -> anyhow::Result<Self> {
-        let family = Family::now();
-        let mut surveyor = Surveyor::new(Catalog::new(unlimited(wanted)));
-        let surveys = surveyor.all(&selector.resolve(&family)?, || {
-            std::thread::sleep(Duration::from_millis(1));
-            anyhow::Ok(())
-        })?;
-        preflight::check_access(&surveys)?;
-        let mut warnings = preflight::check_found(&surveyor.catalog, &surveys, &family)?;
+        let (catalog, surveys) = survey(selector, wanted)?;
+        let mut warnings = preflight::check_found(&catalog, &surveys, &Family::now())?;
         let mut groups = Vec::new();
         for survey in &surveys {
             warnings.extend(survey.warnings());
@@ -92,8 +96,13 @@ impl Listed {
         self.group.description.sites.iter().zip(&self.group.sites)
     }
 
+    fn warnings(&self) -> impl Iterator<Item = &str> {
+        let unread = self.group.description.unread.iter().map(|unread| &unread.why);
+        unread.chain(&self.group.warnings).map(String::as_str)
+    }
+
     fn json(&self) -> Value {
-        let Group { description, missing, warnings, .. } = &*self.group;
+        let Group { description, missing, .. } = &*self.group;
         let sites = self.sites().map(|(about, site)| {
             json!({
                 "function": about.name, "place": place(about, site), "address": site.address.0,
@@ -104,12 +113,12 @@ impl Listed {
         json!({
             "pid": self.pid, "path": description.path, "build_id": description.build_id, "library": description.library,
             "set": description.set, "derived": description.facts, "sites": sites.collect::<Vec<_>>(),
-            "missing": missing.collect::<Vec<_>>(), "warnings": warnings,
+            "missing": missing.collect::<Vec<_>>(), "warnings": self.warnings().collect::<Vec<_>>(),
         })
     }
 
     fn text(&self) -> String {
-        let Group { description, sites, missing, warnings, .. } = &*self.group;
+        let Group { description, sites, missing, .. } = &*self.group;
         let owner = self.pid.map(|pid| format!(" of process {pid}")).unwrap_or_default();
         let mut lines =
             vec![format!("{}: {} probes in {}{owner}", description.set, sites.len(), one_line(&description.path))];
@@ -124,7 +133,7 @@ impl Listed {
             lines.push(table(&["address", "place", "trap", "function"], &rows.collect::<Vec<_>>()));
         }
         lines.extend(missing.iter().map(|(name, why)| one_line(&format!("  missing: {name}: {why}"))));
-        lines.extend(warnings.iter().map(|warning| one_line(&format!("  warning: {warning}"))));
+        lines.extend(self.warnings().map(|warning| one_line(&format!("  warning: {warning}"))));
         lines.join("\n")
     }
 }

@@ -24,6 +24,7 @@ pub mod snapshot;
 pub mod stops;
 pub mod survey;
 mod traced;
+pub mod unread;
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -107,8 +107,16 @@ impl<S: Sink + 'static> Placer<S> {
         for warning in &group.warnings {
             self.warn(format!("{path}: {warning}"));
         }
+        // The recording has these in the group's description.
+        for unread in &group.description.unread {
+            let text = format!("{path}: {}", unread.why);
+            if self.warned.insert(text.clone()) {
+                self.news.push(text);
+            }
+        }
         if let [(name, why), rest @ ..] = &group.missing[..]
             && group.warnings.is_empty()
+            && group.description.unread.is_empty()
             && group.only_beside.is_none()
         {
             let more =

@@ -41,7 +41,7 @@ impl FoundFile {
     /// One that the process is yet to map.
     pub fn unmapped(path: &Path, process: &Process, catalog: &Catalog) -> Option<Self> {
         let file = OpenFile::open(path, process).ok()?;
-        let groups = catalog.groups(&file, path, catalog::allows_return_probes(process));
+        let groups = catalog.groups(process, &file, path, catalog::allows_return_probes(process));
         let mapped = MappedFile { inode: file.version.inode, path: path.into(), regions: Vec::new() };
         (!groups.is_empty()).then(|| Self::new(mapped, vec![file], groups))
     }
@@ -172,7 +172,7 @@ fn library(
         Some(Ok(file)) => file,
         Some(Err(cause)) => candidates.find_map(Result::ok).ok_or(cause)?,
     };
-    let groups = catalog.groups(&file, &mapped.path, return_probes);
+    let groups = catalog.groups(process, &file, &mapped.path, return_probes);
     if groups.is_empty() {
         return Ok(None);
     }

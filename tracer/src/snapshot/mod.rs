@@ -85,18 +85,8 @@ struct ModuleReader {
     library: usize,
     module_name: String,
     reader: Box<dyn Reader>,
-}
-
-impl ModuleReader {
-    /// A fork gets a copy of its parent's objects and none of the threads that serve them, so one that is known to
-    /// have no thread in the library has made no object of its own.
-    fn has_only_inherited(&self, process: &Process, look: &Look) -> bool {
-        let may_serve = |thread: &ThreadLook| {
-            let is_inside = thread.native.iter().any(|frame| frame.module == self.module_name);
-            is_inside || thread.native_partial && thread.python.is_empty()
-        };
-        self.reader.objects_have_threads() && process.is_fork() && !look.threads.iter().any(may_serve)
-    }
+    /// How many of the modules it has been shown.
+    met: usize,
 }
 
 impl Subject {
@@ -111,16 +101,27 @@ impl Subject {
 
     fn find_libraries(&mut self) {
         for module in &self.modules.all[self.learnt..] {
-            self.python.is_there |= python::is_interpreter(module);
+            self.python.meet(module);
             for (index, library) in LIBRARIES.iter().enumerate() {
                 self.has_library |= (library.marks_a_job)(&module.binary);
                 if let Some(reader) = (library.reader)(module) {
-                    self.readers.push(ModuleReader { library: index, module_name: module.name().into(), reader });
+                    self.readers.push(ModuleReader {
+                        library: index,
+                        module_name: module.name().into(),
+                        reader,
+                        met: 0,
+                    });
                 }
             }
         }
         self.readers.sort_by_key(|reader| reader.library);
         self.learnt = self.modules.all.len();
+        for own in &mut self.readers {
+            for module in &self.modules.all[own.met..] {
+                own.reader.meet(module);
+            }
+            own.met = self.learnt;
+        }
     }
 
     fn look(&mut self, process: &Process) -> Look {
@@ -132,11 +133,15 @@ impl Subject {
         look.notes.dedup();
         self.python.add_stacks(process, &mut look);
         libraries::explain_threads(&mut look);
-        for module in &mut self.readers {
-            if !module.has_only_inherited(process, &look) {
-                module.reader.read(process, &mut look);
+        for ModuleReader { module_name, reader, .. } in &mut self.readers {
+            if !reader.objects_have_threads() || !libraries::has_only_inherited(process, &look, module_name) {
+                reader.read(process, &mut look);
             }
         }
+        if !look.has_library && !look.has_mpi {
+            look.unread.push(libraries::unread::of_unknown_process(process));
+        }
+        libraries::unread::add_versions(process, &mut look.unread);
         look
     }
 

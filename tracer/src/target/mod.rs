@@ -11,6 +11,7 @@ mod hierarchy;
 pub mod labels;
 pub mod maps;
 pub mod memory;
+pub mod packages;
 pub mod process;
 pub mod rewrites;
 pub mod scan;

@@ -26,16 +26,17 @@ pub fn words(process: &Process, is_wanted: impl Fn(u64, u64) -> bool) -> (Vec<u6
 
 /// The same for one word.
 pub fn word(process: &Process, wanted: u64) -> (Vec<u64>, bool) {
-    word_until(process, wanted, |_| false)
+    any_word_until(process, &[wanted], |_| false)
 }
 
-/// The same, but it stops as soon as the places so far are enough.
-pub fn word_until(process: &Process, wanted: u64, is_enough: impl Fn(&[u64]) -> bool) -> (Vec<u64>, bool) {
+/// The same for a few words, but it stops as soon as the places so far are enough.
+pub fn any_word_until(process: &Process, wanted: &[u64], is_enough: impl Fn(&[u64]) -> bool) -> (Vec<u64>, bool) {
     search(process, |address, words, found| {
-        let bytes = wanted.to_ne_bytes();
-        let places = memchr::memmem::find_iter(bytemuck::cast_slice(words), &bytes);
         let before = found.len();
-        found.extend(places.filter(|at| at % 8 == 0).map(|at| address + at as u64));
+        for bytes in wanted.iter().map(|word| word.to_ne_bytes()) {
+            let places = memchr::memmem::find_iter(bytemuck::cast_slice(words), &bytes);
+            found.extend(places.filter(|at| at % 8 == 0).map(|at| address + at as u64));
+        }
         if found.len() > before && is_enough(found) { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     })
 }

@@ -72,6 +72,9 @@ pub struct PastCall {
     pub transfer_seq: Option<u64>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_batched: bool,
+    /// It is not over, and may be in one batch with the call before it. Some recorders do not mark batches.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub may_join_batch: bool,
     pub created: UnixNanos,
     /// When the framework noticed that it was over.
     #[serde(skip_serializing_if = "Option::is_none")]

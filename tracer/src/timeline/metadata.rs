@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::samples::Site;
 use super::snapshot::Snapshot;
+use super::unread::Unread;
 use super::{CommLibrary, HostClock, Interval, ProbeSet, Texts, UnixNanos};
 
 #[derive(Clone, Debug, Default)]
@@ -234,6 +235,8 @@ pub struct Process {
     pub recorded: Vec<Interval>,
     /// Its threads were sampled, so the launches that blocked are known too.
     pub is_sampled: bool,
+    /// What its probes do not yield. Each look has its own list.
+    pub unread: Vec<Unread>,
     /// A profiler's trace of it ends early, so any of its calls and kernels may be missing.
     pub is_cut: bool,
     pub exited: Option<UnixNanos>,
@@ -265,10 +268,17 @@ impl Process {
             observed: Vec::new(),
             recorded: Vec::new(),
             is_sampled: false,
+            unread: Vec::new(),
             is_cut: false,
             exited: None,
             exit_status: None,
         }
+    }
+
+    pub fn add_unread(&mut self, more: &[Unread]) {
+        self.unread.extend_from_slice(more);
+        self.unread.sort();
+        self.unread.dedup();
     }
 
     /// Whether some of its time is in two recordings.

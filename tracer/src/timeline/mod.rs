@@ -24,6 +24,7 @@ mod source;
 mod standing;
 mod store;
 mod text;
+pub mod unread;
 
 use std::sync::Arc;
 

@@ -6,6 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::history::History;
+use super::unread::Unread;
 use super::{CollectiveKind, MonotonicNanos, ProcessId, Standing, UnixNanos};
 
 /// One look at one process. `tracer snapshot` looks twice, to tell stuck from slow.
@@ -46,7 +47,10 @@ pub struct Look {
     /// What kept the tracer waiting past its deadline: the process's memory, or one of its files.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stuck: Option<String>,
-    /// What could not be read, and why.
+    /// What its libraries do not yield.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unread: Vec<Unread>,
+    /// What else could not be read this time, and why.
     pub notes: Vec<String>,
     /// Keys of other releases. Those of earlier ones are upgraded as the look is read.
     #[serde(flatten)]

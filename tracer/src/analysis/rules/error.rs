@@ -15,7 +15,7 @@ pub struct Error {
 }
 
 pub fn find(evidence: &Evidence) -> Vec<Error> {
-    let Evidence { meta, facts, situation, job } = evidence;
+    let Evidence { meta, facts, situation, job, .. } = evidence;
     let mut errors = BTreeMap::new();
     let mut add = |rank, failure: &Failure| {
         let new = || Error { failure: Failure { count: 0, ..failure.clone() }, ranks: Ranks::new() };

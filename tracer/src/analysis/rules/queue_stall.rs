@@ -24,7 +24,7 @@ pub struct Stall {
 
 /// `waiting` are known to wait for other ranks.
 pub fn find(evidence: &Evidence, waiting: &Ranks) -> Option<QueueStall> {
-    let Evidence { meta, facts, situation, job } = evidence;
+    let Evidence { meta, facts, situation, job, .. } = evidence;
     let has_peers = job.size > Some(1);
     let mut stalls = BTreeMap::new();
     for id in meta.process_ids() {

@@ -141,7 +141,8 @@ fn remembered<'a>(evidence: &Evidence<'a>, rank: Rank) -> Vec<Pending<'a>> {
         let Past { member, call, operation } = past;
         let Some(kind) = operation.kind().filter(|_| evidence.meta[member].library.runs_on_device) else { continue };
         let batch = call.is_batched.then_some((member, call.transfer_seq));
-        let group = calls.last().filter(|_| batch.is_some() && batch == last_batch);
+        let is_in_last_batch = batch.is_some() && batch == last_batch;
+        let group = calls.last().filter(|_| is_in_last_batch || call.may_join_batch);
         last_batch = batch;
         calls.push(Pending {
             member,

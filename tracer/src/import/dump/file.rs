@@ -135,6 +135,7 @@ impl Entry {
     fn into_own(self) -> recorder::Entry {
         let (name, description) = self.process_group;
         let time = |nanos: Option<i64>| nanos.filter(|&nanos| nanos > 0).map(UnixNanos);
+        let is_lone_transfer = recorder::is_lone_transfer(self.frames.iter().map(|frame| &*frame.name));
         let frames = self.frames.into_iter();
         let mut frames = frames.map(|it| PythonFrame { function: it.name, file: it.filename, line: it.line });
         recorder::Entry {
@@ -152,6 +153,7 @@ impl Entry {
             has_started: time(self.time_discovered_started_ns).is_some(),
             completed: time(self.time_discovered_completed_ns),
             is_retired: self.retired,
+            is_lone_transfer,
         }
     }
 }

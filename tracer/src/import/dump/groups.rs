@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Dump;
 use crate::libraries::torch::backends::{self, Class};
 use crate::libraries::torch::recorder;
-use crate::timeline::{Member, Metadata, ProcessGroup, ProcessId, Series, Standing};
+use crate::timeline::{Member, Metadata, ProcessGroup, ProcessId, Standing};
 
 const DEFAULT_GROUP: &str = "default_pg";
 
@@ -79,10 +79,6 @@ impl Groups {
                 ..Standing::default()
             };
             recorder::add_history(&mut standing, group.class, &dump.contents);
-            let has_no_call = standing.history.as_ref().is_some_and(|it| it.is_whole && it.calls.is_empty());
-            if has_no_call && !dump.contents.entries.is_empty() {
-                standing.series.push(Series::enqueued(None, group.class.next_seq(0)));
-            }
             standings.push(standing);
         }
         standings

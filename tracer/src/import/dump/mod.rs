@@ -57,11 +57,11 @@ pub fn read(inputs: &[Input], meta: &mut Metadata) -> Result<(), ImportError> {
 fn open(input: &Input) -> Result<Dump, ImportError> {
     let file::Dump { contents, timeout_nanos } = file::read(&input.open()?)?;
     let rank = rank_of(&input.shown).ok_or_else(|| ImportError::UnnumberedDump(input.shown.clone()))?;
-    let is_gloo = contents.entries.iter().any(|entry| entry.name.starts_with("gloo:"));
+    let class = contents.entries.iter().find_map(|entry| backends::of_entry(&entry.name));
     let modified = input.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default();
     Ok(Dump {
         rank,
-        class: if is_gloo { &backends::GLOO } else { &backends::NCCL },
+        class: class.unwrap_or(&backends::NCCL),
         contents,
         timeout_nanos,
         modified: UnixNanos(0).plus(modified.as_nanos() as u64),

@@ -20,7 +20,6 @@ pub const LIBRARY: Library = Library {
     shares: Some("torch"),
     takes,
     decoder: |_| Box::new(Calls),
-    reader: |module| torch::live::reader(module, &GLOO),
     frame_role,
     duty,
     ..Library::NONE
@@ -60,7 +59,8 @@ struct Layout {
 impl Layout {
     fn derive(binary: &Binary) -> Self {
         let this = Value::argument(0);
-        let backends::Layout { rank, count, .. } = backends::Layout::derive(binary, &GLOO);
+        let rank = backends::base_rank(binary);
+        let count = backends::count(binary, &GLOO);
         // An empty string points into itself.
         let built = backends::stores(binary, backends::CONSTRUCTOR).into_iter();
         let name = built.filter(|(at, value)| value.field_of(this) == Some(at + 16)).map(|(at, _)| at).min();

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use super::acl::{self, STREAM};
 use super::digest::Digest;
 use super::frames::{after_prefix, by_words};
-use super::{Filter, Groups, Library, Notice, Wanted, torch};
+use super::{Filter, Groups, Library, Notice, Wanted};
 use crate::probe::{Description, Edge, Field, Hit, Key, SiteDescription, Spec, Value as Raw, arg};
 use crate::target::binary::Binary;
 use crate::timeline::CollectiveKind::{self, *};
@@ -24,7 +24,6 @@ pub const LIBRARY: Library = Library {
     filter: |_, _| Some(Box::new(Trimmer::default())),
     decoder: |_| Box::new(decoder::Comms::default()),
     category: |_| acl::CATEGORY,
-    reader: |module| torch::live::reader(module, &torch::backends::HCCL),
     frame_role,
     file_names: &["libhccl", "libhcomm"],
     ..Library::NONE

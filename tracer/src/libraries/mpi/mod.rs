@@ -4,6 +4,7 @@ use super::frames::{after_prefix, by_words};
 use super::{Library, Reader};
 use crate::target::process::Process;
 use crate::timeline::snapshot::{FrameRole, Look};
+use crate::timeline::unread::{Unread, Yield};
 
 pub const LIBRARY: Library = Library {
     name: "mpi",
@@ -28,5 +29,8 @@ struct Presence;
 impl Reader for Presence {
     fn read(&mut self, _process: &Process, look: &mut Look) {
         look.has_mpi = true;
+        if !look.has_library {
+            look.unread.push(Unread::new(LIBRARY.name, Yield::Calls, "plain MPI is not traced"));
+        }
     }
 }

@@ -14,6 +14,7 @@ use crate::libraries::communicators::Identity;
 use crate::libraries::decode::{Call, Context, Decoder, Event, OWN, Output};
 use crate::libraries::owner;
 use crate::probe::Description;
+use crate::timeline::unread::{Unread, Yield};
 use crate::timeline::{
     Body, CallRole, Collective, CollectiveKind, Ending, Fault, Item, MemberId, Status, Timing, TrackId, UnixNanos,
 };
@@ -120,7 +121,7 @@ impl Calls {
             }
             (comm.member, comm.identity) = (Some(member), Some(identity));
             if hash != read_hash {
-                context.output.builder.meta.warn(NO_HASH);
+                context.output.builder.meta[OWN].add_unread(&[Unread::new(COMMS.name, Yield::Communicators, NO_HASH)]);
             }
             let evidence = context.output.communicators.of(member);
             evidence.is_unique = self.has_unique_hashes;

@@ -7,6 +7,7 @@ use super::ASYNC_ERROR;
 use crate::libraries::unanimous;
 use crate::target::binary::{Address, Binary, Function};
 use crate::target::code::{Action, Given, Value, actions, actions_of, first_actions};
+use crate::timeline::unread::{Unread, Yield};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Layout {
@@ -68,6 +69,17 @@ impl Layout {
             error: errors.first().and_then(|field| field.field_of(Value::argument(0))),
             proxy_error: errors.get(1).copied().and_then(proxy_error),
         }
+    }
+
+    /// As `2.28.9`. Before 2.9 the code had one digit fewer.
+    pub fn shown_version(&self) -> Option<String> {
+        let code = self.version?;
+        let scale = if code < 10_000 { 1000 } else { 10_000 };
+        Some(format!("{}.{}.{}", code / scale, code % scale / 100, code % 100))
+    }
+
+    pub fn unread(&self, what: Yield, why: &str) -> Unread {
+        Unread { version: self.shown_version(), ..Unread::new(super::LIBRARY.name, what, why) }
     }
 
     pub fn has_unique_hashes(&self) -> bool {

@@ -10,19 +10,22 @@ use crate::libraries::{Gauge, Reader};
 use crate::target::process::Process;
 use crate::target::scan;
 use crate::target::symbolize::Module;
-use crate::timeline::snapshot::Look;
+use crate::timeline::snapshot::{FrameRole, Look, NativeFrame, ThreadLook};
+use crate::timeline::unread::{Unread, Yield};
 use crate::timeline::{AsyncError, Series, Standing};
 
 const MAX_COMMUNICATORS: usize = 4096;
-const NO_TRANSPORTS: &str = "NCCL's connections cannot be read in this build, as in a stripped one, so a dead or slow device or \
-                             link is not named";
 const SHARED_PROXY: &str = "communicators that share their resources are not read below the host";
 
 struct Finder {
+    file_name: String,
     layout: Layout,
     /// Where RAS keeps its array of communicators, and that array's length.
     registry: Option<(u64, u64)>,
     scanned: Option<Vec<u64>>,
+    is_scan_whole: bool,
+    /// What the file cannot yield, whatever the process does.
+    lacks: Vec<Unread>,
     transports: Option<Arc<Transports>>,
 }
 
@@ -32,8 +35,12 @@ pub fn reader(module: &Module) -> Option<Box<dyn Reader>> {
     }
     let place = |symbol| module.binary.data_symbol(symbol).map(|address| module.in_process(address));
     let registry = place("ncclComms").zip(place("nNcclComms"));
+    let layout = Layout::derive(&module.binary);
     Some(Box::new(Finder {
-        layout: Layout::derive(&module.binary),
+        file_name: module.name().into(),
+        lacks: super::lacks(&module.binary, &layout),
+        layout,
+        is_scan_whole: true,
         registry,
         scanned: None,
         transports: Transports::new(module),
@@ -42,7 +49,8 @@ pub fn reader(module: &Module) -> Option<Box<dyn Reader>> {
 
 impl Reader for Finder {
     fn read(&mut self, process: &Process, look: &mut Look) {
-        let mut new = self.standings(process, &mut look.notes);
+        let mut new = self.standings(process);
+        look.unread.extend(self.unread(&new, look));
         let readers = self.readers(process, &new, &mut look.notes);
         for (standing, reader) in new.iter_mut().zip(readers) {
             standing.connections = reader.and_then(|reader| reader.look(process));
@@ -58,7 +66,7 @@ impl Reader for Finder {
         if self.transports.is_none() || !may_find {
             return Vec::new();
         }
-        let standings = self.standings(process, &mut Vec::new());
+        let standings = self.standings(process);
         let readers = self.readers(process, &standings, &mut Vec::new());
         readers.into_iter().flatten().map(|reader| Box::new(reader) as _).collect()
     }
@@ -74,19 +82,40 @@ fn has_connected(process: &Process) -> bool {
 }
 
 impl Finder {
-    fn standings(&mut self, process: &Process, notes: &mut Vec<String>) -> Vec<Standing> {
-        let addresses = self.registered(process).unwrap_or_else(|| self.scan(process, notes));
+    fn unread(&self, found: &[Standing], look: &Look) -> Vec<Unread> {
+        let mut unread = self.lacks.clone();
+        let mut add = |what, why| unread.push(self.layout.unread(what, why));
+        if !self.is_scan_whole {
+            add(Yield::Communicators, "not all memory was searched for them");
+        } else if found.is_empty() && self.layout.magic.is_none() && self.scanned.is_some() {
+            add(Yield::Communicators, "this release does not mark them, so a look cannot find them");
+        } else if found.is_empty() && self.is_at_work(look) {
+            add(Yield::Communicators, "its threads are at work, and no communicator passed the checks");
+        }
+        if self.transports.is_none() && found.iter().any(|standing| standing.size > 1) {
+            add(Yield::Connections, "their layout cannot be derived in this build, as in a stripped one");
+        }
+        unread
+    }
+
+    /// A communicator has a proxy's thread from shortly before it is whole until shortly after it is gone.
+    fn is_at_work(&self, look: &Look) -> bool {
+        let is_changing = |thread: &ThreadLook| matches!(thread.role, Some(FrameRole::Setup | FrameRole::Teardown));
+        let mut frames = look.threads.iter().flat_map(|thread| &thread.native);
+        let is_proxy = |frame: &NativeFrame| {
+            frame.module == self.file_name && frame.function.as_deref() == Some("ncclProxyService")
+        };
+        frames.any(is_proxy) && !look.threads.iter().any(is_changing)
+    }
+
+    fn standings(&mut self, process: &Process) -> Vec<Standing> {
+        let addresses = self.registered(process).unwrap_or_else(|| self.scan(process));
         addresses.into_iter().filter_map(|address| self.standing(process, address)).collect()
     }
 
     /// For each communicator, what reads its connections.
     fn readers(&self, process: &Process, all: &[Standing], notes: &mut Vec<String>) -> Vec<Option<transport::Reader>> {
-        let Some(transports) = &self.transports else {
-            if all.iter().any(|standing| standing.size > 1) {
-                notes.push(NO_TRANSPORTS.into());
-            }
-            return Vec::new();
-        };
+        let Some(transports) = &self.transports else { return Vec::new() };
         let proxies: Vec<_> = all.iter().map(|standing| transports.proxy_of(process, standing.address)).collect();
         // A shared proxy does not say which communicator an operation is of.
         let is_shared = |proxy: &Option<u64>| proxies.iter().filter(|&other| other == proxy).count() > 1;
@@ -108,14 +137,11 @@ impl Finder {
         Some(pointers)
     }
 
-    fn scan(&mut self, process: &Process, notes: &mut Vec<String>) -> Vec<u64> {
-        let Some((magic, _)) = self.layout.magic else {
-            notes.push("this NCCL does not mark its communicators, so they cannot be found".into());
-            return Vec::new();
-        };
+    fn scan(&mut self, process: &Process) -> Vec<u64> {
         let found = self.scanned.get_or_insert_with(|| {
+            let Some((magic, _)) = self.layout.magic else { return Vec::new() };
             let (mut found, is_whole) = scan::word(process, magic);
-            notes.extend((!is_whole).then(|| "not all memory was searched for NCCL communicators".into()));
+            self.is_scan_whole = is_whole;
             found.truncate(MAX_COMMUNICATORS);
             found
         });

@@ -16,6 +16,7 @@ use crate::probe::{Field, Group, Key, Place, Spec, arg};
 use crate::target::binary::Binary;
 use crate::timeline::CollectiveKind::{self, *};
 use crate::timeline::snapshot::{Duty, FrameRole, ThreadLook};
+use crate::timeline::unread::{Unread, Yield};
 use crate::timeline::{CommLibrary, Fault, ProbeSet, SetDefault};
 
 pub const LIBRARY: Library = Library {
@@ -85,8 +86,7 @@ const COMM_LIST: Key = Key::new("comms");
 
 /// It has no probe, since NCCL calls it for every collective. What it would give is read from the communicator.
 const ASYNC_ERROR: &str = "ncclCommGetAsyncError";
-const NO_HASH: &str = "this build of NCCL or RCCL has no hash that can be trusted in its communicators, so Communicator is \
-                       left out, and their calls are not compared across ranks";
+const NO_HASH: &str = "this build of NCCL or RCCL has no hash that can be trusted in its communicators";
 const LAUNCH: &str = "_Z16ncclLaunchKernelP8ncclCommP14ncclKernelPlan";
 
 /// Each takes its buffers, a count and a type, then these, then a communicator and a stream. `ncclBcast` calls
@@ -219,8 +219,29 @@ fn add_calls(binary: &Binary, wanted: &Wanted, group: &mut Group) {
     group.add_named(binary, "ncclGetErrorString", Spec::point("explain").with([arg(0).u32(ERROR)]));
     let launch = hot(call("launch")).named("ncclLaunchKernel").with([arg(0).u64(COMM)]);
     if !group.add_named(binary, LAUNCH, launch.with(layout.persistent.map(|flag| arg(1).at(flag).u8(CAPTURED)))) {
-        group.missing.push(("ncclLaunchKernel".into(), "the file is stripped of its local symbols".into()));
+        group.miss("ncclLaunchKernel", "the file is stripped of its local symbols", None);
     }
+    group.description.unread.extend(lacks(binary, &layout));
+    for unread in &mut group.description.unread {
+        unread.version = layout.shown_version();
+    }
+}
+
+/// What this file can yield neither to probes nor to looks.
+fn lacks(binary: &Binary, layout: &Layout) -> Vec<Unread> {
+    let mut lacks = Vec::new();
+    if layout.identity.is_none() {
+        lacks.push(layout.unread(Yield::Communicators, "their layout failed the checks"));
+    } else if layout.identity.is_some_and(|identity| identity.hash.is_none()) {
+        lacks.push(layout.unread(Yield::Communicators, NO_HASH));
+    } else if layout.counts.is_none() && layout.should_have_counts() {
+        let why = "they were not found, so Seq is given only for communicators made while tracing, or by PyTorch";
+        lacks.push(layout.unread(Yield::Counts, why));
+    }
+    if binary.function(LAUNCH).is_none() {
+        lacks.push(layout.unread(Yield::Launches, "the file is stripped of its local symbols"));
+    }
+    lacks
 }
 
 fn identity(layout: &Layout, comm: &Place) -> Vec<Field> {
@@ -254,16 +275,6 @@ fn describe(group: &mut Group, layout: &Layout) {
         group.fact("version", version);
     }
     group.fact("unique_hashes", layout.has_unique_hashes());
-    if layout.identity.is_none() {
-        let text =
-            "its communicator's layout failed the checks, so Rank, Group size, Communicator and Seq are left out";
-        group.warnings.push(text.into());
-    } else if layout.identity.is_some_and(|identity| identity.hash.is_none()) {
-        group.warnings.push(NO_HASH.into());
-    } else if layout.counts.is_none() && layout.should_have_counts() {
-        let text = "its counts of collectives were not found, so Seq is given only for communicators made while tracing, or by PyTorch";
-        group.warnings.push(text.into());
-    }
 }
 
 /// Only `tracer probes` shows most of these: a look derives them for itself.

@@ -9,6 +9,7 @@ use crate::target::process::Process;
 use crate::target::scan;
 use crate::target::symbolize::Module;
 use crate::timeline::snapshot::{Look, TaskQueue};
+use crate::timeline::unread::{Unread, Yield};
 
 const CAPACITY: u32 = 4096;
 /// `QueueParas`, which a slot's payload follows.
@@ -26,6 +27,8 @@ struct Finder {
     /// What each queue starts with, and its layout.
     known: Option<(u64, Layout)>,
     queues: Option<Vec<u64>>,
+    /// The search ended before it had found any.
+    is_cut_short: bool,
 }
 
 impl Layout {
@@ -60,20 +63,26 @@ pub fn reader(module: &Module) -> Option<Box<dyn Reader>> {
         let repository = Repository::locate(&module.binary).ok()?;
         Some((module.in_process(repository.table), Layout::derive(&module.binary, &repository)?))
     };
-    if locator::is_in(&module.binary) { Some(Box::new(Finder { known: derive(), queues: None })) } else { None }
+    if locator::is_in(&module.binary) {
+        Some(Box::new(Finder { known: derive(), queues: None, is_cut_short: false }))
+    } else {
+        None
+    }
 }
 
 impl Reader for Finder {
     fn read(&mut self, process: &Process, look: &mut Look) {
         let Some((table, layout)) = self.known else {
-            return look.notes.push("the task queue's layout could not be derived".into());
+            return look.unread.push(Unread::new(super::PACKAGE, Yield::Queues, "its layout could not be derived"));
         };
         let queues = self.queues.get_or_insert_with(|| {
             let (found, is_whole) = scan::word(process, table);
-            look.notes
-                .extend((found.is_empty() && !is_whole).then(|| "not all memory was searched for task queues".into()));
+            self.is_cut_short = found.is_empty() && !is_whole;
             found
         });
+        if self.is_cut_short {
+            look.unread.push(Unread::new(super::PACKAGE, Yield::Queues, "not all memory was searched for it"));
+        }
         look.queues.extend(queues.iter().filter_map(|&queue| read(process, queue, layout)));
     }
 

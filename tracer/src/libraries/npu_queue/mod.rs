@@ -19,6 +19,7 @@ use super::{Groups, Library, Wanted, acl};
 use crate::probe::{Field, Key, Place, Spec, arg};
 use crate::target::binary::Binary;
 use crate::timeline::snapshot::{Duty, FrameRole};
+use crate::timeline::unread::Yield;
 use crate::timeline::{
     Body, Ending, Item, ProbeSet, QueueSide, QueueTask, SetDefault, TrackId, UnixNanos, Value, counters,
 };
@@ -40,6 +41,7 @@ pub const LIBRARY: Library = Library {
 };
 
 pub const SET: &str = "queue";
+const PACKAGE: &str = "torch_npu";
 /// The thread that empties a queue. While it waits, so does the job, in a function that has no symbol.
 const WORKER: &str = "acl_thread";
 
@@ -87,8 +89,7 @@ fn find(binary: &Binary, wanted: &Wanted, groups: &mut Groups) {
     });
     let exec = Spec::point("exec").named("exec thunk").with(task_fields(&arg(1).at(0)));
     if !group.add_named(binary, EXEC_THUNK, exec) {
-        group.missing.push(("exec thunk".into(), "the file does not export it".into()));
-        group.warnings.push("it does not export the queue's helpers, so dequeued tasks have no number".into());
+        group.miss("exec thunk", "the file does not export it, so dequeued tasks have no number", Some(Yield::Queues));
     }
     match marks {
         Ok(Marks { by_name, by_slot, .. }) => {
@@ -100,8 +101,8 @@ fn find(binary: &Binary, wanted: &Wanted, groups: &mut Groups) {
             group.add(binary, &by_slot, mark("dequeue mark"));
         }
         Err(why) => {
-            group.missing.push(("queue marks".into(), why.into()));
-            group.warnings.push(format!("{why}, so an enqueue has no length and a dequeue ends a little late"));
+            let why = format!("{why}, so an enqueue has no length and a dequeue ends a little late");
+            group.miss("queue marks", &why, Some(Yield::Queues));
             let source = arg(2).at(0);
             let string = source.at(task::PAYLOAD).at(0).at(0).text(STRING, task::NAME_BYTES);
             let string = string.when(source.at(task::KIND).is_one_of(&[8]));
@@ -111,6 +112,9 @@ fn find(binary: &Binary, wanted: &Wanted, groups: &mut Groups) {
                 Spec::point("copy").named("copy thunk").with(task_fields(&source)).with([string]),
             );
         }
+    }
+    for unread in &mut group.description.unread {
+        unread.library = PACKAGE.into();
     }
 }
 

@@ -22,50 +22,99 @@ pub static GROUPS: CommLibrary = CommLibrary {
 pub struct Class {
     /// How the symbols of its methods start.
     pub prefix: &'static str,
-    /// As the name of one of its methods has it.
+    /// As a stack shows it.
     pub name: &'static str,
+    pub package: &'static str,
     pub library: &'static CommLibrary,
-    /// The symbols that the pointer to its Flight Recorder has had.
-    pub recorders: &'static [&'static str],
+    pub recording: Recording,
     /// The `Seq` of a group's first collective.
     first_seq: u64,
 }
 
+/// How the calls of a backend get into a Flight Recorder.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Recording {
+    /// It has a recorder of its own. These are the symbols that the pointer to it has had.
+    Own(&'static [&'static str]),
+    /// A hook on its process group writes them to a recorder whose name starts this way.
+    ByHook(&'static str),
+    None,
+}
+
+pub static CLASSES: [&Class; 4] = [&HCCL, &NCCL, &NCCL2, &GLOO];
+
+/// Their own libraries record their collectives, so these give only the time that PyTorch spends around them.
+pub const PLAIN_CLASSES: [&str; 2] = ["ProcessGroupUCC", "ProcessGroupMPI"];
+
 pub static GLOO: Class = Class {
     prefix: "_ZN4c10d16ProcessGroupGloo",
-    name: "ProcessGroupGloo",
+    name: "c10d::ProcessGroupGloo",
+    package: "torch",
     library: &gloo::COMMS,
-    recorders: &["_ZZN4c10d14FlightRecorderIN3c105EventEE3getEvE8instance"],
+    recording: Recording::Own(&["_ZZN4c10d14FlightRecorderIN3c105EventEE3getEvE8instance"]),
     first_seq: 0,
 };
 
 /// Its `Seq` is the number that PyTorch's own logs and dumps give.
 pub static NCCL: Class = Class {
     prefix: "_ZN4c10d16ProcessGroupNCCL",
-    name: "ProcessGroupNCCL",
+    name: "c10d::ProcessGroupNCCL",
+    package: "torch",
     library: &GROUPS,
-    recorders: &[
+    recording: Recording::Own(&[
         "_ZZN4c10d14FlightRecorderIN3c104cuda9CUDAEventEE3getEvE8instance",
         "_ZZN4c10d14FlightRecorderIN2at4cuda9CUDAEventEE3getEvE8instance",
         "_ZZN4c10d14FlightRecorder3getEvE8instance",
-    ],
+    ]),
     first_seq: 1,
 };
 
-pub static NCCL2: Class = Class { prefix: "_ZN4c10d5nccl216ProcessGroupNCCL", ..NCCL };
+/// The backend `nccl2`, which `nccl` means from 2.15 on, and which `nccl-lazy` wraps.
+pub static NCCL2: Class = Class {
+    prefix: "_ZN4c10d5nccl216ProcessGroupNCCL",
+    name: "c10d::nccl2::ProcessGroupNCCL",
+    recording: Recording::ByHook("nccl"),
+    ..NCCL
+};
 
 pub static HCCL: Class = Class {
     prefix: "_ZN8c10d_npu16ProcessGroupHCCL",
-    name: "ProcessGroupHCCL",
+    name: "c10d_npu::ProcessGroupHCCL",
+    package: "torch_npu",
     library: &hccl::COMMS,
-    recorders: &[],
+    recording: Recording::None,
     first_seq: 0,
 };
+
+/// The class of backend that a function is a method of: `c10d::ProcessGroupGloo` of `c10d::ProcessGroupGloo::runLoop`.
+pub fn class_of(function: &str) -> Option<&str> {
+    const WORD: &str = "::ProcessGroup";
+    let start = function.find(WORD).filter(|_| function.starts_with("c10d"))? + WORD.len();
+    let length = function[start..].find("::").filter(|&length| length > 0)?;
+    Some(&function[..start + length])
+}
+
+pub fn is_known(class: &str) -> bool {
+    CLASSES.iter().any(|known| known.name == class) || PLAIN_CLASSES.iter().any(|name| class.ends_with(name))
+}
+
+/// The class that writes a Flight Recorder's entry of this name, such as `nccl2:all_reduce`.
+pub fn of_entry(name: &str) -> Option<&'static Class> {
+    match name.split_once(':')?.0 {
+        "gloo" => Some(&GLOO),
+        backend if backend != "nccl" && backend.starts_with("nccl") => Some(&NCCL2),
+        _ => Some(&NCCL),
+    }
+}
 
 impl Class {
     /// The `Seq` of the collective that follows so many.
     pub fn next_seq(&self, count: u64) -> u64 {
         count.saturating_add(self.first_seq)
+    }
+
+    pub fn is_hooked(&self) -> bool {
+        matches!(self.recording, Recording::ByHook(_))
     }
 
     pub fn constant_method(&self, mangled: &str) -> String {
@@ -82,27 +131,22 @@ pub fn id_of(name: &str) -> u64 {
     name.parse().unwrap_or_else(|_| Digest::new().bytes(name).finish())
 }
 
-/// Where a backend keeps what.
-#[derive(Clone, Copy, Debug)]
-pub struct Layout {
-    /// Its size follows.
-    pub rank: Option<u32>,
-    /// Only where every member has the same.
-    pub count: Option<u32>,
-}
-
-impl Layout {
-    pub fn derive(binary: &Binary, class: &Class) -> Self {
-        if class.prefix == GLOO.prefix {
-            return Self { rank: gloo_rank(binary), count: gloo_count(binary) };
-        }
-        let count =
-            unanimous(loads(binary, &format!("{}25getSequenceNumberForGroupEv", class.prefix), Value::argument(0), 8));
-        Self { rank: rank(binary, class), count: count.filter(|&count| counts_only_collectives(binary, class, count)) }
+/// Where a backend has its count of collectives, if every member has the same.
+pub fn count(binary: &Binary, class: &Class) -> Option<u32> {
+    if class.prefix == GLOO.prefix {
+        return gloo_count(binary);
     }
+    let getter = format!("{}25getSequenceNumberForGroupEv", class.prefix);
+    let count = unanimous(loads(binary, &getter, Value::argument(0), 8))?;
+    counts_only_collectives(binary, class, count).then_some(count)
 }
 
-/// One method reads the rank alone, and another the size behind it.
+/// Where a backend that has only one communicator keeps it.
+pub fn communicator(binary: &Binary, class: &Class) -> Option<u32> {
+    unanimous(loads(binary, &class.constant_method("10getCommPtrEv"), Value::argument(0), 8))
+}
+
+/// From a backend's own file. One method reads the rank alone, and another the size behind it.
 pub fn rank(binary: &Binary, class: &Class) -> Option<u32> {
     let rank = unanimous(loads(binary, &class.constant_method("10globalRankEv"), Value::argument(0), 4))?;
     loads(binary, &class.constant_method("10groupRanksEv"), Value::argument(0), 4).contains(&(rank + 4)).then_some(rank)
@@ -128,8 +172,9 @@ pub fn stores(binary: &Binary, symbol: &str) -> Vec<(u32, Value)> {
 
 pub const CONSTRUCTOR: &str = "_ZN4c10d7BackendC2Eii";
 
-/// It comes after the table of methods and the reference counts, which start as constants.
-fn gloo_rank(binary: &Binary) -> Option<u32> {
+/// Where every backend has its rank, from libtorch_cpu. It comes after the table of methods and the reference counts,
+/// which start as constants.
+pub fn base_rank(binary: &Binary) -> Option<u32> {
     let given = stores(binary, CONSTRUCTOR).into_iter().filter(|(at, value)| *at > 0 && value.as_constant().is_none());
     given.map(|(at, _)| at).min()
 }

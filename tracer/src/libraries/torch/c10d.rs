@@ -1,7 +1,7 @@
 //! PyTorch's process groups: the methods that every backend has, and the time that is spent around them.
 
 use super::after_result;
-use super::backends::{self, Class, Layout};
+use super::backends::{self, Class};
 use super::groups::{self, Names};
 use super::threads::ThreadState;
 use crate::libraries::Wanted;
@@ -10,6 +10,7 @@ use crate::libraries::decode::{Call, Context, Event};
 use crate::probe::{Field, Group, Key, Spec};
 use crate::target::binary::{Binary, Function};
 use crate::timeline::CollectiveKind::{self, *};
+use crate::timeline::unread::Yield;
 use crate::timeline::{Body, CallRole, MemberId};
 
 pub struct Method {
@@ -57,9 +58,7 @@ pub const METHODS: [Method; 23] = [
     method("recvAnysource", Recv, Share::First(1)),
 ];
 
-/// Their own libraries record their collectives, so these give only the time that PyTorch spends around them.
-const PLAIN_BACKENDS: [&str; 2] = ["_ZN4c10d15ProcessGroupUCC", "_ZN4c10d15ProcessGroupMPI"];
-/// These also tell the library's calls what it may not know itself.
+/// These tell the library's calls what it may not know itself.
 static NUMBERING_BACKENDS: [&Class; 3] = [&backends::NCCL, &backends::NCCL2, &backends::HCCL];
 
 const BACKEND: Key = Key::new("backend");
@@ -88,8 +87,12 @@ fn has_class(binary: &Binary, prefix: &str) -> bool {
 }
 
 pub fn may_be_in(binary: &Binary) -> bool {
-    let mut prefixes = PLAIN_BACKENDS.into_iter().chain(NUMBERING_BACKENDS.map(|class| class.prefix));
-    prefixes.any(|prefix| has_class(binary, prefix))
+    plain_prefixes().any(|prefix| has_class(binary, &prefix))
+        || NUMBERING_BACKENDS.iter().any(|class| has_class(binary, class.prefix))
+}
+
+fn plain_prefixes() -> impl Iterator<Item = String> {
+    backends::PLAIN_CLASSES.into_iter().map(|name| format!("_ZN4c10d{}{name}", name.len()))
 }
 
 /// The functions of a backend's class that are such methods.
@@ -112,14 +115,16 @@ pub fn group_fields(binary: &Binary, names: Option<Names>) -> Vec<Field> {
 pub(super) fn add(binary: &Binary, wanted: &Wanted, group: &mut Group) {
     let names = Names::derive(binary);
     group.offsets([("pg_uid_", names.map(|names| names.name))]);
-    let span =
-        |method: &Method| Spec::span("c10d").named(format!("c10d::{}", method.name)).with(group_fields(binary, names));
+    let span = |method: &Method| {
+        let spec = Spec::span("c10d").named(format!("c10d::{}", method.name));
+        spec.with(group_fields(binary, names)).yielding(Some(Yield::Groups))
+    };
     for class in NUMBERING_BACKENDS.into_iter().filter(|class| has_class(binary, class.prefix)) {
         // Without these, HCCL's calls have no communicator at all.
         if wanted.lean && class.library.is_wrapper {
             continue;
         }
-        let layout = Layout::derive(binary, class);
+        let layout = Layout { rank: backends::rank(binary, class), count: backends::count(binary, class) };
         group.offsets([("backend.rank_", layout.rank), ("backend.seq_", layout.count)]);
         for (function, method) in methods(binary, class.prefix) {
             group.add(binary, &function, span(method).with(numbering_fields(binary, class, layout, method)));
@@ -128,15 +133,23 @@ pub(super) fn add(binary: &Binary, wanted: &Wanted, group: &mut Group) {
     if wanted.lean {
         return;
     }
-    for (function, method) in PLAIN_BACKENDS.into_iter().flat_map(|class| methods(binary, class)) {
+    for (function, method) in plain_prefixes().flat_map(|prefix| methods(binary, &prefix)) {
         group.add(binary, &function, span(method));
     }
     if !methods(binary, backends::GLOO.prefix).is_empty() {
-        let mut add = |prefix, name, role| group.add_starting(binary, prefix, name, Spec::span(role));
-        add("_ZN4c10d16ProcessGroupGloo9AsyncWork7executeE", "gloo::execute", "c10d");
-        add("_ZN4c10d4Work4waitE", "c10d::Work::wait", "c10d_wait");
-        add("_ZN4c10d7Reducer17finalize_backwardE", "c10d::Reducer::finalize_backward", "c10d_wait");
+        let mut add = |prefix, name, spec| group.add_starting(binary, prefix, name, spec);
+        add("_ZN4c10d16ProcessGroupGloo9AsyncWork7executeE", "gloo::execute", Spec::span("c10d").yielding(None));
+        add("_ZN4c10d4Work4waitE", "c10d::Work::wait", Spec::span("c10d_wait"));
+        add("_ZN4c10d7Reducer17finalize_backwardE", "c10d::Reducer::finalize_backward", Spec::span("c10d_wait"));
     }
+}
+
+/// Where a backend keeps what.
+#[derive(Clone, Copy)]
+struct Layout {
+    /// Its size follows.
+    rank: Option<u32>,
+    count: Option<u32>,
 }
 
 fn numbering_fields(binary: &Binary, class: &Class, layout: Layout, method: &Method) -> Vec<Field> {

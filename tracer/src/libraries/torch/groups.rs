@@ -2,7 +2,6 @@
 
 use super::backends::{self, HCCL, NCCL};
 use crate::libraries::decode::{Context, Event};
-use crate::libraries::unanimous;
 use crate::probe::{Field, Key, Place};
 use crate::target::binary::Binary;
 use crate::target::code::{Action, Value, actions};
@@ -39,13 +38,16 @@ impl Names {
             .or_else(|| Self::in_older_torch_npu(binary))
     }
 
-    /// The setter passes the field on, to be assigned to. Before 2.10 it is inlined.
+    /// The setter passes the field on to be assigned to, or does that itself. Before 2.10 there is none.
     fn from_setter(binary: &Binary) -> Option<Self> {
         let setter = binary.functions_starting("_ZN4c10d7Backend11setGroupUidE").pop()?;
-        let name = unanimous(actions(binary, &setter).into_iter().filter_map(|action| match action {
-            Action::Call { arguments, .. } => arguments[0].field_of(Value::argument(0)).filter(|&field| field > 0),
+        let touched = |action| match action {
+            Action::Call { arguments, .. } => Some(arguments[0]),
+            Action::Load { at, .. } | Action::Store { at, .. } => Some(at),
             _ => None,
-        }))?;
+        };
+        let fields = actions(binary, &setter).into_iter().filter_map(|it| touched(it)?.field_of(Value::argument(0)));
+        let name = fields.filter(|&field| field > 0).min()?;
         let string_bytes = if setter.name.ends_with("RKSs") { OLD_STRING_BYTES } else { STRING_BYTES };
         Some(Self { name, string_bytes })
     }

@@ -2,33 +2,32 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::backends::{self, Class, Layout};
-use super::groups::Names;
-use super::recorder::live::Unread;
-use super::recorder::{self, Contents};
-use crate::libraries::{Reader, nccl, unanimous};
+use super::backends::{self, CLASSES};
+use super::in_use::{Backend, LoadedClass};
+use super::recorder::Contents;
+use crate::libraries::{Reader, Wanted, has_only_inherited, nccl, unanimous};
 use crate::target::process::Process;
 use crate::target::scan;
 use crate::target::symbolize::Module;
-use crate::timeline::snapshot::{Look, ThreadLook};
-use crate::timeline::{ProcessGroup, Series, Standing};
+use crate::timeline::snapshot::Look;
+use crate::timeline::unread::{Unread, Yield};
 
 const MAX_BACKENDS: usize = 4096;
 
 struct Finder {
-    class: &'static Class,
-    module: Module,
-    /// It is derived once the class is found to be in use, since most processes that have it never use it.
-    layout: Option<Layout>,
-    names: Names,
-    table: u64,
-    recorder: Option<u64>,
-    backends: Vec<u64>,
+    /// libtorch_cpu, which has the base class of every backend.
+    core: Module,
+    classes: Vec<LoadedClass>,
+    /// The places in memory that start as a backend of some class does.
+    places: Vec<u64>,
     /// What there was when memory was last searched.
     searched_for: Signs,
+    is_search_whole: bool,
+    /// What its probes would lack.
+    unread: Vec<Unread>,
 }
 
-/// What shows that a process has backends of a class.
+/// What shows that a process has backends.
 #[derive(Default)]
 struct Signs {
     threads: BTreeSet<i64>,
@@ -45,136 +44,138 @@ impl Signs {
     }
 }
 
-pub fn reader(module: &Module, class: &'static Class) -> Option<Box<dyn Reader>> {
-    let binary = &module.binary;
-    // An object points past the two words that the table starts with.
-    let table = module.in_process(binary.data_symbol(&class.table_symbol())?.plus(16));
-    let recorder = class.recorders.iter().find_map(|symbol| binary.data_symbol(symbol));
+pub fn reader(core: &Module) -> Option<Box<dyn Reader>> {
+    if !super::is_in(&core.binary) {
+        return None;
+    }
+    // Working out the probes takes too long for every look. A stripped file is sure to lack some.
+    let groups = if core.binary.is_stripped() {
+        crate::libraries::find(&core.binary, &Wanted::by_default())
+    } else {
+        Vec::new()
+    };
     Some(Box::new(Finder {
-        class,
-        module: module.clone(),
-        layout: None,
-        names: Names::derive(binary)?,
-        table,
-        recorder: recorder.map(|address| module.in_process(address)),
-        backends: Vec::new(),
+        core: core.clone(),
+        classes: Vec::new(),
+        places: Vec::new(),
         searched_for: Signs::default(),
+        is_search_whole: true,
+        unread: groups.into_iter().flat_map(|group| group.description.unread).collect(),
     }))
 }
 
 impl Reader for Finder {
-    fn read(&mut self, process: &Process, look: &mut Look) {
-        let contents = self.recorder.ok_or(Unread::Absent).and_then(|anchor| recorder::live::read(process, anchor));
-        let signs = self.signs(look, contents.as_ref().ok());
-        if signs.has_more_than(&self.searched_for) {
-            self.search(process, signs, contents.as_ref().ok(), look);
-        }
-        if self.backends.is_empty() {
-            return;
-        }
-        let mut owners = self.owners(process, &self.backends, &self.searched_for.communicators);
-        for communicator in look.members.iter_mut().filter(|member| member.library == nccl::COMMS.name) {
-            if let Some(claims) = owners.remove(&communicator.address) {
-                communicator.process_group = unanimous(claims);
-            }
-        }
-        let mut standings = self.standings(process);
-        match contents {
-            Ok(contents) => {
-                for standing in &mut standings {
-                    recorder::add_history(standing, self.class, &contents);
-                }
-            }
-            Err(why) if !self.class.recorders.is_empty() => look.notes.push(why.to_string()),
-            Err(_) => {}
-        }
-        look.members.extend(standings);
+    fn meet(&mut self, module: &Module) {
+        self.classes.extend(CLASSES.into_iter().filter_map(|class| LoadedClass::find(class, module, &self.core)));
     }
 
-    fn objects_have_threads(&self) -> bool {
-        true
+    fn read(&mut self, process: &Process, look: &mut Look) {
+        look.unread.extend_from_slice(&self.unread);
+        look.unread.extend(unknown_backend(look));
+        let is_own = |class: &&LoadedClass| !has_only_inherited(process, look, &class.module_name());
+        let classes: Vec<_> = self.classes.iter().filter(is_own).collect();
+        let recorders: Vec<_> = classes.iter().map(|class| class.read_recorders(process)).collect();
+
+        let signs = signs(&classes, recorders.iter().flatten().flatten(), look);
+        if signs.has_more_than(&self.searched_for) {
+            let has_namesakes = recorders.iter().flatten().flatten().any(Contents::has_namesakes);
+            let is_served_by_other = classes.iter().any(|it| !it.class.library.is_wrapper && it.is_served(look));
+            let knows_all = !signs.communicators.is_empty() && !has_namesakes && !is_served_by_other;
+            (self.places, self.is_search_whole) = search(process, &classes, &signs, knows_all);
+            self.searched_for = signs;
+        }
+
+        let backends = backends_at(process, &classes, &self.places);
+        let owners = owners(process, &backends, &self.searched_for.communicators);
+        for (class, recorders) in classes.iter().zip(recorders) {
+            let own: Vec<_> = backends.iter().filter(|backend| backend.is_of(class)).collect();
+            class.add_standings(process, &own, recorders, self.is_search_whole, look);
+        }
+        name_communicators(&owners, look);
+        if owners.is_empty() && !self.searched_for.communicators.is_empty() && has_called_nccl(look) {
+            look.unread.push(Unread::new("torch", Yield::Groups, "its groups do not lead to NCCL's communicators"));
+        }
     }
 }
 
-impl Finder {
-    fn signs(&self, look: &Look, contents: Option<&Contents>) -> Signs {
-        let serves = |thread: &&ThreadLook| {
-            // The job's own threads come and go in the class's methods.
-            let mut functions = thread.native.iter().filter_map(|frame| frame.function.as_deref());
-            thread.python.is_empty() && functions.any(|function| function.contains(self.class.name))
+fn signs<'a>(classes: &[&LoadedClass], recorders: impl Iterator<Item = &'a Contents>, look: &Look) -> Signs {
+    let mut group_names = BTreeSet::new();
+    for contents in recorders {
+        group_names.extend(contents.entries.iter().map(|entry| &entry.group.name));
+        group_names.extend(contents.members.keys());
+    }
+    let may_own = classes.iter().any(|it| it.class.library.is_wrapper);
+    let owned = look.members.iter().filter(|it| may_own && it.library == nccl::COMMS.name);
+    Signs {
+        threads: classes.iter().flat_map(|class| class.threads(look)).collect(),
+        group_names: group_names.into_iter().filter(|name| !name.is_empty()).cloned().collect(),
+        communicators: owned.map(|member| member.address).collect(),
+    }
+}
+
+/// With `knows_all`, the signs say which backends there are to find, and it stops early. The flag says that none is left.
+fn search(process: &Process, classes: &[&LoadedClass], signs: &Signs, knows_all: bool) -> (Vec<u64>, bool) {
+    let has_all = |places: &[u64]| {
+        let backends = backends_at(process, classes, places);
+        let names: BTreeSet<_> = backends.iter().map(|backend| backend.group.name.clone()).collect();
+        signs.group_names.is_subset(&names)
+            && owners(process, &backends, &signs.communicators).len() == signs.communicators.len()
+    };
+    let tables: Vec<_> = classes.iter().map(|class| class.table).collect();
+    let (mut places, is_whole) = scan::any_word_until(process, &tables, |places| knows_all && has_all(places));
+    places.truncate(MAX_BACKENDS);
+    let is_enough = is_whole || !places.is_empty() && has_all(&places);
+    (places, is_enough)
+}
+
+fn backends_at<'a>(process: &Process, classes: &[&'a LoadedClass], places: &[u64]) -> Vec<Backend<'a>> {
+    let backend = |&address: &u64| {
+        let table = process.peek::<u64>(address)?;
+        classes.iter().find(|class| class.table == table)?.backend(process, address)
+    };
+    places.iter().filter_map(backend).collect()
+}
+
+/// By communicator, the backends that hold it.
+fn owners<'a>(
+    process: &Process,
+    backends: &'a [Backend],
+    communicators: &[u64],
+) -> BTreeMap<u64, Vec<&'a Backend<'a>>> {
+    let mut owners: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for backend in backends.iter().filter(|it| it.class.class.library.is_wrapper && !communicators.is_empty()) {
+        // Its size is unknown, and another may lie right behind it.
+        let room = backends.iter().filter_map(|other| other.address.checked_sub(backend.address)).filter(|&it| it > 0);
+        for communicator in backend.communicators(process, room.min(), communicators) {
+            owners.entry(communicator).or_default().push(backend);
+        }
+    }
+    owners
+}
+
+fn name_communicators(owners: &BTreeMap<u64, Vec<&Backend>>, look: &mut Look) {
+    for (&address, claims) in owners {
+        // A group's standing may know more of its name than its backend does.
+        let group = |backend: &&Backend| {
+            let standing = look.members.iter().find(|member| member.address == backend.address);
+            standing.and_then(|it| it.process_group.clone()).unwrap_or_else(|| backend.group.clone())
         };
-        let entries = contents.iter().flat_map(|contents| &contents.entries);
-        let mut group_names: BTreeSet<_> = entries.map(|entry| &entry.group.name).collect();
-        group_names.extend(contents.iter().flat_map(|contents| contents.members.keys()));
-        let owned = look.members.iter().filter(|it| self.class.library.is_wrapper && it.library == nccl::COMMS.name);
-        Signs {
-            threads: look.threads.iter().filter(serves).map(|thread| thread.tid).collect(),
-            group_names: group_names.into_iter().filter(|name| !name.is_empty()).cloned().collect(),
-            communicators: owned.map(|member| member.address).collect(),
+        let group = unanimous(claims.iter().map(group));
+        if let Some(communicator) = look.members.iter_mut().find(|member| member.address == address) {
+            communicator.process_group = group;
         }
     }
+}
 
-    /// It stops early where the signs say which backends there are to find.
-    fn search(&mut self, process: &Process, signs: Signs, contents: Option<&Contents>, look: &mut Look) {
-        let knows_all = !signs.communicators.is_empty() && !contents.is_some_and(Contents::has_namesakes);
-        let has_all = |backends: &[u64]| {
-            let groups = backends.iter().filter_map(|&backend| self.group(process, backend));
-            let names: BTreeSet<_> = groups.map(|group| group.name).collect();
-            signs.group_names.is_subset(&names)
-                && self.owners(process, backends, &signs.communicators).len() == signs.communicators.len()
-        };
-        let (mut found, is_whole) = scan::word_until(process, self.table, |found| knows_all && has_all(found));
-        found.truncate(MAX_BACKENDS);
-        if !is_whole && (found.is_empty() || !has_all(&found)) {
-            look.notes.push("not all memory was searched for PyTorch's process groups".into());
-        }
-        self.backends = found;
-        self.searched_for = signs;
-    }
+fn has_called_nccl(look: &Look) -> bool {
+    let groups = look.members.iter().filter(|member| member.library == backends::GROUPS.name);
+    groups.flat_map(|group| group.enqueued()).any(|(_, next)| next > backends::NCCL.next_seq(0))
+}
 
-    fn group(&self, process: &Process, backend: u64) -> Option<ProcessGroup> {
-        self.names.read(process, backend).filter(|_| process.peek(backend) == Some(self.table))
-    }
-
-    fn standings(&mut self, process: &Process) -> Vec<Standing> {
-        let layout = *self.layout.get_or_insert_with(|| Layout::derive(&self.module.binary, self.class));
-        let mut by_id: BTreeMap<u64, Vec<Standing>> = BTreeMap::new();
-        for standing in self.backends.iter().filter_map(|&backend| self.standing(process, layout, backend)) {
-            by_id.entry(standing.id).or_default().push(standing);
-        }
-        // A job that has formed anew may still hold an old group of the same name, and nothing tells which is which.
-        by_id.into_values().filter(|namesakes| namesakes.len() == 1).flatten().collect()
-    }
-
-    fn standing(&self, process: &Process, layout: Layout, backend: u64) -> Option<Standing> {
-        let group = self.group(process, backend)?;
-        let [rank, size]: [u32; 2] = process.peek(backend + u64::from(layout.rank?))?;
-        let count = layout.count.and_then(|count| process.peek::<u32>(backend + u64::from(count)));
-        let series = count.map(|count| Series::enqueued(None, self.class.next_seq(count.into())));
-        (rank < size && i32::try_from(size).is_ok()).then(|| Standing {
-            library: self.class.library.name.into(),
-            id: backends::id_of(&group.name),
-            is_unique: true,
-            address: backend,
-            rank,
-            size,
-            series: series.into_iter().collect(),
-            process_group: Some(group),
-            ..Standing::default()
-        })
-    }
-
-    /// By communicator, the groups that hold it.
-    fn owners(&self, process: &Process, backends: &[u64], communicators: &[u64]) -> BTreeMap<u64, Vec<ProcessGroup>> {
-        let mut owners: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for &backend in backends.iter().filter(|_| !communicators.is_empty()) {
-            let Some(group) = self.group(process, backend) else { continue };
-            // Its size is unknown, and another may lie right behind it.
-            let room = backends.iter().filter(|&&other| other > backend).map(|other| other - backend).min();
-            for communicator in self.names.communicators_of(process, backend, room, communicators) {
-                owners.entry(communicator).or_default().push(group.clone());
-            }
-        }
-        owners
-    }
+/// A backend has threads of its own, whose stacks name its class.
+fn unknown_backend(look: &Look) -> Option<Unread> {
+    let frames = look.threads.iter().filter(|thread| thread.python.is_empty()).flat_map(|thread| &thread.native);
+    let mut classes = frames.filter_map(|frame| backends::class_of(frame.function.as_deref()?));
+    let class = classes.find(|name| !backends::is_known(name))?;
+    Some(Unread::new("torch", Yield::Groups, format!("its backend {class} is not known to this release of tracer")))
 }

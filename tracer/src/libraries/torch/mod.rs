@@ -5,7 +5,8 @@ mod aten;
 pub mod backends;
 pub mod c10d;
 pub mod groups;
-pub mod live;
+mod in_use;
+mod live;
 mod ranges;
 pub mod recorder;
 pub mod spellings;
@@ -41,7 +42,7 @@ pub const LIBRARY: Library = Library {
     },
     category: |_| "c10d",
     marks_a_job: is_in,
-    reader: |module| live::reader(module, &backends::NCCL).or_else(|| live::reader(module, &backends::NCCL2)),
+    reader: live::reader,
     frame_role,
     duty: threads::duty,
     ..Library::NONE

@@ -8,6 +8,7 @@ use crate::libraries::decode::{Call, Context, Decoder, Event, Output};
 use crate::libraries::{Filter, Notice, Wanted};
 use crate::probe::{Edge, Group, Hit, Key, SiteDescription, Spec, Value as Raw, arg, result};
 use crate::target::binary::{Arch, Binary};
+use crate::timeline::unread::Yield;
 use crate::timeline::{Body, Ending, Item, PROFILER_WINDOW, Phase, RangeRef, TrackId, UnixNanos};
 
 const TEXT: Key = Key::new("text");
@@ -18,7 +19,8 @@ const ID: Key = Key::new("id");
 const MAX_DEPTH: usize = 256;
 
 pub fn add(binary: &Binary, wanted: &Wanted, group: &mut Group) {
-    let mut add = |prefix, name, spec| group.add_starting(binary, prefix, name, spec);
+    let mut add =
+        |prefix, name, spec: Spec| group.add_starting(binary, prefix, name, spec.yielding(Some(Yield::Steps)));
     // Both string ABIs keep the pointer to the characters first.
     let text = [after_result(binary, 0).at(0).text(TEXT, 256)];
     // Ranges need not nest, so the object that the call returns pairs them. Only x86 leaves it within reach.
@@ -31,6 +33,7 @@ pub fn add(binary: &Binary, wanted: &Wanted, group: &mut Group) {
     add("_ZN5torch8autograd8profilerL24record_function_exit_newE", "record_function_exit", exit);
     add("_ZN5torch8autograd6Engine7executeE", "backward", Spec::span("backward"));
     if !wanted.lean {
+        let mut add = |prefix, name, spec: Spec| group.add_starting(binary, prefix, name, spec.yielding(None));
         add("_ZN5torch8autograd8profiler14enableProfilerE", "enableProfiler", Spec::point("profiler_start"));
         add("_ZN5torch8autograd8profiler15disableProfilerE", "disableProfiler", Spec::point("profiler_stop"));
         let push = Spec::point("range_id").with([arg(1).u64(ID)]);

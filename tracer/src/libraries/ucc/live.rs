@@ -7,26 +7,40 @@ use crate::target::process::Process;
 use crate::target::scan;
 use crate::target::symbolize::Module;
 use crate::timeline::snapshot::Look;
+use crate::timeline::unread::{Unread, Yield};
 use crate::timeline::{InFlight, Series, Standing};
 
 const IN_PROGRESS: u32 = 1;
 /// The flag of a task that a user asked for, as against its parts.
 const TOP_LEVEL: u32 = 4;
 
-struct Finder(Layout);
+struct Finder {
+    layout: Layout,
+    version: Option<String>,
+    lacks: Vec<Unread>,
+}
 
 pub fn reader(module: &Module) -> Option<Box<dyn Reader>> {
-    if super::is_in(&module.binary) { Some(Box::new(Finder(Layout::derive(&module.binary)))) } else { None }
+    let binary = &module.binary;
+    if !super::is_in(binary) {
+        return None;
+    }
+    let layout = Layout::derive(binary);
+    Some(Box::new(Finder { version: super::version(binary), lacks: super::lacks(binary, &layout), layout }))
 }
 
 impl Reader for Finder {
     fn read(&mut self, process: &Process, look: &mut Look) {
-        let Some(at) = self.0.team else { return look.notes.push("UCC's layout failed its checks".into()) };
+        look.unread.extend_from_slice(&self.lacks);
+        let Some(at) = self.layout.team else { return };
         // A team keeps the parameters that it was made with, and among them a pointer to itself.
         let points_back =
             |place: u64, word: u64| (at.rank / 2..at.rank).contains(&(place.wrapping_sub(word).min(1 << 20) as u32));
         let (places, is_whole) = scan::words(process, points_back);
-        look.notes.extend((!is_whole).then(|| "not all memory was searched for UCC teams".into()));
+        if !is_whole {
+            let why = "not all memory was searched for its teams";
+            look.unread.push(super::unread(self.version.clone(), Yield::Communicators, why));
+        }
         let mut teams: Vec<_> = places.into_iter().filter_map(|place| self.team(process, at, place)).collect();
         teams.sort_by_key(|team| team.address);
         teams.dedup_by_key(|team| team.address);
@@ -59,7 +73,7 @@ impl Finder {
         if !is_sound || !has_layers(process, at, address, pointer) {
             return None;
         }
-        let count = self.0.seq.and_then(|(_, count)| field(count)).map(u64::from);
+        let count = self.layout.seq.and_then(|(_, count)| field(count)).map(u64::from);
         let library = super::COMMS.name.into();
         // The count includes requests that were made and not yet posted.
         let series = count.map(|count| Series::enqueued(None, count)).into_iter().collect();
@@ -68,10 +82,10 @@ impl Finder {
 
     fn in_flight(&self, process: &Process, task: u64) -> Option<InFlight> {
         let field = |offset: u32| process.peek::<u32>(task.wrapping_add(offset.into()));
-        (field(VISIBLE_STATUS)? == IN_PROGRESS && field(self.0.flags?)? & TOP_LEVEL != 0).then_some(())?;
-        let (kind, _) = kind_of(field(self.0.args? + args::TYPE)?)?;
-        let is_transfer = field(self.0.args? + args::MASK)? & super::arguments::HAS_ACTIVE_SET != 0;
-        let seq = self.0.seq.and_then(|(seq, _)| field(seq)).filter(|_| !is_transfer).map(u64::from);
+        (field(VISIBLE_STATUS)? == IN_PROGRESS && field(self.layout.flags?)? & TOP_LEVEL != 0).then_some(())?;
+        let (kind, _) = kind_of(field(self.layout.args? + args::TYPE)?)?;
+        let is_transfer = field(self.layout.args? + args::MASK)? & super::arguments::HAS_ACTIVE_SET != 0;
+        let seq = self.layout.seq.and_then(|(seq, _)| field(seq)).filter(|_| !is_transfer).map(u64::from);
         Some(InFlight { collective: if is_transfer { "send or recv" } else { kind.name() }.into(), seq, peer: None })
     }
 }

@@ -11,7 +11,9 @@ use super::frames::by_words;
 use super::{Failure, Groups, Library, Wanted};
 use crate::probe::{Field, Group, Key, Place, Spec, arg};
 use crate::target::binary::Binary;
+use crate::target::code::{Action, Value, actions_of};
 use crate::timeline::snapshot::FrameRole;
+use crate::timeline::unread::{Unread, Yield};
 use crate::timeline::{CommLibrary, Fault, ProbeSet, SetDefault};
 
 pub const LIBRARY: Library = Library {
@@ -143,6 +145,7 @@ fn find(binary: &Binary, wanted: &Wanted, groups: &mut Groups) {
     let layout = Layout::derive(binary);
     let group = groups.of(&LIBRARY, "ucc");
     describe(group, &layout);
+    group.description.unread.extend(lacks(binary, &layout));
     // A request can complete inside its own post call, so it is remembered on entry.
     let post = |task| Spec::point("post").with(request(&layout, &task)).remembering(REQUEST);
     group.add_named(binary, "ucc_collective_post", post(arg(0)));
@@ -153,9 +156,11 @@ fn find(binary: &Binary, wanted: &Wanted, groups: &mut Groups) {
     let sees_completion =
         group.add_named(binary, "ucc_event_manager_notify", notify.only_if(arg(1).is_one_of(&[COMPLETED, FAILED])));
     if !sees_completion {
-        group
-            .warnings
-            .push("it has no ucc_event_manager_notify, so a collective ends only when it is finalized".into());
+        group.miss(
+            "ucc_event_manager_notify",
+            "the file lacks it, so a collective ends only when it is finalized",
+            None,
+        );
     }
     // A post that is refused, or a failure that comes up from a sub-task, ends a request with no notice.
     if !wanted.lean || !sees_completion {
@@ -215,13 +220,31 @@ fn describe(group: &mut Group, layout: &Layout) {
         ("team.seq_num", layout.seq.map(|(_, team)| team)),
         ("team.ctx_map", layout.members()),
     ]);
-    let unknown = [
-        (layout.args.is_none(), "the arguments of collectives"),
-        (layout.team.is_none(), "Rank, Group size and Communicator"),
-        (layout.seq.is_none(), "Seq"),
+}
+
+/// What this file can yield neither to probes nor to looks.
+fn lacks(binary: &Binary, layout: &Layout) -> Vec<Unread> {
+    let parts = [
+        (layout.team.is_some(), Yield::Communicators),
+        (layout.seq.is_some(), Yield::Counts),
+        (layout.args.is_some(), Yield::Arguments),
     ];
-    let unknown: Vec<_> = unknown.iter().filter(|(is_unknown, _)| *is_unknown).map(|(_, what)| *what).collect();
-    if !unknown.is_empty() {
-        group.warnings.push(format!("its layout failed the checks, so these are left out: {}", unknown.join("; ")));
-    }
+    let lacking = parts.into_iter().filter(|(is_known, _)| !is_known);
+    lacking.map(|(_, what)| unread(version(binary), what, "their layout failed the checks")).collect()
+}
+
+fn unread(version: Option<String>, what: Yield, why: &str) -> Unread {
+    Unread { version, ..Unread::new(LIBRARY.name, what, why) }
+}
+
+/// The function stores each of its three numbers through an argument.
+fn version(binary: &Binary) -> Option<String> {
+    let actions = actions_of(binary, "ucc_get_version");
+    let number = |index| {
+        actions.iter().find_map(|action| match *action {
+            Action::Store { at, value, .. } if at == Value::argument(index) => value.as_constant(),
+            _ => None,
+        })
+    };
+    Some(format!("{}.{}.{}", number(0)?, number(1)?, number(2)?))
 }

@@ -187,6 +187,7 @@ fn add_evidence(meta: &mut Metadata, process: ProcessId, own: Metadata) {
     meta[process].exit_status = own[OWN].exit_status.or(meta[process].exit_status);
     meta[process].recorded.extend(own.extent);
     meta[process].is_sampled |= own[OWN].is_sampled;
+    meta[process].add_unread(&own[OWN].unread);
     meta.events += own.events;
     meta.lost = meta.lost.saturating_add(own.lost);
     meta.has_unnumbered |= own.has_unnumbered;

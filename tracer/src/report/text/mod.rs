@@ -15,6 +15,8 @@ use crate::text::one_line;
 
 const MAX_ROWS: usize = 16;
 const MAX_CULPRITS: usize = 4;
+/// The others are among the caveats.
+const MAX_UNREAD: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Detail {
@@ -36,10 +38,12 @@ pub fn short(report: &Report, detail: Detail) -> String {
         Some((first, others)) => {
             lines.push(finding(first, detail));
             lines.push(format!("Next: {next}"));
+            lines.extend(unread(report, detail));
             lines.extend(others.iter().map(|other| finding(other, detail)));
         }
         None => {
             lines.push(format!("No finding. Next: {next}"));
+            lines.extend(unread(report, detail));
             let doubts = checks::listed(&report.checks, |state| state == State::Doubt);
             lines.extend(doubts.iter().map(|doubt| format!("In doubt, {}", one_line(doubt))));
         }
@@ -48,6 +52,11 @@ pub fn short(report: &Report, detail: Detail) -> String {
         lines.push(format!("Lost time: {}", show_lost_time(lost)));
     }
     lines.join("\n")
+}
+
+pub fn unread(report: &Report, detail: Detail) -> Vec<String> {
+    let rows = report.unread.iter().take(detail.or_all(MAX_UNREAD));
+    rows.map(|row| format!("Not read: {}", one_line(&row.sentence))).collect()
 }
 
 pub fn full(report: &Report, detail: Detail) -> String {
@@ -78,7 +87,8 @@ pub fn snapshot(report: &Report, detail: Detail) -> String {
 /// Puts the verdicts before these sections, and the caveats after them.
 fn around(report: &Report, mut sections: Vec<String>, detail: Detail) -> String {
     sections.insert(0, short(report, detail));
-    let mut caveats = report.caveats.clone();
+    // The caveats start with what was not read.
+    let mut caveats = report.caveats[unread(report, detail).len()..].to_vec();
     if report.findings.is_empty() {
         sections.extend(list("Ruled out", &report.ruled_out));
         sections.extend(list("Not checked", &checks::listed(&report.checks, |state| state == State::Unchecked)));

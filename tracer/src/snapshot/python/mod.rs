@@ -11,6 +11,7 @@ use py_spy::{Config, PythonSpy, StackTrace};
 use crate::target::process::Process;
 use crate::target::symbolize::Module;
 use crate::timeline::snapshot::{Look, PythonFrame};
+use crate::timeline::unread::{Unread, Yield};
 
 const MAX_FRAMES: usize = 256;
 const MAX_TEXT_BYTES: usize = 512;
@@ -19,9 +20,17 @@ pub fn is_interpreter(module: &Module) -> bool {
     module.binary.exports("Py_Initialize")
 }
 
+/// Releases before 3.11 do not state theirs.
+fn version(module: &Module) -> Option<String> {
+    let bytes = module.binary.bytes(module.binary.data_symbol("Py_Version")?, 4)?;
+    Some(format!("{}.{}.{}", bytes[3], bytes[2], bytes[1]))
+}
+
 #[derive(Default)]
 pub struct Interpreter {
     pub is_there: bool,
+    version: Option<String>,
+    has_been_read: bool,
     spy: Option<PythonSpy>,
 }
 
@@ -34,14 +43,27 @@ pub struct PythonThread {
 }
 
 impl Interpreter {
+    pub fn meet(&mut self, module: &Module) {
+        if is_interpreter(module) {
+            self.is_there = true;
+            self.version = version(module);
+        }
+    }
+
     pub fn add_stacks(&mut self, process: &Process, look: &mut Look) {
         if !self.is_there {
             return;
         }
         let threads = match self.threads(process) {
             Ok(threads) => threads,
+            Err(cause) if !self.has_been_read => {
+                let unread =
+                    Unread::new("python", Yield::Stacks, format!("its interpreter could not be read ({cause})"));
+                return look.unread.push(Unread { version: self.version.clone(), ..unread });
+            }
             Err(cause) => return look.notes.push(format!("its Python stacks could not be read: {cause}")),
         };
+        self.has_been_read = true;
         let inner: Vec<_> =
             look.threads.iter().map(|it| process.thread_status(it.tid as u32).and_then(|it| it.inner_id())).collect();
         for PythonThread { ids, frames, holds_gil } in threads {

@@ -171,6 +171,11 @@ impl Binary {
         self.to_function(self.named(&format!("{}.cold", function.name), elf::STT_FUNC).next()?)
     }
 
+    /// Whether it has only the symbols that it exports.
+    pub fn is_stripped(&self) -> bool {
+        self.table(1).0.is_empty()
+    }
+
     pub fn data_symbol(&self, name: &str) -> Option<Address> {
         self.named(name, elf::STT_OBJECT).next().map(Symbol::address)
     }

@@ -68,7 +68,8 @@ impl Layout {
         let name = entry.string(self.name)?;
         let (backend, _) = name.split_once(':').unwrap_or_default();
         // Gloo leaves a few of its calls without a name.
-        if !name.is_empty() && (backend.is_empty() || !backend.bytes().all(|byte| byte.is_ascii_lowercase())) {
+        let is_name = !backend.is_empty() && backend.bytes().all(|byte| byte.is_ascii_graphic());
+        if !name.is_empty() && !is_name {
             return None;
         }
         let description = entry.string(self.description)?;
@@ -97,7 +98,13 @@ impl Layout {
             has_started: optional_time(entry, self.input_dimensions - 2 * OPTIONAL_TIME_BYTES, created)?.is_some(),
             completed: optional_time(entry, self.input_dimensions - OPTIONAL_TIME_BYTES, created)?,
             is_retired: entry.flag(self.retired)?,
+            is_lone_transfer: false,
         })
+    }
+
+    /// The stack that issued the call follows its name.
+    pub fn traceback(&self, entry: Object) -> Option<u64> {
+        entry.word(self.name + STRING_BYTES)
     }
 
     /// A job can reset its recorder, and the entries from before that stay in the ring. Older releases cannot.

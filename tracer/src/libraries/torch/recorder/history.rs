@@ -48,6 +48,8 @@ pub fn add_history(standing: &mut Standing, class: &Class, contents: &Contents) 
         && standing.series.is_empty()
     {
         standing.series.push(Series::enqueued(None, class.next_seq(last.collective_seq)));
+    } else if standing.series.is_empty() && history.is_whole && !contents.entries.is_empty() {
+        standing.series.push(Series::enqueued(None, class.next_seq(0)));
     }
     for series in &mut standing.series {
         add_progress(series, &history);
@@ -70,13 +72,9 @@ fn operation(entry: &Entry) -> Operation {
     }
 }
 
-fn is_transfer(entry: &Entry) -> bool {
-    entry.name.contains(":send") || entry.name.contains(":recv")
-}
-
 /// Some releases count a batch of transfers as a collective too, on the ranks that take part in it.
 fn has_drifting_counts(entries: &[&Entry]) -> bool {
-    entries.windows(2).any(|pair| is_transfer(pair[1]) && pair[1].collective_seq > pair[0].collective_seq)
+    entries.windows(2).any(|pair| pair[1].is_transfer() && pair[1].collective_seq > pair[0].collective_seq)
 }
 
 fn add_calls(history: &mut History, class: &Class, entries: &[&Entry]) {
@@ -84,8 +82,8 @@ fn add_calls(history: &mut History, class: &Class, entries: &[&Entry]) {
     let mut operations = HashMap::default();
     for (index, &entry) in entries.iter().enumerate() {
         let ends_batch = entry.name.ends_with(":coalesced")
-            && entries[..index].last().is_none_or(|it| is_transfer(it) && it.operation_id == entry.operation_id);
-        let is_collective = !ends_batch && !is_transfer(entry);
+            && entries[..index].last().is_none_or(|it| it.is_transfer() && it.operation_id == entry.operation_id);
+        let is_collective = !ends_batch && !entry.is_transfer();
         let state = state(entry, class, history.status, is_collective, transfers);
         if ends_batch {
             // PyTorch follows the batch, and not its calls.
@@ -98,12 +96,16 @@ fn add_calls(history: &mut History, class: &Class, entries: &[&Entry]) {
             history.operations.push(operation.clone());
             history.operations.len() - 1
         });
+        let may_be_batched = |entry: &Entry| entry.is_transfer() && !entry.is_retired && !entry.is_lone_transfer;
+        let may_join_batch =
+            class.is_hooked() && may_be_batched(entry) && entries[..index].last().is_some_and(|it| may_be_batched(it));
         history.calls.push(PastCall {
             number: entry.id,
             operation,
             seq: if is_collective { class.next_seq(entry.collective_seq).checked_sub(1) } else { None },
             transfer_seq: if is_collective { None } else { Some(entry.transfer_seq) },
             is_batched: false,
+            may_join_batch,
             created: entry.created,
             completed: entry.completed,
             state,

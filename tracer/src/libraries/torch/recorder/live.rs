@@ -6,9 +6,11 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::callers::Callers;
 use super::containers::{Object, STRING_BYTES, VECTOR_BYTES, read_array};
 use super::entry::Layout;
 use super::{Contents, Entry, SWITCH, last_numbers};
+use crate::libraries::torch::backends::Class;
 use crate::target::process::Process;
 use crate::timeline::history::LastNumbers;
 
@@ -24,18 +26,14 @@ const LOCK: usize = 8;
 const TRIES: usize = 3;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Unread {
-    #[error("PyTorch's Flight Recorder is off, so its past calls are unknown; start the job with {SWITCH}")]
+pub enum Failure {
+    #[error("its Flight Recorder is off; start the job with {SWITCH}")]
     Off,
     #[error(
-        "PyTorch's Flight Recorder failed the checks of its layout, so its past calls are unknown; with {SWITCH} and \
-         TORCH_NCCL_DUMP_ON_TIMEOUT=1 the job writes dumps, which `tracer analyze` reads"
+        "its Flight Recorder failed the checks of its layout; `tracer analyze` reads the dumps that a timeout leaves"
     )]
     Unsound,
-    #[error(
-        "this PyTorch has no Flight Recorder that can be found, so its past calls are unknown; with {SWITCH} and \
-         TORCH_NCCL_DUMP_ON_TIMEOUT=1 a job on NCCL writes dumps, which `tracer analyze` reads"
-    )]
+    #[error("no Flight Recorder was found for its backend; `tracer analyze` reads any dumps that a timeout leaves")]
     Absent,
 }
 
@@ -66,20 +64,15 @@ impl Head {
     }
 }
 
-/// `anchor` is the address of the pointer to the recorder, which is null until its first use.
-pub fn read(process: &Process, anchor: u64) -> Result<Contents, Unread> {
-    let address: u64 = process.peek(anchor).ok_or(Unread::Unsound)?;
-    if address == 0 {
-        return Ok(Contents::default());
-    }
+pub fn read(process: &Process, address: u64, class: &Class) -> Result<Contents, Failure> {
     match process.peek::<u8>(address) {
-        Some(0) => Err(Unread::Off),
-        Some(1) => (0..TRIES).find_map(|_| read_once(process, address)).ok_or(Unread::Unsound),
-        _ => Err(Unread::Unsound),
+        Some(0) => Err(Failure::Off),
+        Some(1) => (0..TRIES).find_map(|_| read_once(process, address, class)).ok_or(Failure::Unsound),
+        _ => Err(Failure::Unsound),
     }
 }
 
-fn read_once(process: &Process, address: u64) -> Option<Contents> {
+fn read_once(process: &Process, address: u64, class: &Class) -> Option<Contents> {
     let read_head = || {
         let mut bytes = vec![0; HEAD_BYTES];
         let length = process.read_memory(address, &mut bytes);
@@ -89,7 +82,7 @@ fn read_once(process: &Process, address: u64) -> Option<Contents> {
     let bytes = read_head();
     let recorder = Object { process, address, bytes: &bytes };
     let before = Head::find(recorder)?;
-    let copied = if before.id == 0 { Vec::new() } else { copy_entries(process, before)? };
+    let copied = if before.id == 0 { Vec::new() } else { copy_entries(process, before, class)? };
     let after = Head::find(Object { bytes: &read_head(), ..recorder })?;
 
     // A ring that is not full yet moves as it grows.
@@ -113,18 +106,24 @@ fn read_once(process: &Process, address: u64) -> Option<Contents> {
 }
 
 /// The newest entries, oldest first. Those that fail their checks are `None`.
-fn copy_entries(process: &Process, head: Head) -> Option<Vec<Option<Entry>>> {
+fn copy_entries(process: &Process, head: Head, class: &Class) -> Option<Vec<Option<Entry>>> {
     // A ring that is not full ends at its next slot. Before 2.10 that stays 0 until it is full, and the id tells.
     [head.limit, head.next, head.id].into_iter().filter(|slots| (1..=head.limit).contains(slots)).find_map(|slots| {
         let entry_bytes = (head.end - head.begin) / slots;
         if entry_bytes * slots != head.end - head.begin || !entry_bytes.is_multiple_of(8) {
             return None;
         }
-        ENTRY_BYTES.contains(&entry_bytes).then(|| copy_slots(process, head, slots, entry_bytes))?
+        ENTRY_BYTES.contains(&entry_bytes).then(|| copy_slots(process, head, slots, entry_bytes, class))?
     })
 }
 
-fn copy_slots(process: &Process, head: Head, slots: u64, entry_bytes: u64) -> Option<Vec<Option<Entry>>> {
+fn copy_slots(
+    process: &Process,
+    head: Head,
+    slots: u64,
+    entry_bytes: u64,
+    class: &Class,
+) -> Option<Vec<Option<Entry>>> {
     let count = head.id.min(slots).min(MAX_ENTRIES);
     let first = (head.next + slots - count) % slots;
     let runs = [first..slots.min(first + count), 0..(first + count).saturating_sub(slots)];
@@ -144,8 +143,12 @@ fn copy_slots(process: &Process, head: Head, slots: u64, entry_bytes: u64) -> Op
     let epoch = layout.epoch(*objects.last()?);
     let mut entries = Vec::new();
     let mut numbers = 0;
+    let mut callers = Callers::default();
     for object in objects {
-        let entry = layout.read(object).filter(|_| layout.epoch(object) == epoch);
+        let mut entry = layout.read(object).filter(|_| layout.epoch(object) == epoch);
+        if let Some(entry) = entry.as_mut().filter(|it| class.is_hooked() && it.is_transfer() && !it.is_retired) {
+            entry.is_lone_transfer = callers.is_lone_transfer(process, layout.traceback(object)?);
+        }
         let tensors = entry.iter().flat_map(|entry| entry.inputs.iter().chain(&entry.outputs));
         numbers += tensors.map(|tensor| 1 + tensor.sizes.len()).sum::<usize>();
         if numbers > MAX_NUMBERS {

@@ -1,5 +1,7 @@
 //! PyTorch's Flight Recorder: a ring of the last calls of each backend, read from a live process or from a dump.
 
+pub mod anchor;
+mod callers;
 mod containers;
 mod entry;
 mod history;
@@ -7,6 +9,7 @@ pub mod live;
 
 use std::collections::BTreeMap;
 
+pub use callers::is_lone_transfer;
 pub use history::add_history;
 
 use crate::timeline::history::{LastNumbers, Tensor};
@@ -48,6 +51,14 @@ pub struct Entry {
     pub completed: Option<UnixNanos>,
     /// PyTorch no longer waits for it, whether it ended well or not.
     pub is_retired: bool,
+    /// Its stack shows that it is a send or a receive outside any batch.
+    pub is_lone_transfer: bool,
+}
+
+impl Entry {
+    fn is_transfer(&self) -> bool {
+        self.name.contains(":send") || self.name.contains(":recv")
+    }
 }
 
 impl Contents {
@@ -57,6 +68,10 @@ impl Contents {
         let latest = entries.iter().map(|entry| entry.group_id).max();
         entries.retain(|entry| Some(entry.group_id) == latest);
         entries
+    }
+
+    pub fn knows(&self, group: &str) -> bool {
+        self.members.contains_key(group) || self.entries.iter().any(|entry| entry.group.name == group)
     }
 
     pub fn has_namesakes(&self) -> bool {
