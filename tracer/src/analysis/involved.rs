@@ -5,6 +5,7 @@ use super::job::Rank;
 use super::reason::Reason;
 use super::stacks::has_thread_moved;
 use super::waiting::threads;
+use crate::timeline::python::PythonFrame;
 use crate::timeline::samples::Doing;
 use crate::timeline::snapshot::{Duty, RunState, ThreadLook};
 
@@ -36,7 +37,7 @@ impl<'a> Evidence<'a> {
         let earlier = self.stance(rank).first.map_or(&[][..], |first| &first.look.threads);
         let has_moved =
             |thread: &ThreadLook| earlier.iter().any(|was| was.tid == thread.tid && has_thread_moved(was, thread));
-        let has_own_code = |thread: &ThreadLook| thread.python.iter().any(|frame| !frame.is_installed());
+        let has_own_code = |thread: &ThreadLook| thread.python.iter().any(PythonFrame::is_own);
         let is_involved = |thread: &&ThreadLook| {
             thread.holds_gil || !has_moved(thread) && (has_own_code(thread) || is_at_mutex(thread))
         };
@@ -58,6 +59,6 @@ fn is_at_mutex(thread: &ThreadLook) -> bool {
 
 /// A thread that waits for work is at a condition variable instead, which in Python is the library's code.
 fn is_at_lock(thread: &ThreadLook) -> bool {
-    let is_in_own_code = thread.python.first().is_some_and(|frame| !frame.is_installed());
+    let is_in_own_code = thread.python.first().is_some_and(PythonFrame::is_own);
     is_at_mutex(thread) || is_in_own_code && Doing::of(thread) == Doing::WaitsForLock
 }

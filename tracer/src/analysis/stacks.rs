@@ -1,5 +1,6 @@
 //! Compares stacks: of one thread at two moments, and of several processes at one.
 
+use crate::timeline::python;
 use crate::timeline::snapshot::{Duty, Look, ThreadLook};
 
 /// A frame, without what changes while a thread waits there.
@@ -22,11 +23,19 @@ impl<'a> Spot<'a> {
     }
 }
 
-/// A thread's place, innermost first.
+/// A thread's place, from the frame that tells outwards.
 pub fn spots(thread: &ThreadLook) -> Vec<Spot<'_>> {
+    spots_from(thread, python::telling_frame(&thread.python))
+}
+
+/// The same from the user's own line, since a framework that polls is somewhere else at each look.
+fn own_spots(thread: &ThreadLook) -> Vec<Spot<'_>> {
+    python::own_frame(&thread.python).map_or_else(|| spots(thread), |own| spots_from(thread, own))
+}
+
+fn spots_from(thread: &ThreadLook, innermost: usize) -> Vec<Spot<'_>> {
     if !thread.python.is_empty() {
-        let own = thread.python.iter().position(|frame| !frame.is_installed()).unwrap_or(0);
-        let frames = thread.python[own..].iter();
+        let frames = thread.python[innermost..].iter();
         return frames
             .map(|frame| Spot::Python { function: &frame.function, file: &frame.file, line: frame.line })
             .collect();
@@ -55,8 +64,8 @@ pub fn has_thread_moved(before: &ThreadLook, after: &ThreadLook) -> bool {
     if was_woken(before, after) {
         return true;
     }
-    let was = spots(before);
-    let is = spots(after);
+    let was = own_spots(before);
+    let is = own_spots(after);
     if before.python.is_empty() { !was.ends_with(&is) && !is.ends_with(&was) } else { was != is }
 }
 

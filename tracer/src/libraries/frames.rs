@@ -1,6 +1,6 @@
 //! What the libraries make of a thread's stack.
 
-use super::LIBRARIES;
+use super::{LIBRARIES, activity};
 use crate::target::process::Process;
 use crate::timeline::snapshot::{Duty, FrameRole, Look, NativeFrame, ThreadLook};
 
@@ -31,6 +31,7 @@ pub fn explain_threads(look: &mut Look) {
 pub fn explain_thread(thread: &mut ThreadLook) {
     thread.role = thread.inside.as_deref().map(|call| api_function(call).map_or(FrameRole::Other, |(_, role)| role));
     thread.duty = duty(thread);
+    thread.activity = activity::of(&thread.python);
 }
 
 fn duty(thread: &ThreadLook) -> Option<Duty> {

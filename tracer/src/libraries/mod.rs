@@ -1,6 +1,7 @@
 //! All that is known of a library, in a folder each. The rest of the program asks the list below, and names none.
 
 mod acl;
+mod activity;
 pub mod communicators;
 mod cuda;
 mod declaration;

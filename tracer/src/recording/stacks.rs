@@ -3,8 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use crate::timeline::MonotonicNanos;
+use crate::timeline::python::PythonFrame;
 use crate::timeline::samples::ThreadRole;
-use crate::timeline::snapshot::{NativeFrame, PythonFrame, RunState, Syscall};
+use crate::timeline::snapshot::{NativeFrame, RunState, Syscall};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

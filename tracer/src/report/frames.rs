@@ -1,9 +1,11 @@
-//! A thread's stack as lines of text, innermost first: whole, or with all but the user's own frames folded.
+//! A thread's stack as lines of text, innermost first: whole, or with all but the frames that tell folded.
 
-use crate::timeline::snapshot::{NativeFrame, PythonFrame, ThreadLook};
+use crate::timeline::python::{self, Layer, PythonFrame};
+use crate::timeline::snapshot::{NativeFrame, ThreadLook};
 
 /// Of a folded stack.
 const MAX_LINES: usize = 16;
+const MAX_FRAMEWORK_LINES: usize = 4;
 const MAX_PACKAGES: usize = 4;
 
 pub fn all(thread: &ThreadLook) -> Vec<String> {
@@ -17,13 +19,18 @@ pub fn folded(thread: &ThreadLook) -> Vec<String> {
     if thread.python.is_empty() {
         lines = native(thread);
     }
-    // A job may be an installed package itself.
-    let has_own = thread.python.iter().any(|frame| !frame.is_installed());
-    let is_folded = |frame: &PythonFrame| has_own && frame.is_installed();
-    for run in thread.python.chunk_by(|inner, outer| is_folded(inner) && is_folded(outer)) {
+    // Inside the user's innermost line, a framework is what there is to read.
+    let own = python::own_frame(&thread.python).unwrap_or(thread.python.len());
+    let inner = thread.python[..own].iter().enumerate().filter(|(_, frame)| frame.layer() == Layer::Framework);
+    let telling: Vec<_> = inner.map(|(index, _)| index).take(MAX_FRAMEWORK_LINES).collect();
+    let has_only_base = own == thread.python.len() && telling.is_empty();
+    let is_shown =
+        |&(index, frame): &(usize, &PythonFrame)| has_only_base || frame.is_own() || telling.contains(&index);
+    let frames: Vec<_> = thread.python.iter().enumerate().collect();
+    for run in frames.chunk_by(|inner, outer| !is_shown(inner) && !is_shown(outer)) {
         match run {
-            [only] if !is_folded(only) => lines.push(show_python(only)),
-            _ => lines.push(show_run(run)),
+            [only] if is_shown(only) => lines.push(show_python(only.1)),
+            _ => lines.push(show_run(&thread.python[run[0].0..][..run.len()])),
         }
     }
     // The outermost frame is the user's script, however deep the stack is.
@@ -60,20 +67,13 @@ fn show_python(frame: &PythonFrame) -> String {
 /// As `… 12 frames of torch, transformers, from Trainer.train`.
 fn show_run(run: &[PythonFrame]) -> String {
     let mut packages = Vec::new();
-    for package in run.iter().rev().map(package) {
+    for package in run.iter().rev().map(|frame| frame.package().unwrap_or("Python")) {
         if !packages.contains(&package) && packages.len() < MAX_PACKAGES {
             packages.push(package);
         }
     }
     let noun = if run.len() == 1 { "frame" } else { "frames" };
     format!("… {} {noun} of {}, from {}", run.len(), packages.join(", "), run[run.len() - 1].function)
-}
-
-fn package(frame: &PythonFrame) -> &str {
-    match frame.file.rsplit_once("-packages/") {
-        Some((_, rest)) => rest.split(['/', '.']).next().unwrap_or(rest),
-        None => "Python",
-    }
 }
 
 #[cfg(test)]

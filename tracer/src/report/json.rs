@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::html::Figures;
 use crate::analysis::reason::Reason;
 use crate::analysis::rules::{Cause, Kind};
+use crate::timeline::python::Activity;
 use crate::timeline::snapshot::Look;
 use crate::timeline::unread::Unread;
 
@@ -201,6 +202,8 @@ pub struct Why {
     pub function: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<Reason>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub activity: Option<Activity>,
     /// Of its time, how much it spends so; and how much its peers do.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub share: Option<f64>,

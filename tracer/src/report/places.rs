@@ -8,7 +8,9 @@ use crate::analysis::job::Rank;
 use crate::analysis::situation::Helper;
 use crate::analysis::stacks::{Spot, acting_thread, spots};
 use crate::analysis::waiting::threads;
-use crate::timeline::snapshot::{Duty, Look, PythonFrame, RunState, ThreadLook};
+use crate::timeline::python::{self, Layer, PythonFrame};
+use crate::timeline::samples::Line;
+use crate::timeline::snapshot::{Duty, Look, RunState, ThreadLook};
 
 /// So many of the other threads that are part of a cause are named in one line.
 const MAX_NAMED_THREADS: usize = 3;
@@ -22,19 +24,24 @@ pub fn why_still(evidence: &Evidence, rank: Rank) -> Why {
             *place += &format!("; {} {}", thread.who, thread.place);
         }
     }
-    let function = function(evidence, rank);
-    Why { place, function, reason: evidence.reason_to_stand_still(rank), threads, ..Why::default() }
+    let placed = placed_thread(evidence, rank);
+    Why {
+        place,
+        function: placed.and_then(bare_frame).map(|frame| frame.function.clone()),
+        activity: placed.and_then(|thread| thread.activity),
+        reason: evidence.reason_to_stand_still(rank),
+        threads,
+        ..Why::default()
+    }
 }
 
 /// The one whose line [`place`] gives.
-fn function(evidence: &Evidence, rank: Rank) -> Option<String> {
+fn placed_thread<'a>(evidence: &Evidence<'a>, rank: Rank) -> Option<&'a ThreadLook> {
+    if evidence.job.shares_process(rank) {
+        return threads::of(evidence, rank);
+    }
     let helper = evidence.situation.awaited_helper(rank.process).map(|helper| helper.thread);
-    let thread = if evidence.job.shares_process(rank) {
-        threads::of(evidence, rank)
-    } else {
-        helper.or_else(|| evidence.situation.main_thread(rank.process))
-    };
-    Some(own_frame(thread?)?.function.clone())
+    helper.or_else(|| evidence.situation.main_thread(rank.process))
 }
 
 fn thread(thread: &ThreadLook) -> Thread {
@@ -108,23 +115,33 @@ pub fn describe(thread: &ThreadLook) -> String {
         (_, Some(call)) => format!("in {call}"),
         (_, None) => "running".into(),
     };
-    match own_code(thread) {
-        Some(code) => format!("{doing}, {code}"),
+    let activity = thread.activity.map(|activity| format!(" while {}", activity.words())).unwrap_or_default();
+    match code(thread) {
+        Some(code) => format!("{doing}{activity}, {code}"),
         None => doing,
     }
 }
 
-/// The line of the user's script, or else the function that made the call.
-fn own_code(thread: &ThreadLook) -> Option<String> {
-    if let Some(frame) = own_frame(thread) {
-        return Some(frame.short_place());
-    }
-    spots(thread).into_iter().find_map(|spot| match spot {
-        Spot::Native(name) if Some(name) != thread.inside.as_deref() && !name.contains("std::") => Some(name.into()),
-        _ => None,
+/// The line that tells, with the user's own if that is another. With no Python, the function that made the call.
+fn code(thread: &ThreadLook) -> Option<String> {
+    let Some(telling) = thread.python.get(python::telling_frame(&thread.python)) else {
+        return spots(thread).into_iter().find_map(|spot| match spot {
+            Spot::Native(name) if Some(name) != thread.inside.as_deref() && !name.contains("std::") => {
+                Some(name.into())
+            }
+            _ => None,
+        });
+    };
+    Some(match (telling.layer(), bare_frame(thread)) {
+        (Layer::Framework, Some(own)) => format!("{}, from {}", Line::from(telling), own.short_place()),
+        (Layer::Framework, None) => Line::from(telling).to_string(),
+        _ => telling.short_place(),
     })
 }
 
-fn own_frame(thread: &ThreadLook) -> Option<&PythonFrame> {
-    thread.python.iter().find(|frame| !frame.is_installed()).or(thread.python.first())
+/// The frame that [`code`] gives by its file and line alone.
+fn bare_frame(thread: &ThreadLook) -> Option<&PythonFrame> {
+    let stack = &thread.python;
+    let frame = stack.get(python::own_frame(stack).unwrap_or_else(|| python::telling_frame(stack)))?;
+    (frame.layer() != Layer::Framework).then_some(frame)
 }

@@ -22,6 +22,7 @@ pub fn why(explanation: &Explanation) -> Why {
         function: None,
         place: Some(place(explanation)),
         reason: Some(explanation.reason),
+        activity: explanation.site.as_ref().and_then(|site| site.activity),
         share: Some(explanation.share),
         peers_share: Some(explanation.usual_share),
         stack: explanation.site.iter().flat_map(frames).collect(),
@@ -55,9 +56,13 @@ fn place(Explanation { reason, site, helper, .. }: &Explanation) -> String {
     }
 }
 
-/// Its innermost line, with the path or the peer if there is one.
+/// Its innermost line, after the framework's line inside that, and with the path or the peer if there is one.
 fn show_site(site: &Site) -> String {
-    let line = site.lines.first().map(ToString::to_string).unwrap_or_default();
+    let lines = site.inner_lines.first().into_iter().chain(site.lines.first());
+    let mut line = lines.map(ToString::to_string).collect::<Vec<_>>().join(", from ");
+    if let Some(activity) = site.activity {
+        line += &format!(" while {}", activity.words());
+    }
     match &site.within {
         Some(call) if site.has_target && site.doing != Doing::WaitsForData => format!("{line}, in {call}"),
         _ => line,

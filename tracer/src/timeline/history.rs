@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::snapshot::PythonFrame;
+use super::python::PythonFrame;
 use super::{CollectiveKind, UnixNanos};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -44,7 +44,7 @@ pub struct Operation {
     pub peer: Option<u32>,
     pub inputs: Vec<Tensor>,
     pub outputs: Vec<Tensor>,
-    /// The line of the user's own code that issued it.
+    /// The line that issued it, in the user's code or a framework's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub issuer: Option<PythonFrame>,
 }

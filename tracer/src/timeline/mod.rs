@@ -16,6 +16,7 @@ mod item;
 mod median;
 mod metadata;
 pub mod network;
+pub mod python;
 mod repeats;
 pub mod samples;
 pub mod snapshot;

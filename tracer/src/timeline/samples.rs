@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::snapshot::{Duty, FrameRole, PythonFrame, RunState, ThreadLook};
+use super::python::{Activity, PythonFrame};
+use super::snapshot::{Duty, FrameRole, RunState, ThreadLook};
 
 /// A few samples in a row of one thread, which all found it at one site.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,12 +34,17 @@ pub enum ThreadRole {
     Other,
 }
 
-/// A stack without the framework's frames.
+/// A stack, reduced to the lines that tell.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Site {
-    /// Innermost first.
+    /// The user's own, or if there are none, the framework's. Innermost first.
     pub lines: Vec<Arc<Line>>,
+    /// The framework's lines inside the first of those. Innermost first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub inner_lines: Vec<Arc<Line>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub activity: Option<Activity>,
     pub doing: Doing,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_asleep: bool,
@@ -54,7 +60,7 @@ pub struct Site {
 #[serde(default)]
 pub struct Line {
     pub function: String,
-    /// Without its folder. For native code it is the mapped file.
+    /// Without its folders, but for the name of its package. For native code it is the mapped file.
     pub file: String,
     /// Zero for native code.
     pub number: u32,
@@ -97,8 +103,7 @@ impl std::fmt::Display for Line {
 
 impl From<&PythonFrame> for Line {
     fn from(frame: &PythonFrame) -> Self {
-        let file = frame.file.rsplit('/').next().unwrap_or_default();
-        Self { function: frame.function.clone(), file: file.into(), number: frame.line }
+        Self { function: frame.function.clone(), file: frame.short_file(), number: frame.line }
     }
 }
 

@@ -6,6 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::history::History;
+use super::python::{Activity, PythonFrame};
 use super::unread::Unread;
 use super::{CollectiveKind, MonotonicNanos, ProcessId, Standing, UnixNanos};
 
@@ -107,11 +108,13 @@ pub struct ThreadLook {
     /// The outermost call into a communication library or a device runtime that the thread is inside:
     /// `ncclCommDestroy`, `cudaStreamSynchronize`, `c10d::Work::wait`.
     pub inside: Option<String>,
-    /// What that call is for. This and the duty are the libraries' reading of the fields above, and are not stored.
+    /// What that call is for. This and the next two are the libraries' reading of the fields above, and are not stored.
     #[serde(skip)]
     pub role: Option<FrameRole>,
     #[serde(skip)]
     pub duty: Option<Duty>,
+    #[serde(skip)]
+    pub activity: Option<Activity>,
 }
 
 /// What a thread does while it has a library's function on its stack.
@@ -142,15 +145,6 @@ pub enum Duty {
     Connects,
     /// It carries out this collective on the host.
     Runs(CollectiveKind),
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(default)]
-pub struct PythonFrame {
-    pub function: String,
-    /// The whole path, as the interpreter has it.
-    pub file: String,
-    pub line: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -229,18 +223,6 @@ impl Look {
 
     pub fn has_work_in_flight(&self) -> bool {
         self.members.iter().any(|member| !member.in_flight.is_empty())
-    }
-}
-
-impl PythonFrame {
-    /// Whether it is Python's own code or a package's, and not the user's.
-    pub fn is_installed(&self) -> bool {
-        ["/site-packages/", "/dist-packages/", "/lib/python", "<frozen"].iter().any(|part| self.file.contains(part))
-    }
-
-    /// As `train.py:91`.
-    pub fn short_place(&self) -> String {
-        format!("{}:{}", self.file.rsplit('/').next().unwrap_or_default(), self.line)
     }
 }
 

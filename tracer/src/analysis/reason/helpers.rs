@@ -66,7 +66,11 @@ fn worker(evidence: &Evidence, waits: &Waits) -> Option<Helper> {
     let (line, _) = all.excess_line(&Shares::default(), fetches)?;
     let share = |own: &Shares| own.share(|site| fetches(site) && site.has(line));
     let (pid, _) = each.iter().max_by(|a, b| share(&a.1).total_cmp(&share(&b.1)))?;
-    Some(Helper { is_worker: true, id: (waits.len() == 1).then_some(*pid), site: all.commonest_from(line, fetches)? })
+    Some(Helper {
+        is_worker: true,
+        id: (waits.len() == 1).then_some(*pid),
+        site: all.site_at(line, &Shares::default(), fetches)?,
+    })
 }
 
 fn busy_thread(evidence: &Evidence, waits: &Waits) -> Option<Helper> {
@@ -92,7 +96,8 @@ fn busy_thread(evidence: &Evidence, waits: &Waits) -> Option<Helper> {
         if coincidence > most {
             most = coincidence;
             let id = (waits.len() == 1).then_some(tid);
-            best = meanwhile.commonest_from(line, is_busy).map(|site| Helper { is_worker: false, id, site });
+            best =
+                meanwhile.site_at(line, &Shares::default(), is_busy).map(|site| Helper { is_worker: false, id, site });
         }
     }
     best

@@ -165,7 +165,7 @@ impl<'a> Comparison<'a> {
             return None;
         }
         let helper = helpers::find(self.evidence, &self.windows, reason, is_there);
-        let site = line.and_then(|line| self.own.commonest_from(line, is_for_reason));
+        let site = line.and_then(|line| self.own.site_at(line, &self.usual, is_for_reason));
         Some(Explanation { reason, site, share, usual_share, helper })
     }
 

@@ -1,6 +1,7 @@
 //! How the samples of some ranks, in some stretches of time, are spread over sites and lines.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use foldhash::HashMap;
 
@@ -115,9 +116,13 @@ impl<'a> Shares<'a> {
     ///
     /// Every caller of a slow function has its excess too. So it is the innermost function that has half of the largest.
     pub fn excess_line(&self, usual: &Self, is_wanted: impl Fn(&Site) -> bool) -> Option<(&'a Line, f64)> {
-        let usual = usual.by_line(&is_wanted);
+        self.excess_among(usual, |site| if is_wanted(site) { &site.lines } else { &[] })
+    }
+
+    fn excess_among(&self, usual: &Self, lines_of: impl Fn(&Site) -> &[Arc<Line>]) -> Option<(&'a Line, f64)> {
+        let usual = usual.by_line(&lines_of);
         let mut functions: BTreeMap<_, Function> = BTreeMap::new();
-        for (line, own) in self.by_line(&is_wanted) {
+        for (line, own) in self.by_line(&lines_of) {
             let excess = own.share - usual.get(line).map_or(0.0, |usual| usual.share);
             if excess <= 0.0 {
                 continue;
@@ -134,37 +139,56 @@ impl<'a> Shares<'a> {
         Some((large.max_by_key(|function| function.depth)?.worst, largest))
     }
 
-    /// The wanted site with the most time at this line, from the line outwards.
-    pub fn commonest_from(&self, line: &Line, is_wanted: impl Fn(&Site) -> bool) -> Option<Site> {
-        let with_line = self.nanos_at.iter().filter(|(site, _)| is_wanted(site) && site.has(line));
+    /// The wanted site that stands for the time beyond `usual` at this line, from the line outwards. It has a
+    /// framework's line and an activity only if they account for half of that time.
+    pub fn site_at(&self, line: &Line, usual: &Self, is_wanted: impl Fn(&Site) -> bool) -> Option<Site> {
+        let is_there = |site: &Site| is_wanted(site) && site.has(line);
+        let excess = |is_counted: &dyn Fn(&Site) -> bool| self.share(is_counted) - usual.share(is_counted);
+        let least = excess(&is_there) / 2.0;
+
+        let is_innermost = |site: &Site| is_wanted(site) && site.lines.first().is_some_and(|first| **first == *line);
+        let inner = self.excess_among(usual, |site| if is_innermost(site) { &site.inner_lines } else { &[] });
+        let inner = inner.filter(|(_, excess)| *excess >= least).map(|(inner, _)| inner);
+        let has_inner = |site: &Site| inner.is_none_or(|inner| site.inner_lines.iter().any(|own| **own == *inner));
+        let activities: BTreeSet<_> = self.nanos_at.keys().filter_map(|site| site.activity).collect();
+        let activity = activities
+            .into_iter()
+            .find(|&activity| excess(&|site| is_there(site) && site.activity == Some(activity)) >= least);
+
+        let with_line = self.nanos_at.iter().filter(|(site, _)| is_there(site) && has_inner(site));
         let (site, _) = with_line.max_by(|a, b| a.1.total_cmp(b.1))?;
         let depth = site.lines.iter().position(|own| **own == *line)?;
-        let within = if depth == 0 || site.has_target { site.within.clone() } else { None };
-        Some(Site { lines: site.lines[depth..].to_vec(), within, ..(*site).clone() })
+        Some(Site {
+            lines: site.lines[depth..].to_vec(),
+            inner_lines: inner.map(|inner| Arc::new(inner.clone())).into_iter().collect(),
+            activity,
+            within: if depth == 0 || site.has_target { site.within.clone() } else { None },
+            ..(*site).clone()
+        })
     }
 
     /// Shares of the time, by sites that do not say what their innermost line was in.
     pub fn by_innermost_line(&self) -> BTreeMap<Site, f64> {
         let mut shares = BTreeMap::new();
         for (site, nanos) in self.nanos_at.iter().filter(|(site, _)| !site.lines.is_empty()) {
-            *shares
-                .entry(Site { is_asleep: false, within: None, has_target: false, ..(*site).clone() })
-                .or_default() += nanos / self.nanos;
+            let plain = Site { lines: site.lines.clone(), doing: site.doing, ..Site::default() };
+            *shares.entry(plain).or_default() += nanos / self.nanos;
         }
         shares
     }
 
-    fn by_line(&self, is_wanted: impl Fn(&Site) -> bool) -> BTreeMap<&'a Line, AtLine> {
+    fn by_line(&self, lines_of: impl Fn(&Site) -> &[Arc<Line>]) -> BTreeMap<&'a Line, AtLine> {
         let mut lines: BTreeMap<&Line, AtLine> = BTreeMap::new();
-        for (site, nanos) in self.nanos_at.iter().filter(|(site, _)| is_wanted(site)) {
-            for (index, line) in site.lines.iter().enumerate() {
+        for (site, nanos) in &self.nanos_at {
+            let stack = lines_of(site);
+            for (index, line) in stack.iter().enumerate() {
                 // A recursive call is at the line only once.
-                if site.lines[..index].contains(line) {
+                if stack[..index].contains(line) {
                     continue;
                 }
                 let at_line = lines.entry(line).or_default();
                 at_line.share += nanos / self.nanos.max(1.0);
-                at_line.depth = at_line.depth.max(site.lines.len() - 1 - index);
+                at_line.depth = at_line.depth.max(stack.len() - 1 - index);
             }
         }
         lines

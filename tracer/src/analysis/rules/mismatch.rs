@@ -10,7 +10,7 @@ use crate::analysis::facts::meetings::Disagreement;
 use crate::analysis::facts::rank::Message;
 use crate::analysis::history::{Past, meetings};
 use crate::analysis::job::{Rank, Ranks};
-use crate::timeline::snapshot::PythonFrame;
+use crate::timeline::python::PythonFrame;
 use crate::timeline::{CollectiveKind, MemberId, Metadata, Topic, UnixNanos};
 
 /// Messages of so many sorts at most, each seen twice, are a pattern that would show wherever a recording began.

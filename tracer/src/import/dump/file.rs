@@ -9,7 +9,7 @@ use crate::import::document::Document;
 use crate::import::{ImportError, walk};
 use crate::libraries::torch::recorder::{self, Contents};
 use crate::timeline::history::Tensor;
-use crate::timeline::snapshot::PythonFrame;
+use crate::timeline::python::{Layer, PythonFrame};
 use crate::timeline::{ProcessGroup, UnixNanos};
 
 /// The opcode that names a pickle's protocol.
@@ -136,8 +136,8 @@ impl Entry {
         let (name, description) = self.process_group;
         let time = |nanos: Option<i64>| nanos.filter(|&nanos| nanos > 0).map(UnixNanos);
         let is_lone_transfer = recorder::is_lone_transfer(self.frames.iter().map(|frame| &*frame.name));
-        let frames = self.frames.into_iter();
-        let mut frames = frames.map(|it| PythonFrame { function: it.name, file: it.filename, line: it.line });
+        let in_python = self.frames.into_iter().filter(|frame| frame.filename.ends_with(".py"));
+        let mut frames = in_python.map(|it| PythonFrame { function: it.name, file: it.filename, line: it.line });
         recorder::Entry {
             id: self.record_id,
             group_id: self.pg_id,
@@ -148,7 +148,7 @@ impl Entry {
             name: self.profiling_name,
             inputs: tensors(self.input_sizes, self.input_dtypes),
             outputs: tensors(self.output_sizes, self.output_dtypes),
-            issuer: frames.find(|frame| frame.file.ends_with(".py") && !frame.is_installed()),
+            issuer: frames.find(|frame| frame.layer() != Layer::Base),
             created: UnixNanos(self.time_created_ns),
             has_started: time(self.time_discovered_started_ns).is_some(),
             completed: time(self.time_discovered_completed_ns),

@@ -17,7 +17,7 @@ fn is_in_rendezvous(thread: &ThreadLook) -> bool {
 
 /// It or `torch.multiprocessing.spawn`. A rank that either has forked has those frames too, further out than its own.
 fn is_in_launcher(thread: &ThreadLook) -> bool {
-    let mut frames = thread.python.iter().take_while(|frame| frame.is_installed());
+    let mut frames = thread.python.iter().take_while(|frame| !frame.is_own());
     frames.any(|frame| {
         frame.file.contains("/elastic/agent/")
             || frame.file.ends_with("/torch/multiprocessing/spawn.py") && frame.function.ends_with("join")

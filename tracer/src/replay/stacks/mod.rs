@@ -11,8 +11,9 @@ use sites::Sites;
 use crate::libraries;
 use crate::libraries::decode::Output;
 use crate::recording::stacks::{SampledThread, Stack, StacksRecord};
+use crate::timeline::python::{self, PythonFrame};
 use crate::timeline::samples::{Doing, Line, Sample, ThreadRole};
-use crate::timeline::snapshot::{PythonFrame, ThreadLook};
+use crate::timeline::snapshot::ThreadLook;
 use crate::timeline::{Body, HostClock, Interval, Item, MonotonicNanos, Text};
 
 #[derive(Default)]
@@ -124,15 +125,16 @@ fn lane_name(thread: &SampledThread) -> String {
     format!("samples, {title} {} ({})", thread.tid, thread.name)
 }
 
-/// Innermost first. Of the framework's frames there are those that the user's code called, and the innermost.
+/// Innermost first. Beside the user's own frames there are those that they called, the one that tells, and the innermost.
 fn drawn_frames(thread: &ThreadLook) -> Vec<Line> {
     if thread.python.is_empty() {
         return sites::own_lines(thread);
     }
+    let telling = python::telling_frame(&thread.python);
     let mut lines = Vec::new();
     for (index, frame) in thread.python.iter().enumerate() {
-        let caller_is_installed = thread.python.get(index + 1).is_some_and(PythonFrame::is_installed);
-        if index == 0 || !frame.is_installed() || !caller_is_installed {
+        let is_called_by_own = thread.python.get(index + 1).is_none_or(PythonFrame::is_own);
+        if index == 0 || index == telling || frame.is_own() || is_called_by_own {
             lines.push(frame.into());
         }
     }

@@ -1,10 +1,11 @@
-//! Reduces a stack to the user's own lines, and keeps each such site once.
+//! Reduces a stack to the lines that tell, and keeps each such site once.
 
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
 use crate::timeline::Metadata;
+use crate::timeline::python::{self, Layer};
 use crate::timeline::samples::{Doing, Line, Site};
 use crate::timeline::snapshot::{RunState, ThreadLook};
 
@@ -20,9 +21,11 @@ impl Sites {
     /// Returns its index in the metadata.
     pub fn intern(&mut self, thread: &ThreadLook, doing: Doing, meta: &mut Metadata) -> u32 {
         let lines = own_lines(thread).into_iter().take(MAX_LINES).map(|line| self.shared(line)).collect();
+        let inner_lines = inner_lines(thread).take(MAX_LINES).map(|line| self.shared(line)).collect();
         let has_target = thread.inside.is_none() && thread.syscall.as_ref().is_some_and(|call| call.target.is_some());
         let is_asleep = thread.state != RunState::Running;
-        let site = Site { lines, doing, is_asleep, within: within(thread, has_target), has_target };
+        let within = within(thread, has_target);
+        let site = Site { lines, inner_lines, activity: thread.activity, doing, is_asleep, within, has_target };
         *self.indices.entry(Arc::new(site)).or_insert_with_key(|site| {
             meta.sites.push(site.clone());
             meta.sites.len() as u32 - 1
@@ -46,15 +49,21 @@ pub fn own_lines(thread: &ThreadLook) -> Vec<Line> {
         return named.map(|(function, file)| Line { function, file, number: 0 }).collect();
     }
     // A job may be an installed package itself.
-    let has_own = thread.python.iter().any(|frame| !frame.is_installed());
+    let layers = [Layer::Own, Layer::Framework, Layer::Base];
+    let uppermost = layers.into_iter().find(|&layer| thread.python.iter().any(|frame| frame.layer() == layer));
     let mut lines: Vec<_> =
-        thread.python.iter().filter(|frame| !has_own || !frame.is_installed()).map(Line::from).collect();
+        thread.python.iter().filter(|frame| Some(frame.layer()) == uppermost).map(Line::from).collect();
     // A comprehension has a frame of its own in some releases. People know its line by the function around it.
     lines.reverse();
     lines
         .dedup_by(|inner, outer| is_comprehension(inner) && (&inner.file, inner.number) == (&outer.file, outer.number));
     lines.reverse();
     lines
+}
+
+fn inner_lines(thread: &ThreadLook) -> impl Iterator<Item = Line> {
+    let inside_own = &thread.python[..python::own_frame(&thread.python).unwrap_or(0)];
+    inside_own.iter().filter(|frame| frame.layer() == Layer::Framework).map(Line::from)
 }
 
 fn is_comprehension(line: &Line) -> bool {
@@ -70,9 +79,7 @@ pub fn native_call(thread: &ThreadLook) -> Option<String> {
 /// A path or a peer says more than the framework's function does, and that says more than a native one.
 fn within(thread: &ThreadLook, has_target: bool) -> Option<String> {
     match thread.python.first() {
-        Some(frame) if frame.is_installed() && !has_target && thread.inside.is_none() => {
-            Some(Line::from(frame).to_string())
-        }
+        Some(frame) if !frame.is_own() && !has_target && thread.inside.is_none() => Some(Line::from(frame).to_string()),
         _ => native_call(thread),
     }
 }

@@ -10,7 +10,8 @@ use py_spy::{Config, PythonSpy, StackTrace};
 
 use crate::target::process::Process;
 use crate::target::symbolize::Module;
-use crate::timeline::snapshot::{Look, PythonFrame};
+use crate::timeline::python::PythonFrame;
+use crate::timeline::snapshot::Look;
 use crate::timeline::unread::{Unread, Yield};
 
 const MAX_FRAMES: usize = 256;

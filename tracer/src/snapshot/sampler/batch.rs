@@ -7,7 +7,8 @@ use foldhash::HashMap;
 use super::threads::Thread;
 use crate::recording::stacks::{SampledThread, Stack, StackRun, StacksRecord};
 use crate::timeline::MonotonicNanos;
-use crate::timeline::snapshot::{NativeFrame, PythonFrame};
+use crate::timeline::python::PythonFrame;
+use crate::timeline::snapshot::NativeFrame;
 
 pub struct Batch {
     record: StacksRecord,

@@ -13,7 +13,7 @@ pub use callers::is_lone_transfer;
 pub use history::add_history;
 
 use crate::timeline::history::{LastNumbers, Tensor};
-use crate::timeline::snapshot::PythonFrame;
+use crate::timeline::python::PythonFrame;
 use crate::timeline::{ProcessGroup, UnixNanos};
 
 /// What a user must set.
