@@ -3,6 +3,7 @@
 //! The cache is `$TRACER_CACHE`, or else `tracer-dev` in the XDG cache folder. Deleting it is always safe.
 
 mod compile;
+mod frameworks;
 mod libraries;
 mod packages;
 mod pytorch;
@@ -15,6 +16,7 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
 pub use compile::Compile;
+pub use frameworks::{FRAMEWORKS_OFFLINE, frameworks};
 pub use libraries::{
     NCCL_ALL, NCCL_NEWEST, UCC_ALL, UCC_NEWEST, nccl, nccl_versions, stripped_nccl, ucc, ucc_versions,
 };
