@@ -41,7 +41,7 @@ fn groups_from_a_rank_table_are_known_in_traces_and_snapshots() -> Result<()> {
         let process = report["processes"].as_array().unwrap().iter().find(|it| it["pid"] == pid).unwrap();
         let members = process["members"].as_array().unwrap().iter();
         let found: Vec<_> = members.map(|it| json!([it["rank"], it["size"], it["series"][0]["enqueued"]])).collect();
-        assert_eq!(found, [json!([rank, 4, 3]), json!([stage, 2, 2])], "{}", process["notes"]);
+        assert_eq!(found, [json!([rank, 4, 3]), json!([stage, 2, 2])], "{}", process["unread"]);
     }
     let names: BTreeSet<_> = communicators.iter().map(|(_, name)| name).collect();
     assert_eq!((communicators.len(), names.len()), (2, 2), "each pipeline has one communicator of its own");

@@ -56,7 +56,7 @@ fn a_moving_job_gives_no_torn_entry() -> Result<()> {
 }
 
 #[test]
-fn changed_memory_gives_a_note_and_no_entry() -> Result<()> {
+fn changed_memory_is_unread_and_gives_no_entry() -> Result<()> {
     system(&["binutils"])?;
     let mut job = with_ring(1, 50)?.start()?;
     job.run("repeat(numbered, 70); import tamper")?;
@@ -64,9 +64,10 @@ fn changed_memory_gives_a_note_and_no_entry() -> Result<()> {
     assert_eq!(intact.len(), 50);
     for change in ["endless_ring", "ring_elsewhere", "other_ids", "noise_in_an_entry", "circular_map"] {
         job.run(&format!("import tamper; tamper.restore(); tamper.{change}()"))?;
-        let process = &look(&job)?["processes"][0];
-        assert_eq!(calls(process, "gloo"), Vec::<Value>::new(), "{change}");
-        assert!(process["notes"].to_string().contains("failed the checks"), "{change}: {}", process["notes"]);
+        let report = look(&job)?;
+        assert_eq!(calls(&report["processes"][0], "gloo"), Vec::<Value>::new(), "{change}");
+        assert_eq!(report["unread"][0]["what"], "history", "{change}");
+        assert!(report["unread"][0]["why"].to_string().contains("failed the checks"), "{change}: {}", report["unread"]);
     }
     job.run("import tamper; tamper.restore()")?;
     assert_eq!(calls(&look(&job)?["processes"][0], "gloo"), intact);

@@ -5,7 +5,7 @@ use std::process::{Command, Output};
 
 use anyhow::Result;
 use tempfile::TempDir;
-use tracer_tests::assets::pytorch_cuda;
+use tracer_tests::assets::pytorch;
 use tracer_tests::command::CommandExt;
 use tracer_tests::hardware::{NAME, pack};
 use tracer_tests::job::on_cuda_double;
@@ -15,7 +15,7 @@ use tracer_tests::tracer::binary;
 fn run_bundle(configure: impl FnOnce(&mut Command, &TempDir) -> Result<()>) -> Result<(TempDir, Output)> {
     let folder = tracer_tests::scratch("hardware")?;
     Command::new("tar").arg("-xzf").arg(pack(binary(), folder.path())?).current_dir(&folder).read()?;
-    let mut check = Command::new(pytorch_cuda()?.join("bin/python"));
+    let mut check = Command::new(pytorch()?.join("bin/python"));
     check.arg(format!("{NAME}/check.py")).current_dir(&folder);
     configure(&mut check, &folder)?;
     let output = Network::new()?.enter(&mut check).output()?;

@@ -39,8 +39,9 @@ pub fn calls(process: &Value, library: &str) -> Vec<Value> {
 
 /// `backend` is `nccl` or `gloo`. The job must be at rest, and each of its rings must have wrapped.
 pub fn assert_histories_equal_dumps(job: &mut Job, backend: &str) -> Result<()> {
-    // PyTorch's watchdog takes a tenth of a second to notice the last calls' end.
-    job.run(&format!("time.sleep(0.5); import dumps; dumps.write('{backend}')"))?;
+    // PyTorch's watchdog takes up to a second to notice the last calls' end.
+    let name = if backend == "nccl" { "backend()" } else { "'gloo'" };
+    job.run(&format!("time.sleep(1.5); import dumps; dumps.write({name})"))?;
     let report = look(job)?;
     let library = if backend == "nccl" { "c10d" } else { backend };
     for (rank, pid) in job.pids().into_iter().enumerate() {
@@ -48,7 +49,7 @@ pub fn assert_histories_equal_dumps(job: &mut Job, backend: &str) -> Result<()> 
         let dump: Value = serde_json::from_slice(&fs::read(job.dir().join(format!("json-dumps/rank{rank}.json")))?)?;
         let entries = list(&dump["entries"]);
         assert!(entries[0]["record_id"].as_u64() > Some(0), "the ring has not wrapped");
-        assert_calls_equal(&calls(process, library), entries, backend, &process["notes"]);
+        assert_calls_equal(&calls(process, library), entries, backend, &report["caveats"]);
         for member in members(process, library) {
             assert_group_equal(member, &dump, backend);
         }
@@ -62,10 +63,10 @@ fn tensors(entry: &Value, side: &str) -> Value {
     sizes.zip(dtypes).map(|(sizes, dtype)| json!({"sizes": sizes, "dtype": dtype})).collect()
 }
 
-fn assert_calls_equal(calls: &[Value], entries: &[Value], backend: &str, notes: &Value) {
+fn assert_calls_equal(calls: &[Value], entries: &[Value], backend: &str, caveats: &Value) {
     // The entry that ends a batch is no call.
     let is_call = |entry: &&Value| entry["profiling_name"] != "nccl:coalesced";
-    assert_eq!(calls.len(), entries.iter().filter(is_call).count(), "{notes}");
+    assert_eq!(calls.len(), entries.iter().filter(is_call).count(), "{caveats}");
     for (call, entry) in calls.iter().zip(entries.iter().filter(is_call)) {
         let operation = &call["operation"];
         let read = json!([

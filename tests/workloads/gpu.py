@@ -15,6 +15,7 @@ import signal
 import threading
 import time
 
+import dumps
 import script
 import torch
 import torch.distributed as dist
@@ -124,14 +125,22 @@ def known(group):
 
 
 def init(eagerly=True):
-    dist.init_process_group("nccl", device_id=DEVICE if eagerly else None)
+    dist.init_process_group(os.environ.get("WORKLOAD_BACKEND", "nccl"), device_id=DEVICE if eagerly else None)
     known(dist.group.WORLD)
+    if backend() != "nccl":
+        dumps.serve(backend())
+
+
+def backend():
+    """The name of the class that `nccl` stands for in this release."""
+    return dist.group.WORLD._get_backend(DEVICE).name()
 
 
 # By the recorder's name: NCCL's function, and the name in a trace.
 OPERATIONS = {
     "all_reduce": ("ncclAllReduce", "allreduce"),
     "all_reduce_barrier": ("ncclAllReduce", "allreduce"),
+    "barrier": ("ncclAllReduce", "allreduce"),
     "broadcast": ("ncclBroadcast", "broadcast"),
     "all_gather": ("ncclAllGather", "allgather"),
     "_all_gather_base": ("ncclAllGather", "allgather"),
@@ -151,20 +160,22 @@ def thread_of(entry):
 
 
 def collective(entry):
-    operation, *peers = re.split(" |->|<-", entry["profiling_name"].removeprefix("nccl:"))
+    operation, *peers = re.split(" |->|<-", entry["profiling_name"].partition(":")[2])
     function, kind = OPERATIONS[operation]
     name, description = entry["process_group"]
     args = {
         "Collective name": kind,
-        "dtype": entry["input_dtypes"][0],
         "Rank": Log.groups[name].rank(),
         "Group size": Log.groups[name].size(),
         "Process Group Name": name,
         "Process Group Description": description,
     }
-    if kind != "recv":
+    # A hook records a barrier with no tensors.
+    for dtype in (entry["input_dtypes"] + entry["output_dtypes"])[:1]:
+        args["dtype"] = dtype
+    if kind != "recv" and entry["input_sizes"]:
         args["In msg nelems"] = torch.Size(entry["input_sizes"][0]).numel()
-    if kind != "send":
+    if kind != "send" and entry["output_sizes"]:
         args["Out msg nelems"] = torch.Size(entry["output_sizes"][0]).numel()
     if peers:
         args["Dst Rank" if kind == "send" else "Src Rank"] = int(peers[1])
@@ -175,7 +186,7 @@ def collective(entry):
 
 
 def log_collectives():
-    dump = pickle.loads(torch._C._distributed_c10d._dump_nccl_trace(includeStackTraces=False))
+    dump = pickle.loads(dumps.take(backend(), includeStackTraces=False))
     entries = [entry for entry in dump.get("entries", []) if entry["record_id"] >= Log.next_record]
     Log.next_record += len(entries)
     log(collective(entry) for entry in entries if entry["profiling_name"] != "nccl:coalesced")

@@ -1,6 +1,7 @@
 """Hugging Face's Trainer with a tiny model over gloo. Its frames lie between this script's."""
 
 import os
+import pdb
 
 import script
 import torch
@@ -14,6 +15,7 @@ class Plant:
     # It runs at the start of each step.
     fault = None
     is_shard_stuck = False
+    is_evaluation_stuck = False
 
 
 class Samples(torch.utils.data.Dataset):
@@ -33,12 +35,27 @@ class Callback(transformers.TrainerCallback):
         if Plant.fault:
             Plant.fault()
 
+    def on_prediction_step(self, args, state, control, **kwargs):
+        if Plant.is_evaluation_stuck:
+            os.read(os.pipe()[0], 1)
+
+
+def debug():
+    """Nobody types at this prompt."""
+    pdb.Pdb(stdin=open(os.pipe()[0]), stdout=open(os.devnull, "w")).set_trace()
+    return None
+
+
+def compile_with(backend):
+    torch.compile(torch.nn.ReLU(), backend=backend)(torch.ones(1))
+
 
 config = transformers.GPT2Config(vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1)
 model = transformers.GPT2LMHeadModel(config)
+callbacks = [Callback()]
 
 
-def train(steps=1_000_000):
+def train(steps=1_000_000, save_strategy="no", **options):
     arguments = transformers.TrainingArguments(
         output_dir=script.DIR,
         max_steps=steps,
@@ -47,12 +64,14 @@ def train(steps=1_000_000):
         dataloader_num_workers=1,
         dataloader_pin_memory=False,
         per_device_train_batch_size=1,
-        save_strategy="no",
+        save_strategy=save_strategy,
         logging_strategy="no",
         report_to=[],
         disable_tqdm=True,
+        **options,
     )
-    trainer = transformers.Trainer(model=model, args=arguments, train_dataset=Samples(), callbacks=[Callback()])
+    data = {"train_dataset": Samples(), "eval_dataset": Samples()}
+    trainer = transformers.Trainer(model=model, args=arguments, callbacks=callbacks, **data)
     trainer.train()  # trains
 
 

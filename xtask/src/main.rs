@@ -9,6 +9,7 @@ mod fuzz;
 mod hardware;
 mod image;
 mod lint;
+mod newest;
 mod root;
 mod rust_src;
 mod soak;
@@ -27,6 +28,8 @@ enum Task {
     Test(test::Options),
     /// Plant faults in live jobs, and score each verdict as right, silent or wrong
     Faults(faults::Options),
+    /// Run the latest PyTorch, NCCL, UCC and torch_npu, and fail if anything in them is unread
+    Newest,
     /// Pack the bundle that proves tracer on a host with a real GPU
     Hardware(hardware::Options),
     /// Check the formatting, lints and types of all Rust and Python
@@ -52,6 +55,7 @@ fn main() -> anyhow::Result<()> {
         Task::Demo(options) => demo::run(options),
         Task::Test(options) => test::run(options),
         Task::Faults(options) => faults::run(options),
+        Task::Newest => newest::run(),
         Task::Hardware(options) => hardware::run(options),
         Task::Lint => lint::run(),
         Task::BuildEbpf => ebpf::run(),

@@ -4,7 +4,7 @@ use std::iter::once;
 use std::thread;
 
 use anyhow::{Result, ensure};
-use tracer_tests::assets::{self, Arch, NCCL_ALL, UCC_ALL};
+use tracer_tests::assets::{self, Arch, NCCL_ALL, TORCH_ALL, UCC_ALL};
 use tracer_tests::command::announce;
 use tracer_tests::tracer::{binary, cargo};
 
@@ -12,10 +12,10 @@ use crate::root::Root;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Run on every NCCL and UCC release that the tests know, not only a few (about 2 GB more to download)
+    /// Run on every NCCL, UCC and PyTorch release that the tests know, not only a few (2 GB more to download, or 12 GB with --gpu-jobs)
     #[arg(long)]
     all_versions: bool,
-    /// Run the tests on PyTorch's CUDA build instead (2.7 GB more to download)
+    /// Run the tests on PyTorch with NCCL and the CUDA double instead (3 GB more to download)
     #[arg(long)]
     gpu_jobs: bool,
     /// Run only the tests whose names contain one of these
@@ -45,6 +45,7 @@ pub fn run(options: Options) -> Result<()> {
         .args(options.harness);
     if options.all_versions {
         command.env("TRACER_NCCL_VERSIONS", NCCL_ALL.join(",")).env("TRACER_UCC_VERSIONS", UCC_ALL.join(","));
+        command.env("TRACER_TORCH_VERSIONS", TORCH_ALL.join(","));
     }
     let status = command.status()?;
     root.hand_back(&[])?;
@@ -59,5 +60,5 @@ fn download_libraries() -> Result<()> {
     for version in assets::nccl_versions() {
         assets::nccl(&version, Arch::HOST)?;
     }
-    Ok(())
+    assets::frameworks().map(drop)
 }

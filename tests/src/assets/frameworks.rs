@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use super::{cached, key, pytorch_cuda};
+use super::{cached, key, pytorch};
 use crate::command::{CommandExt, announce};
 
 const REQUIREMENTS: [&str; 10] = [
@@ -35,9 +35,9 @@ pub const FRAMEWORKS_OFFLINE: &str = "DO_NOT_TRACK=1 HF_HUB_OFFLINE=1 HF_HUB_DIS
 
 /// The prefix of an environment with DeepSpeed, Lightning, megatron-core, Trainer, Ray Train and JAX.
 ///
-/// It imports PyTorch from [`pytorch_cuda`], so the CUDA double serves it too.
+/// It imports PyTorch from [`pytorch`], so the CUDA double serves it too.
 pub fn frameworks() -> Result<PathBuf> {
-    let pytorch = pytorch_cuda()?;
+    let pytorch = pytorch()?;
     let name = key([&*pytorch.to_string_lossy(), &REQUIREMENTS.join(" "), &format!("{CLOUD_LOOKUPS:?}")]);
     cached(&format!("venv-{name}"), |dir| {
         announce(format_args!("Downloading {} from PyPI into {}", REQUIREMENTS.join(" "), dir.display()));

@@ -23,7 +23,7 @@ pub fn ucc_versions() -> Vec<String> {
     versions("TRACER_UCC_VERSIONS", &["1.3.0", UCC_NEWEST])
 }
 
-fn versions(variable: &str, default: &[&str]) -> Vec<String> {
+pub(super) fn versions(variable: &str, default: &[&str]) -> Vec<String> {
     std::env::var(variable).unwrap_or_else(|_| default.join(",")).split(',').map(str::to_owned).collect()
 }
 

@@ -20,8 +20,11 @@ pub use frameworks::{FRAMEWORKS_OFFLINE, frameworks};
 pub use libraries::{
     NCCL_ALL, NCCL_NEWEST, UCC_ALL, UCC_NEWEST, nccl, nccl_versions, stripped_nccl, ucc, ucc_versions,
 };
-pub use packages::{Arch, conda, debian, system, venv, wheel};
-pub use pytorch::{TORCH_NEWEST, TORCH_NPU, pytorch, pytorch_cuda, pytorch_cuda_of, torch_cuda_version, transformers};
+pub use packages::{Arch, conda, debian, latest_in_conda, system, venv, wheel};
+pub use pytorch::{
+    TORCH_ALL, TORCH_NEWEST, TORCH_NPU, TORCH_OLDEST, TorchNpu, pytorch, pytorch_of, torch_npu, torch_npu_version,
+    torch_version, torch_versions,
+};
 
 pub fn cache_dir() -> Result<PathBuf> {
     let set = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);

@@ -82,11 +82,13 @@ pub fn venv(requirements: &[&str]) -> Result<PathBuf> {
     })
 }
 
+const RATTLER: &str = "py-rattler==0.30.0";
+
 /// A conda-forge environment that meets these specs, such as `ucc=1.8.0`. Returns its prefix.
 pub fn conda(specs: &[&str]) -> Result<PathBuf> {
     let foreign = Some(Arch::of_workloads()).filter(|&arch| arch != Arch::HOST);
     cached(&format!("conda-{}", key(specs)), |dir| {
-        let python = venv(&["py-rattler==0.30.0"])?.join("bin/python");
+        let python = venv(&[RATTLER])?.join("bin/python");
         announce(format_args!("Downloading {} from conda-forge into {}", specs.join(" "), dir.display()));
         let downloads = cache_dir()?.join("conda-downloads");
         let platform = foreign.map_or("", |arch| if arch == Arch::Aarch64 { "linux-aarch64" } else { "linux-64" });
@@ -99,6 +101,16 @@ pub fn conda(specs: &[&str]) -> Result<PathBuf> {
             .read()?;
         Ok(())
     })
+}
+
+/// The latest version of a package that conda-forge has for this machine.
+pub fn latest_in_conda(package: &str) -> Result<String> {
+    let script = "import asyncio, os, rattler, sys\n\
+                  platform = rattler.Platform.current()\n\
+                  query = rattler.Gateway().query(['conda-forge'], [platform], [sys.argv[1]], recursive=False)\n\
+                  print(max(record.version for record in asyncio.run(query)[0]), flush=True)\n\
+                  os._exit(0)";
+    Ok(Command::new(venv(&[RATTLER])?.join("bin/python")).args(["-c", script, package]).read()?.trim().into())
 }
 
 /// Installs those of these Debian packages that are missing.

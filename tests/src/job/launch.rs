@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::Job;
-use crate::assets::{self, Arch, Compile, TORCH_NPU, UCC_NEWEST};
+use crate::assets::{self, Arch, Compile, UCC_NEWEST};
 use crate::cluster::Cluster;
 use crate::command::CommandExt;
 use crate::host::Host;
@@ -57,12 +57,12 @@ impl Launch {
 
     /// `workloads/gpu_NAME.py` under torchrun, on PyTorch's CUDA build, the real libnccl and the CUDA double.
     pub fn gpu(name: &str, ranks: usize) -> Result<Self> {
-        Self::gpu_with(&assets::torch_cuda_version(), name, ranks)
+        Self::gpu_with(&assets::torch_version(), name, ranks)
     }
 
     /// The same, on this release of PyTorch.
     pub fn gpu_with(version: &str, name: &str, ranks: usize) -> Result<Self> {
-        let prefix = assets::pytorch_cuda_of(version)?;
+        let prefix = assets::pytorch_of(version)?;
         let python = prefix.join("bin/python");
         let script = repository().join(format!("tests/workloads/gpu_{name}.py"));
         let torchrun = format!("-m torch.distributed.run --master-addr=127.0.0.1 --nproc-per-node={ranks}");
@@ -108,15 +108,18 @@ impl Launch {
 
     /// `workloads/ddp.py` on real PyTorch.
     pub fn ddp(ranks: usize) -> Result<Self> {
-        Ok(Self::python("ddp.py", ranks)?.first_line("repeat(step, 3)").envs("GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1"))
+        Self::ddp_with(&assets::torch_version(), ranks)
+    }
+
+    pub fn ddp_with(version: &str, ranks: usize) -> Result<Self> {
+        let launch = Self::python_in(&assets::pytorch_of(version)?, "ddp.py", ranks)?;
+        Ok(launch.first_line("repeat(step, 3)").envs("GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1"))
     }
 
     /// `workloads/trainer.py` on real PyTorch and Hugging Face's Trainer.
     pub fn trainer(ranks: usize) -> Result<Self> {
-        let mut launch = Self::python("trainer.py", ranks)?.first_line("train(3)");
-        launch.argv[0] = assets::transformers()?.join("bin/python").into();
-        let launch = launch.envs("GLOO_SOCKET_IFNAME=lo OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1");
-        Ok(launch.envs("MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"))
+        let launch = Self::python_in(&assets::frameworks()?, "trainer.py", ranks)?.first_line("train(3)");
+        Ok(launch.envs(assets::FRAMEWORKS_OFFLINE).envs("OMP_NUM_THREADS=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"))
     }
 
     /// `workloads/bare.py` on this Python, the newest libnccl and the CUDA double.
@@ -127,10 +130,9 @@ impl Launch {
         Ok(launch.env("WORKLOAD_NCCL", assets::nccl(assets::NCCL_NEWEST, Arch::HOST)?).first_line("step()"))
     }
 
-    /// [`Self::ddp`] with the Flight Recorder on, which before 2.11 it is not by default.
+    /// [`Self::ddp`], which dumps its Flight Recorder when it is asked to.
     pub fn remembering_ddp(ranks: usize) -> Result<Self> {
-        let launch = Self::ddp(ranks)?.env("TORCH_FR_BUFFER_SIZE", "2000");
-        Ok(launch.first_line("import dumps; dumps.serve_gloo(); repeat(step, 3)"))
+        Ok(Self::ddp(ranks)?.first_line("import dumps; dumps.serve('gloo'); repeat(step, 3)"))
     }
 
     /// The first of two hosts' torchrun, each for two ranks. The second never comes, so no rank starts.
@@ -187,19 +189,24 @@ impl Launch {
     }
 
     pub fn npus(ranks: usize) -> Result<Self> {
-        let wheel = assets::wheel("torch-npu", TORCH_NPU, Arch::HOST)?;
+        Self::npus_with(&assets::torch_npu_version(), ranks)
+    }
+
+    pub fn npus_with(version: &str, ranks: usize) -> Result<Self> {
+        let assets::TorchNpu { pytorch, wheel } = assets::torch_npu(version)?;
         let home = super::cann::home(&wheel.join("torch_npu/lib/libtorch_npu.so"))?;
-        let launch = Self::python("npu.py", ranks)?
+        let launch = Self::python_in(&pytorch, "npu.py", ranks)?
             .first_line("prepare(0)")
             .env("PYTHONPATH", wheel)
             .env("LD_LIBRARY_PATH", home.join("lib64"));
         Ok(launch.env("ASCEND_OPP_PATH", home.join("opp")).env("ASCEND_HOME_PATH", home))
     }
 
-    fn python(script: &str, ranks: usize) -> Result<Self> {
+    /// A script of `workloads/`, in the environment with this prefix.
+    pub fn python_in(prefix: &Path, script: &str, ranks: usize) -> Result<Self> {
         let launch = Self::new(repository().join("tests/workloads").join(script), ranks);
         Ok(launch
-            .under([assets::pytorch()?.join("bin/python")])
+            .under([prefix.join("bin/python")])
             .env("PYTHONDONTWRITEBYTECODE", "")
             .env("PYTHONPYCACHEPREFIX", assets::cache_dir()?.join("pycache")))
     }
@@ -304,7 +311,7 @@ pub fn plugged() -> Compile {
 
 /// The variables under which PyTorch's CUDA build runs on the double. It also needs `$CUDA_DOUBLE_FABRIC`.
 pub fn on_cuda_double() -> Result<Vec<(String, OsString)>> {
-    on_cuda_double_in(&assets::pytorch_cuda()?)
+    on_cuda_double_in(&assets::pytorch()?)
 }
 
 fn on_cuda_double_in(prefix: &Path) -> Result<Vec<(String, OsString)>> {

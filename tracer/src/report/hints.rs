@@ -92,8 +92,8 @@ pub fn word(meta: &Metadata, step: NextStep, invocation: &Invocation) -> String 
         NextStep::LookAtDevices => "check each host's devices and links, and its `dmesg`".into(),
         NextStep::LookAtDeviceOf(rank) => format!("check the device of {}, the last kernels that it was given, and that host's `dmesg`", on_its_host(rank)),
         NextStep::LookAtNodeOf(rank) => format!(
-            "check the devices of the node of {} (`nvidia-smi`, `dmesg`); a job that starts with `TORCH_NCCL_ENABLE_TIMING=1` \
-             shows which device has not started",
+            "check the devices of the node of {} (`nvidia-smi`, `dmesg`); before PyTorch 2.15, a job that starts with \
+             `TORCH_NCCL_ENABLE_TIMING=1` shows which device has not started",
             on_its_host(rank)
         ),
         NextStep::LookAtLink(link) => {
