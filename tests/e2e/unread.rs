@@ -128,7 +128,7 @@ fn torch_npu_whose_queue_is_not_found_rules_out_nothing_in_it() -> Result<()> {
     let spoiled = Spoiled::new(&wheel.join("torch_npu/lib/libtorch_npu.so"), "call Enqueue")?;
     let mut job = spoiled.mounted_for(Launch::npu()?).start()?;
     let expected = json!(["torch_npu", version, "queues"]);
-    assert_unread(&mut job, "repeat(paced, 50)", expected, &["queue_stall", "host_bound"]).map(drop)
+    assert_unread(&mut job, "repeat(step, 10); drain()", expected, &["queue_stall", "host_bound"]).map(drop)
 }
 
 #[test]

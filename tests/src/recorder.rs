@@ -49,8 +49,13 @@ pub fn assert_histories_equal_dumps(job: &mut Job, backend: &str) -> Result<()> 
         let dump: Value = serde_json::from_slice(&fs::read(job.dir().join(format!("json-dumps/rank{rank}.json")))?)?;
         let entries = list(&dump["entries"]);
         assert!(entries[0]["record_id"].as_u64() > Some(0), "the ring has not wrapped");
-        assert_calls_equal(&calls(process, library), entries, backend, &report["caveats"]);
-        for member in members(process, library) {
+        // A group that is split from one of `nccl-lazy` has another backend, and so is in another dump.
+        let is_dumped =
+            |group: &Value| backend == "gloo" || dump["pg_config"].get(group["name"].as_str().unwrap()).is_some();
+        let mut calls = calls(process, library);
+        calls.retain(|call| is_dumped(&call["group"]));
+        assert_calls_equal(&calls, entries, backend, &report["caveats"]);
+        for member in members(process, library).into_iter().filter(|member| is_dumped(&member["process_group"])) {
             assert_group_equal(member, &dump, backend);
         }
     }

@@ -231,11 +231,11 @@ fn add_calls(binary: &Binary, wanted: &Wanted, group: &mut Group) {
 fn lacks(binary: &Binary, layout: &Layout) -> Vec<Unread> {
     let mut lacks = Vec::new();
     if layout.identity.is_none() {
-        lacks.push(layout.unread(Yield::Communicators, "their layout failed the checks"));
+        lacks.push(layout.unread(Yield::Communicators, "the layout of a communicator failed the checks"));
     } else if layout.identity.is_some_and(|identity| identity.hash.is_none()) {
         lacks.push(layout.unread(Yield::Communicators, NO_HASH));
     } else if layout.counts.is_none() && layout.should_have_counts() {
-        let why = "they were not found, so Seq is given only for communicators made while tracing, or by PyTorch";
+        let why = "a communicator's counts were not found, so Seq is given only for communicators made while tracing, or by PyTorch";
         lacks.push(layout.unread(Yield::Counts, why));
     }
     if binary.function(LAUNCH).is_none() {

@@ -230,7 +230,9 @@ fn lacks(binary: &Binary, layout: &Layout) -> Vec<Unread> {
         (layout.args.is_some(), Yield::Arguments),
     ];
     let lacking = parts.into_iter().filter(|(is_known, _)| !is_known);
-    lacking.map(|(_, what)| unread(version(binary), what, "their layout failed the checks")).collect()
+    lacking
+        .map(|(_, what)| unread(version(binary), what, "the layout of its teams and tasks failed the checks"))
+        .collect()
 }
 
 fn unread(version: Option<String>, what: Yield, why: &str) -> Unread {

@@ -3,6 +3,7 @@
 use super::{Awaited, Case, Doubt, Hang, Shape, Stall, only};
 use crate::analysis::Evidence;
 use crate::analysis::job::{Rank, Ranks};
+use crate::analysis::rules::Kind;
 use crate::analysis::situation::{MIN_STALL_NANOS, Posture};
 use crate::timeline::snapshot::RunState;
 
@@ -59,6 +60,7 @@ impl Case<'_> {
             return Some(Doubt::Waiting(self.stall(&still & waiting)));
         }
         let Stall { waiting: ranks, nanos } = self.stall(still);
-        (!ranks.is_empty()).then_some(Doubt::Still { ranks, nanos })
+        let would_calls_show = self.evidence.lack_for(Kind::Hang).is_none();
+        (!ranks.is_empty() && would_calls_show).then_some(Doubt::Still { ranks, nanos })
     }
 }
