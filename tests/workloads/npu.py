@@ -4,12 +4,12 @@ import ctypes
 import os
 import time
 
+import ascend
 import script
 import torch
 import torch.distributed as dist
-import torch_npu  # noqa: F401
 
-cann = ctypes.CDLL("libascendcl.so")
+cann = ascend.cann
 tensors = {}
 groups = {}
 own_comm = ctypes.c_void_p()

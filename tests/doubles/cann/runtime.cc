@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <string>
+#include <unordered_set>
 
 #include "double.h"
 #include "msprof.h"
@@ -29,6 +31,9 @@ API void doubleStall(int stalled) { is_stalled = stalled; }
 
 // From now on, a launch takes this long.
 API void doubleSlowLaunches(int micros) { launch_micros = micros; }
+
+// For workloads/ascend.py, which cannot call C++.
+API void doubleClearNames(std::unordered_set<std::string>* names) { names->clear(); }
 
 API const char* aclrtGetSocName() { return "Ascend910B1"; }
 API size_t aclGetCompileoptSize(int) { return sizeof "disable"; }
