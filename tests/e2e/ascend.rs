@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use serde_json::Value;
-use tracer_tests::assets::{Arch, TORCH_NPU, wheel};
+use tracer_tests::assets::{Arch, TORCH_NPU, torch_npu, torch_npu_version, wheel};
 use tracer_tests::command::CommandExt;
 use tracer_tests::job::{Job, Launch};
 use tracer_tests::trace::{Event, Trace};
@@ -247,7 +247,7 @@ fn without_the_marks_the_two_helpers_serve() -> Result<()> {
     let folder = tempfile::tempdir_in(tracer_tests::assets::cache_dir()?)?;
     Command::new("cp")
         .arg("-al")
-        .arg(wheel("torch-npu", TORCH_NPU, Arch::HOST)?.join("torch_npu"))
+        .arg(torch_npu(&torch_npu_version())?.wheel.join("torch_npu"))
         .arg(folder.path())
         .read()?;
     let library = folder.path().join("torch_npu/lib/libtorch_npu.so");

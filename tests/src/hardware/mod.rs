@@ -13,11 +13,12 @@ use crate::repository;
 pub const NAME: &str = "tracer-hardware";
 const MAX_BYTES: u64 = 60_000_000;
 
-const SCRIPTS: [&str; 9] = [
+const SCRIPTS: [&str; 10] = [
     "src/hardware/check.py",
     "src/hardware/checks.py",
     "src/hardware/jobs.py",
     "workloads/script.py",
+    "workloads/dumps.py",
     "workloads/gpu.py",
     "workloads/gpu_ddp.py",
     "workloads/gpu_fsdp.py",

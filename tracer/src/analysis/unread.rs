@@ -13,6 +13,8 @@ use crate::timeline::{Metadata, ProcessId};
 pub struct Lack {
     pub unread: Unread,
     pub ranks: Ranks,
+    /// The probes lack it, and not only the looks.
+    is_of_probes: bool,
 }
 
 /// Each thing once for each release of a library. What matters most comes first.
@@ -22,7 +24,12 @@ pub fn lacks(meta: &Metadata, situation: &Situation, job: &Job) -> Vec<Lack> {
         let of_look = situation.look(process).into_iter().flat_map(|look| &look.unread);
         for unread in of_look.chain(&meta[process].unread) {
             let key = (unread.what, &unread.library, &unread.version);
-            let lack = lacks.entry(key).or_insert_with(|| Lack { unread: unread.clone(), ranks: Ranks::new() });
+            let lack = lacks.entry(key).or_insert_with(|| Lack {
+                unread: unread.clone(),
+                ranks: Ranks::new(),
+                is_of_probes: false,
+            });
+            lack.is_of_probes |= meta[process].unread.iter().any(|it| (it.what, &it.library) == (key.0, key.1));
             lack.ranks.insert(Rank::of(meta, process));
         }
     }
@@ -44,14 +51,16 @@ impl Evidence<'_> {
     /// The first thing that could not be read, and that a fault of this kind is ruled out by.
     pub fn lack_for(&self, kind: Kind) -> Option<&Lack> {
         let has_calls = self.facts.activities().any(|activity| activity.collectives > 0);
-        self.lacks.iter().find(|lack| is_needed(lack.unread.what, kind, has_calls))
+        self.lacks.iter().find(|lack| is_needed(lack, kind, has_calls))
     }
 }
 
-fn is_needed(what: Yield, kind: Kind, has_calls: bool) -> bool {
+fn is_needed(lack: &Lack, kind: Kind, has_calls: bool) -> bool {
     let compares_ranks = matches!(kind, Kind::Hang | Kind::Mismatch | Kind::Straggler | Kind::Stall | Kind::Jitter);
-    match what {
+    match lack.unread.what {
         Yield::Calls | Yield::Other => kind != Kind::Exit,
+        // A call shows its communicator, but a rank that was hung all along has made none.
+        Yield::Communicators if has_calls && !lack.is_of_probes => kind == Kind::Hang,
         Yield::Communicators => compares_ranks || kind == Kind::Error,
         Yield::Counts => compares_ranks,
         Yield::Arguments => kind == Kind::Mismatch,

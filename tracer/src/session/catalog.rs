@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use foldhash::HashMap;
 
 use crate::capture::seccomp;
+use crate::libraries::unread::Versions;
 use crate::libraries::{self, Wanted};
 use crate::probe::Group;
 use crate::target::binary::Binary;
@@ -56,7 +57,7 @@ impl Catalog {
             let Ok(binary) = Binary::new(file.contents.clone()) else { return Groups::default() };
             let mut groups = analyse(&binary, shown, &Wanted { return_probes, ..self.wanted.clone() });
             for group in &mut groups {
-                libraries::unread::add_versions(process, &mut group.description.unread);
+                Versions::default().add_to(process, &mut group.description.unread);
             }
             file.contents.release(0..file.contents.len());
             groups.into_iter().map(Arc::new).collect()

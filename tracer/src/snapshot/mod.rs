@@ -78,6 +78,9 @@ struct Subject {
     /// In the order of the libraries.
     readers: Vec<ModuleReader>,
     has_library: bool,
+    /// No file that it maps is on a stalled file system.
+    has_every_file: bool,
+    versions: libraries::unread::Versions,
 }
 
 struct ModuleReader {
@@ -96,6 +99,7 @@ impl Subject {
         if refreshed.kept == 0 {
             *self = Self { modules: std::mem::take(&mut self.modules), ..Self::default() };
         }
+        self.has_every_file = refreshed.stuck.is_empty();
         refreshed.stuck
     }
 
@@ -138,10 +142,13 @@ impl Subject {
                 reader.read(process, &mut look);
             }
         }
-        if !look.has_library && !look.has_mpi {
-            look.unread.push(libraries::unread::of_unknown_process(process));
+        // Otherwise a library may be among those left out, and its folder would block the whole look.
+        if self.has_every_file {
+            if !look.has_library && !look.has_mpi {
+                look.unread.push(libraries::unread::of_unknown_process(process));
+            }
+            self.versions.add_to(process, &mut look.unread);
         }
-        libraries::unread::add_versions(process, &mut look.unread);
         look
     }
 

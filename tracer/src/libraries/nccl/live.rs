@@ -49,6 +49,10 @@ pub fn reader(module: &Module) -> Option<Box<dyn Reader>> {
 
 impl Reader for Finder {
     fn read(&mut self, process: &Process, look: &mut Look) {
+        // The search may have come before the job's first communicator.
+        if self.scanned.as_ref().is_some_and(Vec::is_empty) && self.is_at_work(look) {
+            self.scanned = None;
+        }
         let mut new = self.standings(process);
         look.unread.extend(self.unread(&new, look));
         let readers = self.readers(process, &new, &mut look.notes);
@@ -85,10 +89,10 @@ impl Finder {
     fn unread(&self, found: &[Standing], look: &Look) -> Vec<Unread> {
         let mut unread = self.lacks.clone();
         let mut add = |what, why| unread.push(self.layout.unread(what, why));
-        if !self.is_scan_whole {
-            add(Yield::Communicators, "not all memory was searched for them");
-        } else if found.is_empty() && self.layout.magic.is_none() && self.scanned.is_some() {
-            add(Yield::Communicators, "this release does not mark them, so a look cannot find them");
+        if !self.is_scan_whole && self.has_threads(look) {
+            add(Yield::Communicators, "not all memory was searched for its communicators");
+        } else if found.is_empty() && self.layout.magic.is_none() && self.has_threads(look) {
+            add(Yield::Communicators, "this release does not mark its communicators, so a look cannot find them");
         } else if found.is_empty() && self.is_at_work(look) {
             add(Yield::Communicators, "its threads are at work, and no communicator passed the checks");
         }
@@ -96,6 +100,11 @@ impl Finder {
             add(Yield::Connections, "their layout cannot be derived in this build, as in a stripped one");
         }
         unread
+    }
+
+    /// A job on gloo has NCCL loaded too, and never starts it.
+    fn has_threads(&self, look: &Look) -> bool {
+        look.threads.iter().flat_map(|thread| &thread.native).any(|frame| frame.module == self.file_name)
     }
 
     /// A communicator has a proxy's thread from shortly before it is whole until shortly after it is gone.

@@ -18,6 +18,8 @@ struct Finder {
     layout: Layout,
     version: Option<String>,
     lacks: Vec<Unread>,
+    /// It has loaded a collective layer, as it does when it starts. PyTorch may link to it and never call it.
+    is_in_use: bool,
 }
 
 pub fn reader(module: &Module) -> Option<Box<dyn Reader>> {
@@ -26,10 +28,19 @@ pub fn reader(module: &Module) -> Option<Box<dyn Reader>> {
         return None;
     }
     let layout = Layout::derive(binary);
-    Some(Box::new(Finder { version: super::version(binary), lacks: super::lacks(binary, &layout), layout }))
+    Some(Box::new(Finder {
+        version: super::version(binary),
+        lacks: super::lacks(binary, &layout),
+        layout,
+        is_in_use: false,
+    }))
 }
 
 impl Reader for Finder {
+    fn meet(&mut self, module: &Module) {
+        self.is_in_use |= module.name().starts_with("libucc_cl_");
+    }
+
     fn read(&mut self, process: &Process, look: &mut Look) {
         look.unread.extend_from_slice(&self.lacks);
         let Some(at) = self.layout.team else { return };
@@ -37,7 +48,7 @@ impl Reader for Finder {
         let points_back =
             |place: u64, word: u64| (at.rank / 2..at.rank).contains(&(place.wrapping_sub(word).min(1 << 20) as u32));
         let (places, is_whole) = scan::words(process, points_back);
-        if !is_whole {
+        if !is_whole && self.is_in_use {
             let why = "not all memory was searched for its teams";
             look.unread.push(super::unread(self.version.clone(), Yield::Communicators, why));
         }
