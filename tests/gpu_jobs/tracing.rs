@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use serde_json::Value;
 use tracer_tests::agent::Agent;
+use tracer_tests::assets::{TORCH_NEWEST, TORCH_OLDEST};
 use tracer_tests::job::{Call, Job, Launch, assert_trace_equals_log};
 use tracer_tests::tracer::{Capture, attach, json, tracer};
 
@@ -86,8 +87,8 @@ fn agent_shows_only_true_ranks(job: &mut Job) -> Result<()> {
     agent.stop()
 }
 
-fn everything_is_true(workload: &str, ranks: usize, groups: &[&str]) -> Result<Job> {
-    let mut job = Launch::gpu(workload, ranks)?.start()?;
+fn everything_is_true(launch: Launch, groups: &[&str]) -> Result<Job> {
+    let mut job = launch.start()?;
     trace_equals_log(&mut job)?;
     assert_eq!(Vec::from_iter(groups_in_snapshot(&job, &[])?), groups);
     agent_shows_only_true_ranks(&mut job)?;
@@ -96,7 +97,7 @@ fn everything_is_true(workload: &str, ranks: usize, groups: &[&str]) -> Result<J
 
 #[test]
 fn ddp_with_loader_workers() -> Result<()> {
-    let job = everything_is_true("ddp", 4, &["default_pg"])?;
+    let job = everything_is_true(Launch::gpu("ddp", 4)?, &["default_pg"])?;
     groups_in_snapshot(&job, &["--no-probes"])?;
 
     // With no look at its parent, a worker must still not pass for the rank.
@@ -110,15 +111,23 @@ fn ddp_with_loader_workers() -> Result<()> {
 
 #[test]
 fn fsdp2() -> Result<()> {
-    everything_is_true("fsdp", 2, &["default_pg"]).map(drop)
+    everything_is_true(Launch::gpu("fsdp", 2)?, &["default_pg"]).map(drop)
 }
 
 #[test]
 fn a_pipeline() -> Result<()> {
-    everything_is_true("pipeline", 4, &["default_pg"]).map(drop)
+    everything_is_true(Launch::gpu("pipeline", 4)?, &["default_pg"]).map(drop)
+}
+
+/// The first backend makes a group's communicator at its first call, and no step calls `evaluation`.
+#[test]
+fn lazily_made_subgroups() -> Result<()> {
+    let launch = Launch::gpu_with(TORCH_OLDEST, "subgroups", 4)?;
+    everything_is_true(launch, &["data_parallel", "default_pg", "tensor_parallel"]).map(drop)
 }
 
 #[test]
-fn lazily_made_subgroups() -> Result<()> {
-    everything_is_true("subgroups", 4, &["data_parallel", "default_pg", "tensor_parallel"]).map(drop)
+fn eagerly_made_subgroups() -> Result<()> {
+    let launch = Launch::gpu_with(TORCH_NEWEST, "subgroups", 4)?;
+    everything_is_true(launch, &["data_parallel", "default_pg", "evaluation", "tensor_parallel"]).map(drop)
 }
