@@ -20,8 +20,10 @@ int attribute(int which) {
         case 1: return 1024;      // threads of a block
         case 8: return 49152;     // shared memory of a block
         case 10: return 32;       // warp size
+        case 12: return 65536;    // registers of a block
         case 16: return 108;      // multiprocessors
         case 75: return 8;        // compute capability, major
+        case 81: return 167936;   // shared memory of a multiprocessor
         case 97: return 166912;   // shared memory of a block, on request
         default: return 0;
     }

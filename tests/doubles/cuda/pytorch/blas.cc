@@ -23,6 +23,7 @@ int double_cublasCreate_v2(Handle** handle) { return *handle = new Handle{}, 0; 
 int double_cublasLtCreate(Handle** handle) { return *handle = new Handle{}, 0; }
 int double_cublasSetStream_v2(Handle* handle, Stream* stream) { return handle->stream = stream, 0; }
 int double_cublasSgemm_v2(Handle* handle, int, int, int m, int n, int k) { return launch(handle->stream, product(m, n, k)); }
+int double_cublasGemmEx(Handle* handle, int, int, int m, int n, int k) { return launch(handle->stream, product(m, n, k)); }
 
 int double_cublasLtMatrixLayoutCreate(MatrixLayout** layout, int, uint64_t rows, uint64_t columns) {
     return *layout = new MatrixLayout{rows, columns}, 0;

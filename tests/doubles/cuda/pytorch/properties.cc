@@ -36,4 +36,26 @@ int double_cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
 int double_cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return *blocks = 4, 0; }
 int double___cudaGetKernel(const void** kernel, const void* stub) { return *kernel = stub, 0; }
 const char* double_cudaGetErrorName(int) { return "cudaErrorInTheDouble"; }
+
+// Triton and Inductor load the kernels that they compile through the driver, and launch them as any other.
+int cuModuleLoad(void** module, const char*) { return *module = new char, 0; }
+int cuModuleLoadData(void** module, const void*) { return *module = new char, 0; }
+int cuModuleGetFunction(void** function, void* module, const char*) { return *function = module, 0; }
+int cuModuleUnload(void*) { return 0; }
+int cuFuncSetAttribute(void*, int, int) { return 0; }
+int cuFuncSetCacheConfig(void*, int) { return 0; }
+
+int cuFuncGetAttribute(int* value, int which, void*) {
+    enum { kThreadsOfABlock = 0, kRegisters = 4 };
+    return *value = which == kThreadsOfABlock ? 1024 : which == kRegisters ? 32 : 0, 0;
+}
+
+// They ask only for a pointer's address on the device.
+int cuPointerGetAttribute(void** answer, int, void* pointer) { return *answer = pointer, 0; }
+
+// Triton links to these, and needs none of them for an A100.
+int cuCtxGetLimit() { return cudaErrorNotSupported; }
+int cuCtxSetLimit() { return cudaErrorNotSupported; }
+int cuDevicePrimaryCtxRetain() { return cudaErrorNotSupported; }
+int cuStreamIsCapturing() { return cudaErrorNotSupported; }
 }
