@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <climits>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -18,6 +19,7 @@ int unsupported() { return kNotSupported; }
 int attribute(int which) {
     switch (which) {
         case 1: return 1024;      // threads of a block
+        case 5: return INT_MAX;   // blocks of a grid, along x
         case 8: return 49152;     // shared memory of a block
         case 10: return 32;       // warp size
         case 12: return 65536;    // registers of a block
