@@ -16,6 +16,7 @@
 mod answer_key;
 mod cann;
 mod cuda;
+pub mod frameworks;
 mod launch;
 
 use std::fs;
