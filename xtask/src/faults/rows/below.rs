@@ -67,11 +67,22 @@ fn in_wide_nodes() -> Vec<Row> {
     let named = |kind| vec![Check::verdict(Fault { kind, cause: Some("device"), culprits: &[1], ..Fault::NONE })];
     let paced = |_| "log on=0; repeat; ring slice_us=10000; sync".into();
     vec![
-        Row::new("49 a device in the middle of a node stops", launch, with("device stop_after=20"), named("hang"))
-            .hangs(),
-        Row::new("50 a device in the middle of a node is late", launch, with("device late_ms=80"), named("straggler"))
+        Row::new(
+            "ring hang: a device in the middle of a node stops",
+            launch,
+            with("device stop_after=20"),
+            named("hang"),
+        )
+        .hangs(),
+        Row::new(
+            "ring speed: a device in the middle of a node is late",
+            launch,
+            with("device late_ms=80"),
+            named("straggler"),
+        )
+        .at(&[After]),
+        Row::new("ring speed: every device takes its time over each step", launch, paced, vec![Check::healthy()])
             .at(&[After]),
-        Row::new("50 every device takes its time over each step", launch, paced, vec![Check::healthy()]).at(&[After]),
     ]
 }
 
@@ -85,21 +96,23 @@ fn under_pytorch() -> Vec<Row> {
     let named = |kind| vec![Check::verdict(Fault { kind, cause: Some("device"), culprits: &[1], ..Fault::NONE })];
     let with = |fault| move |rank| train(rank, "step()", fault);
     vec![
-        Row::new("49 DDP: a device never starts", ddp, with("double.doubleStopDevice()"), named("hang")).hangs(),
-        Row::new("49 DDP: a device stops midway", ddp, with("double.doubleStopInRing(30)"), named("hang")).hangs(),
-        Row::new("50 DDP: a device is slow", ddp, with("double.doubleSlowDevice(3)"), named("straggler"))
+        Row::new("ring hang: DDP: a device never starts", ddp, with("double.doubleStopDevice()"), named("hang"))
+            .hangs(),
+        Row::new("ring hang: DDP: a device stops midway", ddp, with("double.doubleStopInRing(30)"), named("hang"))
+            .hangs(),
+        Row::new("ring speed: DDP: a device is slow", ddp, with("double.doubleSlowDevice(3)"), named("straggler"))
             .at(ATTACHED)
             .lasting(6),
         Row::new(
-            "49 subgroups: a device never starts",
+            "ring hang: subgroups: a device never starts",
             || over_sockets("subgroups", 4),
             with("double.doubleStopDevice()"),
             named("hang"),
         )
         .hangs(),
-        Row::new("50 DDP: healthy", ddp, with("pass"), vec![Check::healthy()]).at(ATTACHED),
+        Row::new("ring speed: DDP: healthy", ddp, with("pass"), vec![Check::healthy()]).at(ATTACHED),
         Row::new(
-            "50 DDP: a late loader is no late device",
+            "ring speed: DDP: a late loader is no late device",
             ddp,
             with("Faults.seconds_a_batch.value = 0.5"),
             vec![Check::verdict(Fault { kind: "straggler", cause: Some("host"), culprits: &[1], ..Fault::NONE })],
@@ -110,7 +123,7 @@ fn under_pytorch() -> Vec<Row> {
 }
 
 fn healthy(release: &'static str, per_node: usize) -> Row {
-    let name = format!("50 a healthy ring under CPU contention, {per_node} a node, NCCL {release}");
+    let name = format!("ring speed: a healthy ring under CPU contention, {per_node} a node, NCCL {release}");
     let sampled = Check::new("sampled", move |report, _| score::has_links(report, RANKS / per_node));
     let line = |_| format!("{STEPS}; ring loops=4; sync");
     let row = Row::new(&name, move || Launch::ring(release, RANKS, per_node), line, vec![Check::healthy(), sampled]);
@@ -126,11 +139,13 @@ impl Case {
         let Self { planted, rank, per_node, release } = self;
         let next = (rank + 1) % RANKS;
         let (title, planted_on, fault) = match planted {
-            Planted::NeverStarts => (format!("49 device {rank} never starts"), rank, "device stop"),
-            Planted::StopsMidway => (format!("49 device {rank} stops midway"), rank, "device stop_after=20"),
-            Planted::DeadLink => (format!("49 link {rank}>{next} drops all"), next, "link drop"),
-            Planted::LateDevice => (format!("50 device {rank} is late"), rank, "device late_ms=60"),
-            Planted::SlowLink => (format!("50 link {rank}>{next} is slow"), rank, "link bytes_a_second=1000000"),
+            Planted::NeverStarts => (format!("ring hang: device {rank} never starts"), rank, "device stop"),
+            Planted::StopsMidway => (format!("ring hang: device {rank} stops midway"), rank, "device stop_after=20"),
+            Planted::DeadLink => (format!("ring hang: link {rank}>{next} drops all"), next, "link drop"),
+            Planted::LateDevice => (format!("ring speed: device {rank} is late"), rank, "device late_ms=60"),
+            Planted::SlowLink => {
+                (format!("ring speed: link {rank}>{next} is slow"), rank, "link bytes_a_second=1000000")
+            }
         };
         let kind = if self.hangs() { "hang" } else { "straggler" };
         let checks = match planted {

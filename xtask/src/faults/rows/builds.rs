@@ -34,19 +34,19 @@ pub fn all() -> Vec<Row> {
     let behind = |rank| format!("allreduce; sync; {}; allreduce; sync", on_rank_1(rank, "open path=FIFO", ""));
     let sleeps = |rank| format!("repeat; sleep ms={}; allreduce; sync", on_rank_1(rank, "60", "10"));
     vec![
-        hung("48 NCCL 2.18: a rank is one call behind", old, behind),
-        hung("48 stripped NCCL: a rank is one call behind", stripped, behind),
+        hung("build: NCCL 2.18: a rank is one call behind", old, behind),
+        hung("build: stripped NCCL: a rank is one call behind", stripped, behind),
         // ClickHouse does not line up calls that have no numbers.
-        Row { is_for_files_only: true, ..late("48 NCCL 2.18: a rank is late", old, sleeps).quick() },
-        late("48 stripped NCCL: a rank is late", stripped, sleeps),
-        hung("HCCL: a rank hangs", ascend, |rank| {
+        Row { is_for_files_only: true, ..late("build: NCCL 2.18: a rank is late", old, sleeps).quick() },
+        late("build: stripped NCCL: a rank is late", stripped, sleeps),
+        hung("build: HCCL: a rank hangs", ascend, |rank| {
             format!("pipeline(); {}", on_rank_1(rank, "stay_away()", "pipeline()"))
         }),
-        late("HCCL: a rank is late", ascend, |rank| {
+        late("build: HCCL: a rank is late", ascend, |rank| {
             format!("repeat(lambda: train({}))", on_rank_1(rank, "0.08", "0.01"))
         }),
         Row::new(
-            "HCCL: a rank calls another collective",
+            "build: HCCL: a rank calls another collective",
             ascend,
             |rank| format!("train(); {}", on_rank_1(rank, "dist.broadcast(tensors[0], 0); drain()", "train()")),
             vec![Check::verdict(DIFFERS).at(&[Before]), Check::not_wrong(DIFFERS).at(&[After, Snapshot])],

@@ -38,18 +38,18 @@ pub fn all() -> Vec<Row> {
     let gloo = || Launch::remembering_ddp(3);
     let forgetful_gloo = || Launch::ddp(3).map(forgetful);
     vec![
-        remembered("34 a rank skips a collective", || Launch::gpu("ddp", 4), skips, SKIPPED),
+        remembered("mismatch: a rank skips a collective", || Launch::gpu("ddp", 4), skips, SKIPPED),
         Row::new(
-            "34 the same, with the recorder off",
+            "mismatch: a rank skips a collective, with the recorder off",
             || Launch::gpu("ddp", 4).map(forgetful),
             skips,
             seen_only_as_it_happens(RANK_1_DIFFERS),
         )
         .hangs()
         .at(ALWAYS),
-        remembered("35 two ranks both receive", pipeline, both_receive, DEADLOCK),
+        remembered("mismatch: two ranks both receive", pipeline, both_receive, DEADLOCK),
         Row::new(
-            "35 the same, with the recorder off",
+            "mismatch: two ranks both receive, with the recorder off",
             || Launch::gpu("pipeline", 2).map(forgetful),
             both_receive,
             seen_only_as_it_happens(DEADLOCK),
@@ -57,28 +57,29 @@ pub fn all() -> Vec<Row> {
         .hangs()
         .at(ALWAYS),
         remembered(
-            "35 both receive, and then both send",
+            "mismatch: both receive, and then both send",
             pipeline,
             |rank| format!("step(); send(receive({0}), {0}); read_back(norm)", 1 - rank),
             DEADLOCK,
         )
         .quick(),
         Row::new(
-            "35 matched transfers never end",
+            "hang: matched transfers never end",
             pipeline,
             |rank| format!("step(); double.doubleStopDevice(); exchange(norm, {}); read_back(norm)", 1 - rank),
             vec![Check::verdict(Fault { kind: "hang", ..Fault::NONE })],
         )
         .hangs()
         .at(REMEMBERED),
-        remembered("37 a rank runs out of data", gloo, runs_out, RANK_1_DIFFERS),
-        remembered("37 a rank skips a barrier", gloo, skips_barrier, RANK_1_DIFFERS),
-        remembered("37 out of data, with the recorder off", forgetful_gloo, runs_out, RANK_1_DIFFERS)
+        remembered("mismatch: a rank runs out of data", gloo, runs_out, RANK_1_DIFFERS),
+        remembered("mismatch: a rank skips a barrier", gloo, skips_barrier, RANK_1_DIFFERS),
+        remembered("mismatch: out of data, with the recorder off", forgetful_gloo, runs_out, RANK_1_DIFFERS)
             .at(ALWAYS)
             .quick(),
-        remembered("37 no barrier, with the recorder off", forgetful_gloo, skips_barrier, RANK_1_DIFFERS).at(ALWAYS),
+        remembered("mismatch: no barrier, with the recorder off", forgetful_gloo, skips_barrier, RANK_1_DIFFERS)
+            .at(ALWAYS),
         Row::new(
-            "44 a mismatch after grouped broadcasts",
+            "mismatch: after grouped broadcasts",
             nccl::<3>,
             after_grouped_broadcasts,
             vec![Check::verdict(RANK_1_DIFFERS)],

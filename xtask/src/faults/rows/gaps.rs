@@ -25,18 +25,18 @@ pub fn all() -> Vec<Row> {
     };
     let has_gap = || Check::new("not cleared", |report, _| score::is_unchecked_for_gaps(report));
     vec![
-        row("40 one rank lost events", lost_events, has_gap()),
+        row("gap: one rank lost events", lost_events, has_gap()),
         row(
-            "40 one rank's probes were paused",
+            "gap: one rank's probes were paused",
             |job, folder| split(job, folder, &["--max-overhead=0.5%"], |_| Ok(())),
             has_gap(),
         ),
-        row("40 an agent restarted", restarted_agent, has_gap()),
+        row("gap: an agent restarted", restarted_agent, has_gap()),
         // No agent would ship such recordings.
         Row {
             is_for_files_only: true,
             ..row(
-                "40 two recordings overlap",
+                "gap: two recordings overlap",
                 overlapping,
                 Check::new("counted once", |report, _| score::has_calls(report, 5 * STEPS_IN_OVERLAP)),
             )

@@ -40,26 +40,26 @@ fn stuck_workers() -> Vec<Row> {
     let ddp = || Launch::gpu("ddp", 2);
     vec![
         stuck(
-            "28 a worker is stuck; peers in item()",
+            "hang: a worker is stuck; peers in item()",
             || Launch::gpu("ddp", 4),
             |rank| train(rank, "pass", STUCK_WORKER),
             &["cudaStreamSynchronize"],
         ),
         stuck(
-            "28 a worker is stuck; peers in cpu()",
+            "hang: a worker is stuck; peers in cpu()",
             ddp,
             |rank| train(rank, "Settings.read = 'cpu'", STUCK_WORKER),
             &["cudaMemcpyAsync"],
         )
         .at(ALWAYS),
         stuck(
-            "28 a worker is stuck; peers spin in a launch",
+            "hang: a worker is stuck; peers spin in a launch",
             ddp,
             |rank| train(rank, "Settings.read = None; double.doubleSpin(1)", STUCK_WORKER),
             ENQUEUES,
         ),
         stuck(
-            "30 a worker is stuck; peers in backward",
+            "hang: a worker is stuck; peers in backward",
             ddp,
             |rank| train(rank, BLOCKS_IN_BACKWARD, STUCK_WORKER),
             &["on pt_autograd"],
@@ -69,7 +69,7 @@ fn stuck_workers() -> Vec<Row> {
 
 fn dead_device() -> Row {
     Row::new(
-        "49 a device never starts, and PyTorch times its calls",
+        "hang: a device never starts, and PyTorch times its calls",
         || Ok(Launch::gpu("ddp", 2)?.env("TORCH_NCCL_ENABLE_TIMING", "1")),
         |rank| train(rank, "step()", "double.doubleStopDevice()"),
         vec![Check::verdict(Fault { cause: Some("device"), ..RANK_1_HANGS })],
@@ -91,26 +91,27 @@ fn setup_faults() -> Vec<Row> {
     let init = |rank| on_rank_1(rank, "sleep ms=999000", "init");
     let row = |name, launch: Launcher, line: Line, fault| Row::new(name, launch, line, vec![Check::verdict(fault)]);
     vec![
-        row("33 a rank never joins a lazy subgroup", subgroups, |rank| on_rank_1(rank, "stay_away()", JOIN), AWAY)
+        row("setup: a rank never joins a lazy subgroup", subgroups, |rank| on_rank_1(rank, "stay_away()", JOIN), AWAY)
             .at(ALWAYS),
-        row("33 it goes on to the next step instead", subgroups, |rank| on_rank_1(rank, "step()", JOIN), AWAY),
+        row("setup: a rank goes on past a lazy subgroup", subgroups, |rank| on_rank_1(rank, "step()", JOIN), AWAY),
         row(
-            "33 a rank never joins a lazy connect",
+            "setup: a rank never joins a lazy connect",
             subgroups,
             |rank| on_rank_1(rank, "stay_away()", "dist.batch_isend_irecv([dist.P2POp(dist.isend, token, 1)])"),
             AWAY,
         ),
-        row("38 a rank never comes to init", || before_init(3), init, AWAY).quick(),
-        row("38 the same, and it is not recorded", || before_init(3), init, ABSENT).of_ranks(&[0, 2]),
+        row("setup: a rank never comes to init", || before_init(3), init, AWAY).quick(),
+        row("setup: a rank never comes to init, and is not recorded", || before_init(3), init, ABSENT)
+            .of_ranks(&[0, 2]),
         row(
-            "38 a rank never comes to the store",
+            "setup: a rank never comes to the store",
             || Launch::ddp(3),
             |rank| on_rank_1(rank, "pass", "rejoin()"),
             ABSENT,
         )
         .of_ranks(&[0, 2]),
         row(
-            "38 a node never comes to the rendezvous",
+            "setup: a node never comes to the rendezvous",
             Launch::lone_torchrun,
             |_| String::new(),
             Fault { absent: &[2, 3], ..ABSENT },
@@ -127,7 +128,7 @@ fn hard_to_see() -> Vec<Row> {
     let stuck = |rank| format!("{STEP}; {}; {STEP}", on_rank_1(rank, STUCK, ""));
     vec![
         Row::new(
-            "39 one of a process's four threads stops",
+            "hang: one of a process's four threads stops",
             || before_init(1),
             |_| String::new(),
             vec![
@@ -138,21 +139,21 @@ fn hard_to_see() -> Vec<Row> {
         .starting_with(four_threads)
         .at(ALWAYS)
         .quick(),
-        row("41 after an earlier long pause", |rank| {
+        row("hang: after an earlier long pause", |rank| {
             format!("{STEP}; sleep ms=2500; {STEP}; {}; {STEP}", on_rank_1(rank, STUCK, ""))
         })
         .lasting(5),
-        row("41 the culprit is busy elsewhere", |rank| {
+        row("hang: the culprit is busy elsewhere", |rank| {
             format!("{STEP}; {}; {STEP}", on_rank_1(rank, "spin ms=999000", ""))
         }),
-        row("41 the look is short", stuck).recorded_by(|job, folder| snapshot(job, folder, "--interval=100ms")),
+        row("hang: the look is short", stuck).recorded_by(|job, folder| snapshot(job, folder, "--interval=100ms")),
         Row {
             checks: vec![Check::verdict(Fault { kind: "hang", absent: &[1, 2], ..Fault::NONE })],
-            ..row("41 one rank is recorded", stuck).of_ranks(&[0])
+            ..row("hang: one rank is recorded", stuck).of_ranks(&[0])
         },
         Row {
             checks: vec![Check::verdict(Fault { kind: "hang", mentions: &["frozen"], ..Fault::NONE })],
-            ..row("41 the cgroup is frozen", |_| format!("repeat; sleep ms=5; {STEP}"))
+            ..row("hang: the cgroup is frozen", |_| format!("repeat; sleep ms=5; {STEP}"))
         }
         .recorded_by(|job, folder| {
             let _frozen = Cgroup::frozen(&job.pids())?;
@@ -186,13 +187,13 @@ fn on_ascend() -> Vec<Row> {
     };
     vec![
         row(
-            "47 ranks wait in the task queue",
+            "hang: ranks wait in the task queue",
             |rank| format!("train(); {}", on_rank_1(rank, "stay_away()", "train()")),
             &["on acl_thread"],
         )
         .quick(),
         row(
-            "47 ranks wait in a graph update",
+            "hang: ranks wait in a graph update",
             |rank| format!("update_graph(); {}", on_rank_1(rank, "stay_away()", "update_graph()")),
             &["TaskUpdate", "libascendcl"],
         ),
@@ -206,7 +207,7 @@ fn endings() -> Vec<Row> {
         |rank| format!("allreduce count=1048576; sleep ms=300; {}; await_error; sync", on_rank_1(rank, "cut", ""));
     vec![
         Row::new(
-            "36 a rank is killed",
+            "exit: a rank is killed",
             || Launch::gpu("ddp", 2),
             |rank| train(rank, "repeat(step, 5)", "os.kill(os.getpid(), signal.SIGKILL)"),
             vec![Check::verdict(KILLED)],
@@ -215,21 +216,21 @@ fn endings() -> Vec<Row> {
         .lasting(5)
         .quick(),
         Row::new(
-            "36 a rank ends early, in good order",
+            "exit: a rank ends early, in good order",
             nccl::<3>,
             |rank| format!("allreduce; sync; {}", on_rank_1(rank, "exit", "allreduce; sync")),
             vec![Check::verdict(Fault { mentions: &["status 0"], ..KILLED })],
         )
         .at(&[Before]),
         Row::new(
-            "36 a rank fails, and its peers fail in turn",
+            "exit: a rank fails, and its peers fail in turn",
             || Launch::ddp(3),
             |rank| format!("step(); {}", on_rank_1(rank, "time.sleep(0.3); os._exit(1)", "step()")),
             vec![Check::verdict(Fault { mentions: &["status 1"], ..KILLED })],
         )
         .at(&[Before]),
         Row::new(
-            "51 the network fails",
+            "error: the network fails",
             over_sockets,
             cut,
             vec![Check::new("witnesses", |report, _| score::has_only_witnesses(report))],

@@ -19,26 +19,26 @@ fn healthy(name: &'static str, launch: Launcher, line: Line) -> Row {
 pub fn all() -> Vec<Row> {
     let ddp = || Launch::gpu("ddp", 2);
     let mut rows = vec![
-        healthy("healthy DDP", ddp, steps).at(ALWAYS),
-        healthy("healthy FSDP2", || Launch::gpu("fsdp", 2), steps),
-        healthy("healthy pipeline", || Launch::gpu("pipeline", 4), steps),
-        healthy("healthy subgroups", || Launch::gpu("subgroups", 4), steps),
+        healthy("healthy: DDP", ddp, steps).at(ALWAYS),
+        healthy("healthy: FSDP2", || Launch::gpu("fsdp", 2), steps),
+        healthy("healthy: pipeline", || Launch::gpu("pipeline", 4), steps),
+        healthy("healthy: subgroups", || Launch::gpu("subgroups", 4), steps),
         // The device takes 56 ms over the forward pass.
-        healthy("31 a host is late, yet ahead of its GPU", ddp, |rank| {
+        healthy("healthy: a host is late, yet ahead of its GPU", ddp, |rank| {
             train(rank, "Settings.rows = 65536", "Faults.seconds_before_backward = 0.03")
         })
         .at(ALWAYS)
         .quick(),
-        healthy("31 the same, and no host waits", ddp, |rank| {
+        healthy("healthy: a host is late, and no host waits", ddp, |rank| {
             train(rank, NEVER_WAITS, "Faults.seconds_before_backward = 0.03")
         })
         .at(ALWAYS),
         // DDP waits for the device in every hundredth step, and the next ones are short until the queue has filled again.
-        healthy("32 the hosts never wait", ddp, |rank| train(rank, NEVER_WAITS, "pass")).at(ALWAYS).lasting(6),
-        healthy("43 a healthy interleaved pipeline", nccl::<4>, interleaved).at(ATTACHED),
-        healthy("43 healthy experts, one with twice the tokens", nccl::<4>, experts).at(ATTACHED),
+        healthy("healthy: the hosts never wait", ddp, |rank| train(rank, NEVER_WAITS, "pass")).at(ALWAYS).lasting(6),
+        healthy("healthy: an interleaved pipeline", nccl::<4>, interleaved).at(ATTACHED),
+        healthy("healthy: experts, one with twice the tokens", nccl::<4>, experts).at(ATTACHED),
         Row::new(
-            "46 mpi4py, with UCC mapped and unused",
+            "healthy: mpi4py, with UCC mapped and unused",
             || Launch::mpi4py(3),
             |_| "repeat(step, 10 ** 9)".into(),
             vec![Check::new("nothing invented", score::plain_mpi)],
@@ -56,8 +56,8 @@ pub fn all() -> Vec<Row> {
         .at(ALWAYS)
     };
     let evaluates = |rank| format!("step(); {}", on_rank_1(rank, "evaluate()", "step(); step()"));
-    rows.push(works("42 a rank evaluates on its CPU", || Launch::ddp(3), evaluates, "ddp.py:"));
-    rows.push(works("42 a rank evaluates on its GPU", ddp, evaluates, "rank 1"));
+    rows.push(works("working: a rank evaluates on its CPU", || Launch::ddp(3), evaluates, "ddp.py:"));
+    rows.push(works("working: a rank evaluates on its GPU", ddp, evaluates, "rank 1"));
     rows.extend(contended());
     rows
 }
@@ -65,16 +65,20 @@ pub fn all() -> Vec<Row> {
 /// Three runs of each of ten workloads.
 fn contended() -> Vec<Row> {
     let rows = [
-        healthy("contended DDP", || Launch::gpu("ddp", 2), steps),
-        healthy("contended FSDP2", || Launch::gpu("fsdp", 2), steps),
-        healthy("contended pipeline", || Launch::gpu("pipeline", 4), steps),
-        healthy("contended subgroups", || Launch::gpu("subgroups", 4), steps),
-        healthy("contended gloo", || Launch::ddp(3), |_| "repeat(lambda: step(delay=0.01))".into()),
-        healthy("contended NCCL", nccl::<4>, |_| "repeat; spin ms=5; allreduce; allgather; sync".into()),
-        healthy("contended experts", nccl::<4>, experts),
-        healthy("contended UCC", || Launch::ucc(UCC_NEWEST, 4), |_| "repeat; sleep ms=10; allreduce; allgather".into()),
-        healthy("contended MPI", || Launch::mpi(3), |_| "repeat; sleep ms=10; allreduce".into()),
-        healthy("contended Ascend", ascend, |_| "repeat(train)".into()),
+        healthy("contended: DDP", || Launch::gpu("ddp", 2), steps),
+        healthy("contended: FSDP2", || Launch::gpu("fsdp", 2), steps),
+        healthy("contended: pipeline", || Launch::gpu("pipeline", 4), steps),
+        healthy("contended: subgroups", || Launch::gpu("subgroups", 4), steps),
+        healthy("contended: gloo", || Launch::ddp(3), |_| "repeat(lambda: step(delay=0.01))".into()),
+        healthy("contended: NCCL", nccl::<4>, |_| "repeat; spin ms=5; allreduce; allgather; sync".into()),
+        healthy("contended: experts", nccl::<4>, experts),
+        healthy(
+            "contended: UCC",
+            || Launch::ucc(UCC_NEWEST, 4),
+            |_| "repeat; sleep ms=10; allreduce; allgather".into(),
+        ),
+        healthy("contended: MPI", || Launch::mpi(3), |_| "repeat; sleep ms=10; allreduce".into()),
+        healthy("contended: Ascend", ascend, |_| "repeat(train)".into()),
     ];
     rows.into_iter().map(|row| Row { is_contended: true, ..row.at(&[Before, After, After]) }).collect()
 }

@@ -15,12 +15,12 @@ pub fn all() -> Vec<Row> {
         score::names(report, truth, RANK_1_HANGS).and(|| score::has_healthy_neighbour(report))
     });
     vec![
-        Row::new("59 sbatch with torchrun", Launch::sbatch, line, vec![Check::verdict(RANK_1_HANGS)])
+        Row::new("jobs: sbatch with torchrun", Launch::sbatch, line, vec![Check::verdict(RANK_1_HANGS)])
             .hangs()
             .at(ALWAYS),
         Row {
             neighbour: Some(|| Launch::torchrun(2)),
-            ..Row::new("60 two jobs of one name, one hung", || Launch::torchrun(2), line, vec![apart])
+            ..Row::new("jobs: two jobs of one name, one hung", || Launch::torchrun(2), line, vec![apart])
                 .hangs()
                 .at(ALWAYS)
         },

@@ -56,3 +56,20 @@ fn nccl<const RANKS: usize>() -> Result<Launch> {
 fn ascend() -> Result<Launch> {
     Ok(Launch::npus(3)?.first_line("prepare(0); join(); cann.doubleSlowLaunches(10000)"))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_row_has_a_topic_and_a_name_of_its_own() {
+        let names: Vec<_> = all().into_iter().map(|row| row.name).collect();
+        for pair in names.windows(2) {
+            assert_ne!(pair[0], pair[1], "ClickHouse tells the rows' jobs apart by name");
+        }
+        for name in names {
+            let (topic, _) = name.split_once(": ").unwrap_or_else(|| panic!("`{name}` has no topic"));
+            assert!(topic.chars().all(|letter| letter.is_ascii_lowercase() || letter == ' '), "{name}");
+        }
+    }
+}

@@ -85,33 +85,38 @@ pub fn all() -> Vec<Row> {
     let gloo = Workload::Gloo;
     let loader = planted::line("gpu_ddp.py", "loads slowly");
     rows.extend([
-        gloo.slow_rank("52 a rank writes a file", "pass", "planted.save", explained("io", &["writes"], &["shard.bin"])),
         gloo.slow_rank(
-            "52 a rank asks a server",
+            "reason: a rank writes a file",
+            "pass",
+            "planted.save",
+            explained("io", &["writes"], &["shard.bin"]),
+        ),
+        gloo.slow_rank(
+            "reason: a rank asks a server",
             "pass",
             "script.RANK == 1 and planted.start_server()",
             explained("io", &["asks"], &["127.0.0.1:29611"]),
         ),
         gloo.slow_rank(
-            "52 a rank waits for a lock",
+            "reason: a rank waits for a lock",
             "pass",
             "planted.start_holder()",
             explained("lock", &["needs", "holds"], &[]),
         ),
         gloo.row(
-            "52 a rank shares its CPU",
+            "reason: a rank shares its CPU",
             gloo.line("pass", "planted.work", "script.RANK"),
             vec![found("straggler", &[1]), explained("cpu_wait", &[], &[])],
         )
         .recorded_by(beside_hogs),
         gloo.row(
-            "53 a different rank collects each step",
+            "jitter: a different rank collects each step",
             gloo.line("planted.make_garbage()", "planted.collect", "None"),
             vec![found("jitter", &[]), explained("gc", &["collects"], &[])],
         )
         .lasting(8),
         Row::new(
-            "52 a worker loads slowly, GPU",
+            "reason: a worker loads slowly, GPU",
             || Launch::gpu("ddp", 2),
             |rank| train(rank, "pass", "Faults.seconds_a_batch.value = 0.2"),
             vec![found("straggler", &[1]), explained("data", &[], &[&loader, "DataLoader worker"])],
@@ -125,13 +130,14 @@ pub fn all() -> Vec<Row> {
 fn on_every_workload(workload: Workload) -> Vec<Row> {
     let is_slow = || explained("code", &["is slow"], &["log_metrics"]);
     let loses = || Check::new("lost time", |report, _| score::loses_in_each_step(report, SECONDS)).at(ATTACHED);
-    let mut slow_line = workload.slow_rank("52 a rank is slow in one line", "pass", "planted.log_metrics", is_slow());
+    let mut slow_line =
+        workload.slow_rank("reason: a rank is slow in one line", "pass", "planted.log_metrics", is_slow());
     slow_line.checks.push(loses());
     slow_line.agent_settings = LONG_WINDOWS;
     slow_line.moments = &[Before, After, Agent];
     let mut jitter = workload
         .row(
-            "53 a different rank is late each step",
+            "jitter: a different rank is late each step",
             workload.line("pass", "planted.log_metrics", "None"),
             vec![found("jitter", &[]), is_slow(), loses()],
         )
@@ -142,7 +148,11 @@ fn on_every_workload(workload: Workload) -> Vec<Row> {
         Check::new("length", |report, _| score::stalls_for(report, 4.0)),
     ];
     let mut stall = workload
-        .row("54 a rank stalls once", workload.line("pass", "planted.once(planted.checkpoint, 10)", "1"), stall_checks)
+        .row(
+            "stall: a rank stalls once",
+            workload.line("pass", "planted.once(planted.checkpoint, 10)", "1"),
+            stall_checks,
+        )
         .at(&[Before, Agent])
         .lasting(8);
     if matches!(workload, Workload::Gloo) {
@@ -154,7 +164,7 @@ fn on_every_workload(workload: Workload) -> Vec<Row> {
         slow_line,
         workload
             .slow_rank(
-                "52 a rank collects garbage",
+                "reason: a rank collects garbage",
                 "planted.make_garbage()",
                 "planted.collect",
                 explained("gc", &["collects"], &[]),
@@ -162,7 +172,7 @@ fn on_every_workload(workload: Workload) -> Vec<Row> {
             .lasting(7),
         workload
             .row(
-                "52 a rank has a CPU quota",
+                "reason: a rank has a CPU quota",
                 workload.line("pass", "planted.work", "script.RANK"),
                 vec![found("straggler", &[1]), explained("throttled", &[], &[])],
             )
@@ -171,7 +181,7 @@ fn on_every_workload(workload: Workload) -> Vec<Row> {
         stall,
         workload
             .row(
-                "55 two threads of a rank deadlock",
+                "hang: two threads of a rank deadlock",
                 workload.line("pass", "planted.once(planted.deadlock, 3)", "1"),
                 deadlock,
             )

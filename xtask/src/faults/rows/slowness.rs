@@ -23,21 +23,21 @@ pub fn all() -> Vec<Row> {
     let ddp = || Launch::gpu("ddp", 2);
     let slowdown = || vec![Check::verdict(Fault { kind: "slowdown", ..Fault::NONE })];
     vec![
-        late_loader("29 a loader is late; peers in cpu()", || Launch::gpu("ddp", 4), |rank| train(rank, "Settings.read = 'cpu'", LATE_LOADER)),
-        late_loader("29 a loader is late; peers never wait", ddp, |rank| train(rank, NEVER_WAITS, LATE_LOADER)),
-        late_loader("30 a loader is late; peers spin in backward", ddp, |rank| train(rank, &format!("{BLOCKS_IN_BACKWARD}; double.doubleSpin(1)"), LATE_LOADER))
+        late_loader("straggler: a loader is late; peers in cpu()", || Launch::gpu("ddp", 4), |rank| train(rank, "Settings.read = 'cpu'", LATE_LOADER)),
+        late_loader("straggler: a loader is late; peers never wait", ddp, |rank| train(rank, NEVER_WAITS, LATE_LOADER)),
+        late_loader("straggler: a loader is late; peers spin in backward", ddp, |rank| train(rank, &format!("{BLOCKS_IN_BACKWARD}; double.doubleSpin(1)"), LATE_LOADER))
             .at(ATTACHED),
-        Row::new("43 one stage of a pipeline is slow", || Launch::gpu("pipeline", 4), |rank| train(rank, "pass", "Faults.seconds_a_pass = 0.08"), vec![Check::verdict(RANK_1_IS_LATE)])
+        Row::new("straggler: one stage of a pipeline is slow", || Launch::gpu("pipeline", 4), |rank| train(rank, "pass", "Faults.seconds_a_pass = 0.08"), vec![Check::verdict(RANK_1_IS_LATE)])
             .at(&[Before, After, Agent])
             .lasting(6),
         Row::new(
-            "45 a slowdown after step 16,384",
+            "slowdown: after step 16,384",
             || Launch::ddp(1),
             |_| "optimizer.zero_grad(); repeat(optimizer.step, 17000); repeat(lambda: (time.sleep(0.03), optimizer.step()), 200)".into(),
             slowdown(),
         )
         .until_done(),
-        Row::new("45 a slowdown in the last twentieth", nccl::<2>, |_| ["sleep ms=10; allreduce; sync; ".repeat(190), "sleep ms=100; allreduce; sync; ".repeat(10)].concat(), slowdown())
+        Row::new("slowdown: in the last twentieth", nccl::<2>, |_| ["sleep ms=10; allreduce; sync; ".repeat(190), "sleep ms=100; allreduce; sync; ".repeat(10)].concat(), slowdown())
             .until_done()
             .quick(),
     ]
