@@ -51,8 +51,13 @@ impl Root {
 
 /// Runs this same command again as root, on `$TRACER_BIN` or else on a build with these options.
 pub fn rerun_with(options: &[&str]) -> Result<()> {
+    rerun_leaving(options, &[])
+}
+
+/// The same, for a command that leaves these files.
+pub fn rerun_leaving(options: &[&str], outputs: &[PathBuf]) -> Result<()> {
     let tracer = env::var_os("TRACER_BIN").map_or_else(|| build(options), |path| Ok(path.into()))?;
-    Root::new(&tracer)?.rerun(&[])
+    Root::new(&tracer)?.rerun(outputs)
 }
 
 /// Whether this process is root and has been told which `tracer` to run, as after [`Root::rerun`].

@@ -1,12 +1,14 @@
 //! Holds a report against the truth.
 
+use std::fmt;
+
 use serde_json::Value;
 use tracer_tests::planted;
 
 use super::trial::{Moment, Truth};
 
 /// How far a measured time or share may be from the job's own figure.
-const TOLERANCE: f64 = 0.25;
+pub const TOLERANCE: f64 = 0.25;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Score {
@@ -21,6 +23,52 @@ impl Score {
     /// The score of two things that must both hold.
     pub fn and(self, other: impl FnOnce() -> Self) -> Self {
         if self == Self::Right { other() } else { self }
+    }
+
+    pub fn worst(scores: &[Self]) -> &Self {
+        let wrong = scores.iter().find(|score| matches!(score, Self::Wrong(_)));
+        let silent = scores.iter().find(|score| matches!(score, Self::Silent(_)));
+        wrong.or(silent).unwrap_or(&Self::Right)
+    }
+
+    pub fn word(&self) -> &'static str {
+        match self {
+            Self::Right => "right",
+            Self::Silent(_) => "silent",
+            Self::Wrong(_) => "WRONG",
+        }
+    }
+
+    pub fn why(&self) -> Option<&str> {
+        match self {
+            Self::Right => None,
+            Self::Silent(why) | Self::Wrong(why) => Some(why),
+        }
+    }
+}
+
+/// Of trials.
+#[derive(Default)]
+pub struct Totals {
+    pub right: usize,
+    pub silent: usize,
+    pub wrong: usize,
+}
+
+impl Totals {
+    pub fn add(&mut self, score: &Score) {
+        match score {
+            Score::Right => self.right += 1,
+            Score::Silent(_) => self.silent += 1,
+            Score::Wrong(_) => self.wrong += 1,
+        }
+    }
+}
+
+impl fmt::Display for Totals {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Self { right, silent, wrong } = self;
+        write!(formatter, "{} trials: {right} right, {silent} silent, {wrong} wrong", right + silent + wrong)
     }
 }
 
@@ -39,15 +87,15 @@ impl Fault {
     pub const NONE: Self = Self { kind: "", culprits: &[], cause: None, mentions: &[], absent: &[] };
 }
 
-fn list(value: &Value) -> &[Value] {
+pub fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-fn text(value: &Value) -> &str {
+pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()
 }
 
-fn said(finding: &Value) -> String {
+pub fn said(finding: &Value) -> String {
     format!("{}: {}", text(&finding["kind"]), text(&finding["summary"]))
 }
 
@@ -334,6 +382,15 @@ mod tests {
 
     fn hang(culprits: Value) -> Value {
         json!({"kind": "hang", "culprits": culprits, "absent_ranks": []})
+    }
+
+    #[test]
+    fn a_trial_is_as_good_as_its_worst_report() {
+        let silent = || Score::Silent(String::new());
+        let wrong = || Score::Wrong(String::new());
+        assert_eq!(Score::worst(&[Score::Right, Score::Right]), &Score::Right);
+        assert_eq!(Score::worst(&[Score::Right, silent()]), &silent());
+        assert_eq!(Score::worst(&[silent(), wrong(), Score::Right]), &wrong());
     }
 
     #[test]
