@@ -11,6 +11,10 @@ const EPOCH: usize = STEPS_AN_EPOCH as usize;
 const MOST_EPOCHS: usize = 20;
 /// Fewer say too little of the noise.
 pub const FEWEST_EPOCHS: usize = 5;
+/// An attach begins with a look at each process, for which `tracer` takes a core. On a small machine that slows the job.
+pub const LOOK_SECONDS: f64 = 2.2;
+/// How far one look's toll may be from the mean, as a share of it.
+const TOLL_ERROR: f64 = 0.5;
 const STANDARD_ERRORS: f64 = 2.5;
 /// A delay in a loader's worker, or on a host that is ahead of its device, shows up to this many steps later.
 pub const STEPS_OF_LAG: usize = 3;
@@ -30,7 +34,7 @@ fn overlap(first: &Range<f64>, second: &Range<f64>) -> f64 {
     length(&(first.start.max(second.start)..first.end.min(second.end)))
 }
 
-pub fn is_within(inner: &Range<f64>, outer: &Range<f64>) -> bool {
+fn is_within(inner: &Range<f64>, outer: &Range<f64>) -> bool {
     outer.start <= inner.start && inner.end <= outer.end
 }
 
@@ -39,12 +43,19 @@ pub fn is_within(inner: &Range<f64>, outer: &Range<f64>) -> bool {
 #[derive(Default)]
 pub struct Baseline {
     epochs: Vec<[f64; EPOCH]>,
+    /// The seconds that the first look cost the job, in each healthy recording.
+    tolls: Vec<f64>,
+}
+
+fn look_of(recording: &Range<f64>) -> Range<f64> {
+    recording.start..recording.start + LOOK_SECONDS
 }
 
 impl Baseline {
-    /// Takes the consecutive steps that lie in this healthy period.
-    pub fn add(&mut self, steps: &[Step], period: &Range<f64>) {
-        let healthy: Vec<_> = steps.iter().filter(|step| is_within(&step.time, period)).collect();
+    /// Takes the steps that lie in this healthy recording.
+    pub fn add(&mut self, steps: &[Step], recording: &Range<f64>) {
+        let look = look_of(recording);
+        let healthy: Vec<_> = steps.iter().filter(|step| is_within(&step.time, &(look.end..recording.end))).collect();
         for run in healthy.chunks_exact(EPOCH) {
             let mut epoch = [0.0; EPOCH];
             for step in run {
@@ -53,6 +64,8 @@ impl Baseline {
             self.epochs.push(epoch);
         }
         self.epochs.drain(..self.epochs.len().saturating_sub(MOST_EPOCHS));
+        let toll: f64 = steps.iter().filter(|step| is_within(&step.time, &look)).map(|step| self.excess(step)).sum();
+        self.tolls.push(toll.max(0.0));
     }
 
     pub fn step_seconds(&self) -> f64 {
@@ -77,6 +90,29 @@ impl Baseline {
         let epochs = steps as f64 / EPOCH as f64;
         let deviation = self.noise() * self.step_seconds() * EPOCH as f64;
         STANDARD_ERRORS * deviation * (epochs + epochs * epochs / self.epochs.len() as f64).sqrt()
+    }
+}
+
+/// The steps of one recording, held against what they would have been with no fault.
+struct Comparison<'a> {
+    baseline: &'a Baseline,
+    look: Range<f64>,
+}
+
+impl Comparison<'_> {
+    /// The step's part of what the look usually costs.
+    fn toll(&self, step: &Step) -> f64 {
+        let tolls = &self.baseline.tolls;
+        tolls.iter().sum::<f64>() / tolls.len() as f64 * overlap(&step.time, &self.look) / LOOK_SECONDS
+    }
+
+    fn excess(&self, step: &Step) -> f64 {
+        self.baseline.excess(step) - self.toll(step)
+    }
+
+    fn error(&self, steps: &[&Step]) -> f64 {
+        let toll: f64 = steps.iter().map(|step| self.toll(step)).sum();
+        self.baseline.error(steps.len()).hypot(TOLL_ERROR * toll)
     }
 }
 
@@ -116,13 +152,14 @@ impl Cost {
     pub fn measure(baseline: &Baseline, steps: &[Step], delays: &[Range<f64>], recording: &Range<f64>) -> Result<Self> {
         let recorded: Vec<_> = steps.iter().filter(|step| overlap(&step.time, recording) > 0.0).collect();
         ensure!(recorded.len() > 2, "the job took no whole step while it was recorded");
-        let lost = lost_share(baseline, &recorded, recording);
+        let comparison = Comparison { baseline, look: look_of(recording) };
+        let lost = lost_share(&comparison, &recorded, recording);
 
         let lag = STEPS_OF_LAG as f64 * baseline.step_seconds();
         let felt = recording.start - lag..recording.end;
         let planted = delays.iter().map(|delay| overlap(delay, &felt)).sum::<f64>() / length(recording);
         let whole_delays = delays.iter().filter(|delay| is_within(delay, recording));
-        let pauses = whole_delays.map(|delay| pause(baseline, steps, delay));
+        let pauses = whole_delays.map(|delay| pause(&comparison, steps, delay));
         Ok(Self {
             share: lost.at_most(planted.max(0.0)),
             pause: pauses.max_by(|a, b| a.best.total_cmp(&b.best)).unwrap_or_default(),
@@ -137,15 +174,15 @@ const DISTURBANCE: f64 = 0.02;
 
 /// The recording cuts its first and its last step, and an analysis may count either part or leave it out. The bounds
 /// allow for both, and for a delay on either side of the cut.
-fn lost_share(baseline: &Baseline, recorded: &[&Step], recording: &Range<f64>) -> Measured {
+fn lost_share(comparison: &Comparison, recorded: &[&Step], recording: &Range<f64>) -> Measured {
     let whole_steps = &recorded[1..recorded.len() - 1];
     let middle = Loss {
         seconds: whole_steps.iter().map(|step| length(&step.time)).sum(),
-        lost: whole_steps.iter().map(|step| baseline.excess(step)).sum(),
+        lost: whole_steps.iter().map(|step| comparison.excess(step)).sum(),
     };
     let [first, last] = [recorded[0], recorded[recorded.len() - 1]].map(|step| {
         let seconds = overlap(&step.time, recording);
-        let excess = baseline.excess(step).max(0.0);
+        let excess = comparison.excess(step).max(0.0);
         let outside = length(&step.time) - seconds;
         let spread_evenly = excess * seconds / length(&step.time);
         let cases = [spread_evenly, (excess - outside).max(0.0), excess.min(seconds)];
@@ -153,7 +190,7 @@ fn lost_share(baseline: &Baseline, recorded: &[&Step], recording: &Range<f64>) -
         [even, least, most, Loss::default()]
     });
     let shares = first.iter().flat_map(|&first| last.map(|last| share_of([first, middle, last])));
-    let error = baseline.error(whole_steps.len()) / middle.seconds;
+    let error = comparison.error(whole_steps) / middle.seconds;
     Measured {
         least: shares.clone().fold(f64::INFINITY, f64::min) - error,
         best: share_of([first[0], middle, last[0]]),
@@ -161,11 +198,12 @@ fn lost_share(baseline: &Baseline, recorded: &[&Step], recording: &Range<f64>) -
     }
 }
 
-fn pause(baseline: &Baseline, steps: &[Step], delay: &Range<f64>) -> Measured {
+fn pause(comparison: &Comparison, steps: &[Step], delay: &Range<f64>) -> Measured {
     let since = steps.iter().filter(|step| step.time.end > delay.start);
     let count = since.clone().filter(|step| step.time.start < delay.end).count() + STEPS_OF_LAG;
-    let best: f64 = since.take(count).map(|step| baseline.excess(step)).sum();
-    let error = baseline.error(count);
+    let delayed: Vec<_> = since.take(count).collect();
+    let best: f64 = delayed.iter().map(|step| comparison.excess(step)).sum();
+    let error = comparison.error(&delayed);
     Measured { least: best - error, best, most: best + error }.at_most(length(delay))
 }
 
@@ -207,7 +245,7 @@ mod tests {
 
     fn baseline(extra: impl Fn(usize) -> f64) -> Baseline {
         let mut baseline = Baseline::default();
-        baseline.add(&steps(48, extra), &(0.0..100.0));
+        baseline.add(&steps(48, extra), &(-LOOK_SECONDS..100.0));
         baseline
     }
 
@@ -264,6 +302,16 @@ mod tests {
         assert!(cost.is_disturbed);
         assert_eq!(cost.share.least, 0.0);
         assert_near(cost.share.most, 0.04);
+    }
+
+    #[test]
+    fn what_the_first_look_costs_a_healthy_job_is_not_charged_to_a_fault() {
+        let looked_at = steps(80, |number| if (1..16).contains(&number) { 0.01 } else { 0.0 });
+        let mut baseline = Baseline::default();
+        baseline.add(&looked_at, &(0.05..9.0));
+        let cost = Cost::measure(&baseline, &looked_at, &delays_in_each(&looked_at, 0.05), &(0.05..4.05)).unwrap();
+        assert_near(cost.share.best, 0.0);
+        assert!(cost.share.most > 0.01, "{cost:?}");
     }
 
     #[test]

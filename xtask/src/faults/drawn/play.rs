@@ -13,7 +13,7 @@ use tracer_tests::process::wait_for;
 use tracer_tests::report::analyze;
 use tracer_tests::tracer::{Capture, attach};
 
-use super::cost::{Baseline, Cost, FEWEST_EPOCHS, STEPS_OF_LAG, Step};
+use super::cost::{Baseline, Cost, FEWEST_EPOCHS, LOOK_SECONDS, STEPS_OF_LAG, Step};
 use super::draw::{Fault, Start};
 use super::judge::{Truth, recorded_ranks};
 
@@ -49,18 +49,23 @@ impl Runner {
         let job = training.start()?;
         let mut runner = Self { job, seconds, baseline: Baseline::default(), steps: Vec::new(), delays: Vec::new() };
         runner.wait_for_steps(WARM_UP_STEPS, 0.0)?;
-        let mut capture = runner.attach(Path::new("baseline.trec"))?;
         for _ in 0..BASELINE_ATTEMPTS {
-            let began = now();
-            runner.wait_for_steps(FEWEST_EPOCHS * STEPS_AN_EPOCH as usize + 1, began)?;
-            runner.baseline = Baseline::default();
-            runner.baseline.add(&runner.steps, &(began..now()));
+            runner.baseline = runner.measure_baseline()?;
             if runner.baseline.noise() <= QUIET_NOISE {
                 break;
             }
         }
-        capture.interrupt()?;
         Ok(runner)
+    }
+
+    fn measure_baseline(&mut self) -> Result<Baseline> {
+        let mut capture = self.attach(Path::new("baseline.trec"))?;
+        let began = now();
+        self.wait_for_steps(FEWEST_EPOCHS * STEPS_AN_EPOCH as usize + 1, began + LOOK_SECONDS)?;
+        let mut baseline = Baseline::default();
+        baseline.add(&self.steps, &(began..now()));
+        capture.interrupt()?;
+        Ok(baseline)
     }
 
     /// Records the job to `recording`, and returns the report on that with the truth. The job is left healthy.
