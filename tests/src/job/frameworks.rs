@@ -186,7 +186,8 @@ impl Training {
             // NCCL connects every channel of its many communicators, with four ranks that spin meanwhile.
             (Framework::Megatron, _) => "TORCHDYNAMO_DISABLE=1 NCCL_MAX_NCHANNELS=1",
             // A rank's report waits until the controller has fetched the one before, and epochs are short here.
-            (Framework::Ray, _) => "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S=0.3",
+            // Ray lowers its workers' priority, so on two cores they would stand still whenever tracer is busy.
+            (Framework::Ray, _) => "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S=0.3 RAY_worker_niceness=0",
             _ => "",
         }
     }

@@ -68,7 +68,9 @@ impl Totals {
 impl fmt::Display for Totals {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let Self { right, silent, wrong } = self;
-        write!(formatter, "{} trials: {right} right, {silent} silent, {wrong} wrong", right + silent + wrong)
+        let count = right + silent + wrong;
+        let noun = if count == 1 { "trial" } else { "trials" };
+        write!(formatter, "{count} {noun}: {right} right, {silent} silent, {wrong} wrong")
     }
 }
 

@@ -64,7 +64,9 @@ impl Baseline {
             self.epochs.push(epoch);
         }
         self.epochs.drain(..self.epochs.len().saturating_sub(MOST_EPOCHS));
-        let toll: f64 = steps.iter().filter(|step| is_within(&step.time, &look)).map(|step| self.excess(step)).sum();
+        let during_look = steps.iter().filter(|step| overlap(&step.time, &look) > 0.0);
+        let toll: f64 =
+            during_look.map(|step| self.excess(step) * overlap(&step.time, &look) / length(&step.time)).sum();
         self.tolls.push(toll.max(0.0));
     }
 
