@@ -191,22 +191,25 @@ pub struct ProcessRecord {
     /// Clock ticks from boot to its start. With the boot id and the pid, this names one process for good.
     pub started: u64,
     pub name: String,
-    /// Only the variables that name a rank or a job.
+    /// What it has written over its arguments.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub title: Option<String>,
+    /// Only the variables that name a rank or a job, as they were when this was written.
     pub environment: BTreeMap<String, String>,
     /// It only inherited its variables, as a data loader's worker does: it is a fork that has run no program of its
-    /// own, or its parent runs the same program with the same variables.
+    /// own, or its parent runs the same program with the same variables. One that has set its own rank is no copy.
     pub is_copy: bool,
     /// `job`, `slurm_job` and `pod`, where known.
     pub labels: BTreeMap<String, String>,
 }
 
 impl ProcessRecord {
-    /// A process's variables cannot be read as it exits, or once it has written its title over them. It is still the
-    /// rank that it was.
-    pub fn after(self, earlier: &Self) -> Self {
+    /// A process's variables and title cannot be read as it exits. It is still the rank that it was.
+    pub fn after(mut self, earlier: &Self) -> Self {
+        self.title = self.title.or_else(|| earlier.title.clone());
         let has_nothing_new = self.environment.iter().all(|(key, value)| earlier.environment.get(key) == Some(value));
         let has_less = self.environment.len() < earlier.environment.len() || self.labels.len() < earlier.labels.len();
-        if has_nothing_new && has_less { Self { id: self.id, name: self.name, ..earlier.clone() } } else { self }
+        if has_nothing_new && has_less { Self { id: self.id, name: self.name, title: self.title, ..earlier.clone() } } else { self }
     }
 }
 

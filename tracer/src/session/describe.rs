@@ -7,10 +7,12 @@ use std::sync::Arc;
 use super::gate::Unnamed;
 use crate::capture::clock;
 use crate::recording::{HostRecord, ProcessRecord, Record};
+use crate::target::environment::Environment;
 use crate::target::exit::Exit;
+use crate::target::labels::Variables;
 use crate::target::process::{Namespace, Process};
 use crate::target::symbolize::Symbolizer;
-use crate::target::{cgroups, deadline, labels};
+use crate::target::{cgroups, labels, title};
 use crate::timeline::{ExitStatus, MonotonicNanos};
 
 pub fn host() -> HostRecord {
@@ -28,18 +30,11 @@ pub fn host() -> HostRecord {
 /// `None` if it has gone. It waits for the process, up to a deadline, and one that is stuck gets no variables.
 pub fn process(id: u32, process: &Arc<Process>) -> Option<ProcessRecord> {
     let stat = process.stat("stat").filter(|stat| stat.state != 'Z')?;
-    let read = deadline::environment(process, labels::is_consulted);
-    let is_read = read.is_ok();
-    let mut environment = read.unwrap_or_default();
+    let variables = Environment::read(process, labels::is_consulted).ok();
+    let is_copy = is_copy(process, stat.ppid as u32, variables.as_ref());
+    let mut environment = variables.unwrap_or_default().now;
     let labels = labels::labels(&environment, &process.text("cgroup").unwrap_or_default());
     environment.retain(|variable, _| labels::is_recorded(variable));
-    // The link's text is had without asking the program's file system.
-    let program = |process: &Process| fs::read_link(process.path("exe")).ok();
-    let is_like = |parent: Process| {
-        program(&parent) == program(process)
-            && deadline::environment(&Arc::new(parent), labels::is_recorded).is_ok_and(|theirs| theirs == environment)
-    };
-    let is_copy = process.is_fork() || is_read && Process::open(stat.ppid as u32).is_ok_and(is_like);
     let &Process { pid, inner_pid, started, .. } = &**process;
     Some(ProcessRecord {
         id,
@@ -48,10 +43,31 @@ pub fn process(id: u32, process: &Arc<Process>) -> Option<ProcessRecord> {
         parent_pid: stat.ppid as u32,
         started,
         name: stat.comm,
+        title: title::read(process),
         environment,
         is_copy,
         labels,
     })
+}
+
+/// As [`ProcessRecord::is_copy`] has it.
+fn is_copy(process: &Process, parent_pid: u32, own: Option<&Environment>) -> bool {
+    // The link's text is had without asking the program's file system.
+    let program = |process: &Process| fs::read_link(process.path("exe")).ok();
+    let parent = Process::open(parent_pid).ok().filter(|parent| own.is_some() && program(parent) == program(process));
+    let theirs = parent.and_then(|parent| Environment::read(&Arc::new(parent), labels::is_consulted).ok());
+    let Some((own, theirs)) = own.zip(theirs) else { return process.is_fork() };
+    let has_rank_of = |variables| agree(&own.now, variables, labels::is_rank);
+    if process.is_fork() {
+        return has_rank_of(&theirs.now) || has_rank_of(&theirs.started);
+    }
+    let is_inherited = |variables| agree(variables, &theirs.started, labels::is_recorded);
+    // A title may have taken the place of those that it started with.
+    has_rank_of(&theirs.started) && (is_inherited(&own.started) || is_inherited(&own.now))
+}
+
+fn agree(one: &Variables, other: &Variables, matters: fn(&str) -> bool) -> bool {
+    one.keys().chain(other.keys()).all(|key| !matters(key) || one.get(key) == other.get(key))
 }
 
 /// A thread that a probe has reported by its ids in its own pid namespace and in the initial one.

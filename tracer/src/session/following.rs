@@ -31,7 +31,11 @@ impl<S: Sink + 'static> Session<S> {
         for traced in &mut self.processes {
             let code = statuses.get(&traced.id).and_then(Status::code_kilobytes);
             let has_changed = code != traced.code;
-            let is_due = has_changed || now.0.saturating_sub(traced.surveyed.0) >= RESCAN_NANOS;
+            // A process may set its job's variables just before it joins a group, which starts threads.
+            let thread_count = statuses.get(&traced.id).and_then(|status| status.number("Threads"));
+            let is_nameless = !traced.libraries.is_empty() && !traced.record.labels.contains_key("job");
+            let may_have_joined = is_nameless && thread_count > traced.thread_count;
+            let is_due = has_changed || may_have_joined || now.0.saturating_sub(traced.surveyed.0) >= RESCAN_NANOS;
             if !is_due || self.surveyor.is_at(traced.process.pid) {
                 continue;
             }
@@ -40,6 +44,7 @@ impl<S: Sink + 'static> Session<S> {
             let since = if is_fresh { before } else { traced.surveyed };
             self.lateness.insert(traced.process.pid, Late { since, cause: GapCause::LibraryLoaded });
             traced.code = code;
+            traced.thread_count = thread_count;
             traced.surveyed = now;
             self.surveyor.ask(traced.request());
         }

@@ -8,9 +8,9 @@ use super::placer::{MAX_SLOW_SITES, too_many_sites};
 use super::survey::Survey;
 use crate::libraries::{self, Wanted, function};
 use crate::os::task::Task;
-use crate::target::deadline;
+use crate::target::environment::Environment;
 use crate::target::family::Family;
-use crate::target::labels::RANKS;
+use crate::target::labels::is_rank;
 use crate::target::process::{Process, ProcessError};
 use crate::text::one_line;
 use crate::timeline::SetDefault;
@@ -101,16 +101,15 @@ fn nothing_found(wanted: &Wanted, surveys: &[Survey], family: &Family) -> Prefli
 
 /// A warning if the targets have started ranks that are not among them. torchrun maps PyTorch, so it passes for a rank.
 pub fn ranks_left_out(surveys: &[Survey], family: &Family) -> Option<String> {
-    let is_rank = |variable: &str| RANKS.iter().any(|(rank, _)| *rank == variable);
     let pids: Vec<_> = surveys.iter().map(|survey| survey.process.pid).collect();
     let mut own: Vec<_> = surveys.iter().filter_map(|it| Some(it.record.as_ref()?.environment.clone())).collect();
     for variables in &mut own {
         variables.retain(|variable, _| is_rank(variable));
     }
     let below = family.descendants(&pids).into_iter().filter_map(|pid| Process::open(pid).ok());
-    let read = |process| Task::spawn("rank", move || deadline::environment(&Arc::new(process), is_rank));
+    let read = |process| Task::spawn("rank", move || Environment::read(&Arc::new(process), is_rank));
     let claims: Vec<_> = below.map(read).collect();
-    let claims = claims.into_iter().filter_map(|claim| claim.wait()?.ok());
+    let claims = claims.into_iter().filter_map(|claim| Some(claim.wait()?.ok()?.now));
     let others: BTreeSet<_> = claims.filter(|claim| !claim.is_empty() && !own.contains(claim)).collect();
     if others.is_empty() {
         return None;

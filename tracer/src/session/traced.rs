@@ -51,6 +51,8 @@ pub struct Traced {
     reserve: Option<Budget>,
     /// The kilobytes of code that it had mapped when its last survey was asked for. `None` calls for another.
     pub(super) code: Option<u64>,
+    /// How many threads it had then.
+    pub(super) thread_count: Option<u64>,
     pub(super) surveyed: MonotonicNanos,
     threads: HashSet<u32>,
     counted: MonotonicNanos,
@@ -107,6 +109,7 @@ impl Traced {
             budget: budget(settings.sampling.as_ref().map_or(PERIOD, |sampling| sampling.period)),
             reserve: settings.sampling.as_ref().and_then(|sampling| budget(sampling.period)),
             code: None,
+            thread_count: None,
             surveyed: now,
             threads: HashSet::default(),
             counted: now,
@@ -131,10 +134,11 @@ impl Traced {
         }
     }
 
-    /// Records it again if it has become another program.
+    /// Records it again if it has become another program, or has set a title or variables.
     pub fn redescribe(&mut self, record: ProcessRecord, capture: &Capture<impl Sink + 'static>) {
         let record = ProcessRecord { id: self.id, ..record }.after(&self.record);
-        if record.name != self.record.name || record.environment != self.record.environment {
+        let is_renamed = record.name != self.record.name || record.title != self.record.title;
+        if is_renamed || record.environment != self.record.environment {
             self.record = record;
             if std::mem::take(&mut self.is_announced) {
                 self.announce(capture);

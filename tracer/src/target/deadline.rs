@@ -89,12 +89,8 @@ pub fn regions(process: &Arc<Process>) -> Result<io::Result<Vec<Region>>, Stuck>
     under_lock(process, Process::regions)
 }
 
-pub fn environment(process: &Arc<Process>, wanted: fn(&str) -> bool) -> Result<BTreeMap<String, String>, Stuck> {
-    under_lock(process, move |process| process.environment(wanted))
-}
-
 /// For work that needs the memory lock, and no page of a file.
-fn under_lock<T: Send + 'static>(
+pub(super) fn under_lock<T: Send + 'static>(
     process: &Arc<Process>,
     work: impl FnOnce(&Process) -> T + Send + 'static,
 ) -> Result<T, Stuck> {

@@ -10,16 +10,17 @@ pub type Labels = BTreeMap<String, String>;
 
 /// The variable that holds a rank, with the one that holds the job's size. A later launcher's come first: torchrun
 /// under srun has both, and only its own count ranks.
-pub const RANKS: [(&str, &str); 6] = [
+pub const RANKS: [(&str, &str); 7] = [
     ("RANK", "WORLD_SIZE"),
     ("RANK_ID", "RANK_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
     ("PMIX_RANK", "SLURM_NTASKS"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
+    ("LOCAL_RANK", "WORLD_SIZE"),
 ];
 
-const OTHERS: [&str; 11] = [
+const OTHERS: [&str; 10] = [
     "TRACER_JOB",
     "SLURM_JOB_ID",
     "SLURM_STEP_ID",
@@ -27,7 +28,6 @@ const OTHERS: [&str; 11] = [
     "PMIX_NAMESPACE",
     "MASTER_ADDR",
     "MASTER_PORT",
-    "LOCAL_RANK",
     "POD_NAME",
     "TASK_QUEUE_ENABLE",
     "PER_STREAM_QUEUE",
@@ -36,6 +36,15 @@ const OTHERS: [&str; 11] = [
 /// The allow-list: no other variable reaches a recording.
 pub fn is_recorded(variable: &str) -> bool {
     OTHERS.contains(&variable) || RANKS.iter().any(|&(rank, size)| variable == rank || variable == size)
+}
+
+pub fn is_rank(variable: &str) -> bool {
+    RANKS.iter().any(|&(rank, _)| variable == rank)
+}
+
+/// Whether the variable numbers the whole job. A rank on its host does so only in a job that has no other host.
+pub fn numbers_the_job(rank_variable: &str, environment: &Variables) -> bool {
+    rank_variable != "LOCAL_RANK" || meets_on_loopback(environment) && environment.contains_key("WORLD_SIZE")
 }
 
 /// Slurm sets its variable in the batch shell, in srun and in every task, whatever that is.

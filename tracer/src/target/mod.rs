@@ -4,7 +4,9 @@ pub mod binary;
 pub mod cgroups;
 pub mod code;
 pub mod deadline;
+pub mod environment;
 pub mod exit;
+mod exports;
 pub mod family;
 pub mod files;
 mod hierarchy;
@@ -20,4 +22,5 @@ pub mod sites;
 #[cfg(feature = "lab")]
 mod spoil;
 pub mod symbolize;
+pub mod title;
 pub mod waiters;

@@ -2,7 +2,6 @@
 //!
 //! The process can block whoever reads its memory, `maps` or `environ`, so those reads go through [`super::deadline`].
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
@@ -219,14 +218,6 @@ impl Process {
 
     pub fn regions(&self) -> io::Result<Vec<Region>> {
         Ok(maps::parse(&self.read("maps")?))
-    }
-
-    /// The variables that it was started with, of those that are wanted.
-    pub fn environment(&self, wanted: impl Fn(&str) -> bool) -> BTreeMap<String, String> {
-        const MAX_VALUE_CHARS: usize = 256;
-        let text = self.text("environ").unwrap_or_default();
-        let pairs = text.split('\0').filter_map(|pair| pair.split_once('=')).filter(|(key, _)| wanted(key));
-        pairs.map(|(key, value)| (key.into(), value.chars().take(MAX_VALUE_CHARS).collect())).collect()
     }
 
     /// Copies from its memory without stopping it, up to the first page that cannot be read. Returns the length.

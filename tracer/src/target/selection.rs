@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use super::deadline;
+use super::environment::Environment;
 use super::family::Family;
 use super::hierarchy::{self, MOUNTS, memberships};
 use super::labels;
@@ -150,7 +150,7 @@ fn cgroups(pid: u32) -> String {
 
 /// Also says whether the process is stuck, so that they are its cgroup's alone.
 fn read_labels(pid: u32) -> (BTreeMap<String, String>, bool) {
-    let read = |process| deadline::environment(&Arc::new(process), labels::is_consulted);
+    let read = |process| Environment::read(&Arc::new(process), labels::is_consulted).map(|it| it.now);
     let environment = Process::open(pid).map_or(Ok(BTreeMap::new()), read);
     let is_stuck = environment.is_err();
     (labels::labels(&environment.unwrap_or_default(), &cgroups(pid)), is_stuck)
