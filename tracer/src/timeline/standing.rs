@@ -15,8 +15,11 @@ pub struct Standing {
     pub library: String,
     /// The library's id, which is equal on all members.
     pub id: u64,
-    /// No other communicator has this id.
+    /// No other communicator has this id, or where the id comes from a group's name, no other of its world.
     pub is_unique: bool,
+    /// Equal on all members where it is known: a digest of the store at which they met.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fingerprint: Option<u64>,
     /// Where it lies in the process, which tells twins apart.
     pub address: u64,
     pub rank: u32,

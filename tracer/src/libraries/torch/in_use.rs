@@ -9,6 +9,7 @@ use super::groups::Names;
 use super::recorder::anchor::Anchor;
 use super::recorder::live::Failure;
 use super::recorder::{self, Contents};
+use super::store;
 use crate::target::process::Process;
 use crate::target::symbolize::Module;
 use crate::timeline::snapshot::{Look, ThreadLook};
@@ -189,6 +190,7 @@ impl Backend<'_> {
             library: class.library.name.into(),
             id: backends::id_of(&self.group.name),
             is_unique: true,
+            fingerprint: store::fingerprint(process, self.address),
             address: self.address,
             rank,
             size,

@@ -10,6 +10,7 @@ mod live;
 mod ranges;
 pub mod recorder;
 pub mod spellings;
+mod store;
 mod threads;
 
 pub use groups::name_group;
