@@ -28,7 +28,7 @@ groups:
       - alert: RankAtFault
         expr: >
           tracer_finding{kind=~"hang|mismatch|exit", rank!=""}
-          unless on (instance, training_job, rank) tracer_rank_standstill{state="stuck"}
+          unless on (instance, training_job, rank, world) tracer_rank_standstill{state="stuck"}
         for: 5s
         labels: {severity: page}
         annotations:

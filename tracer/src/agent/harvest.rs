@@ -11,7 +11,7 @@ use crate::libraries::digest::Digest;
 use crate::libraries::version1;
 use crate::recording::HostRecord;
 use crate::replay::ProcessReplay;
-use crate::replay::identity::rank_alone;
+use crate::replay::identity::{admit_alone, rank_alone};
 use crate::timeline::snapshot::{FrameRole, Snapshot};
 use crate::timeline::sorter::SpillError;
 use crate::timeline::{
@@ -117,6 +117,8 @@ impl Subject {
     pub fn harvest(&mut self, process: &mut ProcessReplay, moment: &Moment) -> Harvest {
         let time = moment.time;
         process.settle(UnixNanos(time.0.saturating_sub(SETTLE_NANOS)));
+        // Who a process is must outlast the look that has shown it.
+        admit_alone(&mut process.output.builder.meta, &mut process.output.communicators);
         self.name_members(process);
         keep_last_stretches(process, time);
 

@@ -12,7 +12,7 @@ use super::verdict_metrics::VerdictMetrics;
 use crate::fleet::{Key, TABLES};
 use crate::timeline::CollectiveKind;
 
-const RANK_LABELS: [&str; 4] = ["training_job", "rank", "slurm_job", "pod"];
+const RANK_LABELS: [&str; 5] = ["training_job", "rank", "slurm_job", "pod", "world"];
 /// Past this many, the ranks that have exited go first, and then new ranks share one set of labels.
 const MAX_RANKS: usize = 128;
 const MAX_LABEL_CHARACTERS: usize = 128;
@@ -70,7 +70,14 @@ pub fn shortened(label: &str) -> String {
 }
 
 pub fn render(registry: &Registry) -> String {
-    TextEncoder::new().encode_to_string(&registry.gather()).unwrap_or_default()
+    let mut families = registry.gather();
+    // Few jobs have several worlds, and to Prometheus an empty label is the same as none.
+    for metric in families.iter_mut().flat_map(|family| family.mut_metric()) {
+        let mut labels = metric.take_label();
+        labels.retain(|label| label.name() != "world" || !label.value().is_empty());
+        metric.set_label(labels);
+    }
+    TextEncoder::new().encode_to_string(&families).unwrap_or_default()
 }
 
 impl Metrics {
@@ -182,6 +189,7 @@ impl Metrics {
             placing.rank.map(|rank| rank.to_string()).unwrap_or_default(),
             label("slurm_job"),
             label("pod"),
+            shortened(&placing.world.unwrap_or_default()),
         ]);
         // Under its old labels it would seem to have stalled.
         let is_renamed = |(old, rank): &(&Labels, &Rank)| rank.process == harvest.owner.process && **old != labels;
@@ -231,7 +239,7 @@ impl Metrics {
         }
         let oldest = self.ranks.iter().filter(|(_, rank)| rank.has_exited).min_by_key(|(_, rank)| rank.updated);
         let Some(oldest) = oldest.map(|(labels, _)| labels.clone()) else {
-            return ["other", "", "", ""].map(String::from);
+            return ["other", "", "", "", ""].map(String::from);
         };
         self.forget(&oldest);
         labels

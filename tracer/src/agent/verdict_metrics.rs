@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use prometheus::GaugeVec;
 use serde::Serialize;
 
-use super::judge::Judge;
+use super::judge::{Judge, RankConduct};
 use super::metrics::shortened;
 
 pub struct VerdictMetrics {
@@ -40,12 +40,12 @@ impl VerdictMetrics {
             findings: flags(
                 "finding",
                 "1 while the agent's verdict on its own host holds, for each rank at fault.",
-                &["kind", "cause", "training_job", "rank"],
+                &["kind", "cause", "training_job", "rank", "world"],
             ),
             conduct: flags(
                 "rank_standstill",
                 "1 while a rank's job stands still, with what the rank does: waiting, working or stuck.",
-                &["training_job", "job_host", "host", "rank", "state"],
+                &["training_job", "job_host", "host", "rank", "world", "state"],
             ),
             jobs: flags(
                 "job_info",
@@ -57,6 +57,7 @@ impl VerdictMetrics {
 
     pub fn show(&mut self, judge: &Judge) {
         let number = |rank: Option<u32>| rank.map(|rank| rank.to_string()).unwrap_or_default();
+        let name = |world: &Option<String>| shortened(world.as_deref().unwrap_or_default());
         let host = shortened(&judge.host);
         let mut findings = BTreeSet::new();
         let mut conduct = BTreeSet::new();
@@ -66,16 +67,22 @@ impl VerdictMetrics {
             let job_host = if job.verdict.is_whole { host.clone() } else { String::new() };
             let about = vec![label.clone(), job_host, host.clone()];
             for finding in &job.verdict.findings {
-                let mut ranks: Vec<_> = finding.culprits.iter().map(|culprit| culprit.rank).collect();
+                let mut ranks: Vec<_> = finding.culprits.iter().map(|culprit| (culprit.rank, &culprit.world)).collect();
                 if ranks.is_empty() {
-                    ranks.push(None);
+                    ranks.push((None, &None));
                 }
-                for rank in ranks {
-                    findings.insert(vec![word(finding.kind), word(finding.cause), label.clone(), number(rank)]);
+                for (rank, world) in ranks {
+                    findings.insert(vec![
+                        word(finding.kind),
+                        word(finding.cause),
+                        label.clone(),
+                        number(rank),
+                        name(world),
+                    ]);
                 }
             }
-            for &(rank, state) in &job.verdict.conduct {
-                conduct.insert([&about[..], &[number(rank), state.name().into()]].concat());
+            for RankConduct { rank, world, conduct: state } in &job.verdict.conduct {
+                conduct.insert([&about[..], &[number(*rank), name(world), state.name().into()]].concat());
             }
             if job.is_evident {
                 jobs.insert(about);

@@ -1,8 +1,8 @@
-//! Two looks at a job that has stalled, which do not hold up the agent.
+//! Two looks at a job, which do not hold up the agent.
 
 use std::time::{Duration, Instant};
 
-use super::judge::Stalled;
+use super::judge::Due;
 use crate::recording::{Record, Sink};
 use crate::session::Session;
 use crate::session::looks::{self, Looks};
@@ -10,7 +10,7 @@ use crate::session::looks::{self, Looks};
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
 
 pub struct Visit {
-    job: Stalled,
+    job: Due,
     looks: Looks,
     began: Instant,
     first_done: Option<Instant>,
@@ -20,7 +20,7 @@ pub struct Visit {
 }
 
 impl Visit {
-    pub fn start(job: Stalled, session: &mut Session<impl Sink + 'static>) -> Self {
+    pub fn start(job: Due, session: &mut Session<impl Sink + 'static>) -> Self {
         let began = Instant::now();
         let mut visit =
             Self { job, looks: Looks::default(), began, first_done: None, has_asked_again: false, helpers: Vec::new() };
@@ -50,7 +50,7 @@ impl Visit {
         false
     }
 
-    pub fn finish(self, session: &Session<impl Sink + 'static>) -> Stalled {
+    pub fn finish(self, session: &Session<impl Sink + 'static>) -> Due {
         for process in self.helpers {
             session.record(Record::Forget { process });
         }

@@ -8,7 +8,7 @@ use super::config::{Config, Sampling};
 use super::feed::Feed;
 use super::harvest::Harvest;
 use super::history::{self, History};
-use super::judge::{Judge, Stalled};
+use super::judge::{Due, Judge};
 use super::metrics::Metrics;
 use super::visit::Visit;
 use crate::capture::{self, Backend, Loaded, Totals, clock, privilege};
@@ -72,7 +72,7 @@ pub struct Watch {
     pub judge: Judge,
     visit: Option<Visit>,
     /// A job whose looks are done, and have yet to be judged.
-    visited: Option<Stalled>,
+    visited: Option<Due>,
     next_discovery: Instant,
     /// Since when the history has lost frames between each two harvests.
     failing_since: Option<Instant>,
@@ -211,7 +211,7 @@ impl Watch {
         let harvests = self.session.with_gate(|gate| gate.sink.feed.harvest(clock::wall_error())).wait();
         self.count(metrics);
         self.judge.see(&harvests, clock::reading().wall);
-        if let Some(Stalled { pids }) = self.visited.take()
+        if let Some(Due { pids, has_stalled: true }) = self.visited.take()
             && let Some(job) = self.judge.take_stalled_job(&pids)
         {
             metrics.snapshots.inc();
@@ -222,9 +222,10 @@ impl Watch {
         }
         let is_launcher = |pids: &[u32]| pids.iter().any(|&pid| self.session.has_started_others(pid, pids));
         if self.visit.is_none()
-            && let Some(stalled) = self.judge.next_stalled(self.config.stall_after, is_launcher)
+            && let Some(due) =
+                self.judge.next_stalled(self.config.stall_after, is_launcher).or_else(|| self.judge.next_unclear())
         {
-            self.visit = Some(Visit::start(stalled, &mut self.session));
+            self.visit = Some(Visit::start(due, &mut self.session));
         }
         harvests
     }

@@ -29,7 +29,7 @@ impl Rank {
 #[derive(Debug, Default)]
 pub struct Absent {
     pub count: usize,
-    /// Empty if some recorded rank has no number.
+    /// Empty if some recorded rank has no number, and in a job of several worlds.
     pub numbers: Vec<u32>,
 }
 
@@ -42,6 +42,7 @@ pub struct Job<'a> {
     shared: BTreeSet<ProcessId>,
     /// By name, in order of rank there.
     pub communicators: BTreeMap<&'a str, Vec<MemberId>>,
+    /// Of all its worlds together.
     pub size: Option<u32>,
     pub absent: Absent,
 }
@@ -57,7 +58,7 @@ impl<'a> Job<'a> {
         for members in communicators.values_mut() {
             members.sort_by_key(|&member| meta[member].rank);
         }
-        let sizes = meta.processes.iter().filter_map(|process| process.world_size);
+        let sizes = meta.size_of_worlds(meta.process_ids()).into_iter();
         let mut job = Self {
             meta,
             members: BTreeMap::new(),
@@ -172,6 +173,10 @@ impl<'a> Job<'a> {
     fn find_absent(&mut self, situation: &Situation) {
         let planned: Vec<PlannedRanks> =
             self.ranks().filter_map(|rank| situation.look(rank.process)?.will_start).collect();
+        if self.ranks().any(|rank| self.meta[rank.process].world.is_some()) {
+            self.absent.count = (self.size.unwrap_or(0).min(MAX_LISTED) as usize).saturating_sub(self.recorded());
+            return;
+        }
         let mut present: BTreeSet<_> = self.ranks().filter_map(|rank| rank.number).collect();
         let mut unnumbered = self.ranks().filter(|rank| rank.number.is_none()).count();
         if let Some(first) = planned.first() {

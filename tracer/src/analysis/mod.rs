@@ -18,6 +18,7 @@ pub mod rules;
 pub mod situation;
 pub mod stacks;
 pub mod standstill;
+mod step;
 pub mod unread;
 pub mod waiting;
 

@@ -1,4 +1,5 @@
-//! Which ranks do like work, and so can be compared. The stages of a pipeline differ by design.
+//! Which ranks do like work, and so can be compared. The stages of a pipeline differ by design, and so do the
+//! worlds of a job.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,7 +9,7 @@ use crate::analysis::job::Rank;
 use crate::analysis::{Evidence, channels};
 use crate::timeline::MemberId;
 
-/// Members of one communicator that hold the same place in their pipelines, or have none.
+/// Members of one communicator that do one sort of work, and hold the same place in their pipelines, or have none.
 pub struct PeerGroup {
     pub members: Vec<MemberId>,
     pub ranks: Vec<Rank>,
@@ -32,14 +33,18 @@ impl Peers {
                 places.entry(job.owner(member)).or_default().insert(distance);
             }
         }
+        let size_of_world = |member: MemberId| match &meta[meta[member].process] {
+            process if process.world.is_some() => process.world_size,
+            _ => job.size,
+        };
         let mut groups = Vec::new();
         for members in job.communicators.values() {
             let mut by_place: BTreeMap<_, Vec<MemberId>> = BTreeMap::new();
             for &member in members.iter().filter(|&&member| facts.meetings.of(member).meetings > 0) {
                 let place = places.get(&job.owner(member));
                 // The whole job has every stage, and those in the middle look alike.
-                if place.is_none() || meta[member].size < job.size {
-                    by_place.entry(place).or_default().push(member);
+                if place.is_none() || meta[member].size < size_of_world(member) {
+                    by_place.entry((meta[meta[member].process].sort_of_work(), place)).or_default().push(member);
                 }
             }
             for members in by_place.into_values().filter(|members| members.len() > 1) {

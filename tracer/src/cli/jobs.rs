@@ -7,11 +7,12 @@ use serde_json::json;
 use super::options::{Targets, target};
 use super::{print, print_json, warn};
 use crate::replay::identity::cohort::NoSuchJob;
-use crate::session::jobs::{self, HostJobs, ListedJob};
+use crate::session::jobs::{self, HostJobs, ListedJob, ListedRank};
 use crate::target::family::Family;
 use crate::target::selection::Selector;
 use crate::text::table;
 use crate::text::units::show_runs;
+use crate::text::with_aside;
 
 #[derive(clap::Args)]
 #[command(group = target())]
@@ -77,13 +78,19 @@ pub fn called(name: &str) -> anyhow::Result<Selector> {
     })
 }
 
+/// `None` if none of them has a number.
+fn show_world(ranks: &[ListedRank]) -> Option<String> {
+    let numbers: Vec<_> = ranks.iter().filter_map(|rank| rank.rank).collect();
+    (!numbers.is_empty()).then(|| with_aside(show_runs(&numbers), ranks[0].world.as_deref()))
+}
+
 fn show(jobs: &[ListedJob]) -> String {
     let row = |job: &ListedJob| {
-        let numbers: Vec<_> = job.ranks.iter().filter_map(|rank| rank.rank).collect();
+        let worlds: Vec<_> = job.ranks.chunk_by(|a, b| a.world == b.world).filter_map(show_world).collect();
         let ranks = match job.size {
-            _ if numbers.is_empty() => "-".into(),
-            Some(size) => format!("{} of {size}", show_runs(&numbers)),
-            None => show_runs(&numbers),
+            _ if worlds.is_empty() => "-".into(),
+            Some(size) => format!("{} of {size}", worlds.join(", ")),
+            None => worlds.join(", "),
         };
         let pids: Vec<_> = job.ranks.iter().map(|rank| rank.pid.to_string()).collect();
         let launcher = job.launcher.map_or("-".into(), |pid| pid.to_string());

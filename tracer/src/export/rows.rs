@@ -139,7 +139,7 @@ fn process_name(meta: &Metadata, process: &Process, rank: Option<u32>, shown_pid
         process.name.is_empty() || process.parent.is_some_and(|parent| meta[parent].name == process.name);
     let own = process.rank.is_some() && process.device.is_none();
     let (title, program) = match rank {
-        Some(rank) if own => (format!("rank {rank}"), &*process.name),
+        Some(rank) if own => (format!("rank {rank}"), process.world.as_ref().unwrap_or(&process.name).as_str()),
         // Kineto gives a device the name of its process.
         Some(rank) if let Some(device) = process.device.filter(|_| has_no_own_name) => {
             (format!("rank {rank}: GPU {device}"), "")

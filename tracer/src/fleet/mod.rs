@@ -2,6 +2,7 @@
 
 mod client;
 mod joins;
+mod relatives;
 mod roster;
 mod rows;
 mod shipped;
@@ -9,6 +10,7 @@ mod state;
 mod stored;
 mod version1;
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 pub use client::{Client, ClientError, Server};
@@ -40,18 +42,23 @@ pub struct Fetched {
 /// jobs have that label, each has its own.
 pub fn fetch(client: &Client, job: &str, last: Duration) -> Result<Vec<Fetched>, FleetError> {
     let Stored { name, states, unreadable } = stored::states(client, job)?;
-    let states = last_run(states);
-    let notes = notes_of_unprobed(client, &name.label, &states)?;
+    let mut states = last_run(states);
+    let named: BTreeSet<_> = states.iter().map(|row| row.key).collect();
+    relatives::add(client, &mut states)?;
+    let notes = notes_of_unprobed(client, &states)?;
     let all = Roster::new(states, notes, UnixNanos::default());
     let jobs: Vec<_> = all.meta.evident_jobs().collect();
     let mut fetched = Vec::new();
     if jobs.len() <= 1 {
-        fetched.push(fetch_one(client, job.into(), Window::of_label(&name.label), all.states, last)?);
+        // A job whose worlds have several labels has one name, whichever was asked for.
+        let own_name = jobs.first().filter(|own| own.label != name.label).map_or(job, |own| &own.name).into();
+        fetched.push(fetch_one(client, own_name, Window::of_labels(&all.states), all.states, last)?);
     } else {
         let has_pid = |own: &Job, pid| own.workers.iter().any(|&worker| all.meta[worker].pid == pid);
-        for own in jobs.iter().filter(|own| name.pid.is_none_or(|pid| has_pid(own, pid))) {
+        let is_named = |own: &Job| all.states_of(own).iter().any(|row| named.contains(&row.key));
+        for own in jobs.iter().filter(|own| is_named(own) && name.pid.is_none_or(|pid| has_pid(own, pid))) {
             let states = all.states_of(own);
-            let window = Window::of_label(&name.label).of_processes(&states);
+            let window = Window::of_labels(&states).of_processes(&states);
             fetched.push(fetch_one(client, own.name.clone(), window, states, last)?);
         }
         if fetched.is_empty() {
@@ -65,10 +72,10 @@ pub fn fetch(client: &Client, job: &str, last: Duration) -> Result<Vec<Fetched>,
 }
 
 /// Only its looks show that a process with no probes is a rank.
-fn notes_of_unprobed(client: &Client, label: &str, states: &[StateRow]) -> Result<Vec<NoteRow>, FleetError> {
+fn notes_of_unprobed(client: &Client, states: &[StateRow]) -> Result<Vec<NoteRow>, FleetError> {
     let unprobed: Vec<_> = states.iter().filter(|row| row.state.observed.is_empty()).cloned().collect();
     let Some(first_seen) = unprobed.iter().map(|row| row.state.first_seen).min() else { return Ok(Vec::new()) };
-    let window = Window::of_label(label).of_processes(&unprobed).since(first_seen);
+    let window = Window::of_labels(&unprobed).of_processes(&unprobed).since(first_seen);
     Ok(stored::notes(client, &window, false)?.rows)
 }
 

@@ -37,6 +37,13 @@ pub struct StateRow {
     pub state: State,
 }
 
+impl StateRow {
+    /// As in the `job` column.
+    pub fn label(&self) -> &str {
+        self.state.process.labels.get("job").map_or("", String::as_str)
+    }
+}
+
 #[derive(Clone)]
 pub struct NoteRow {
     pub key: Key,

@@ -1,6 +1,7 @@
 //! Reads the states and the notes of a job's processes, all of them, in answers of a bounded size.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::de::DeserializeOwned;
@@ -22,8 +23,10 @@ const LAST_LOOKS: usize = 4;
 pub struct Window(String);
 
 impl Window {
-    pub fn of_label(label: &str) -> Self {
-        Self(format!("job = {}", literal(label)))
+    /// The rows under the labels of these processes.
+    pub fn of_labels(states: &[StateRow]) -> Self {
+        let labels: BTreeSet<_> = states.iter().map(|row| literal(row.label())).collect();
+        Self(format!("job IN ({})", Vec::from_iter(labels).join(",")))
     }
 
     pub fn of_processes(self, states: &[StateRow]) -> Self {
@@ -71,7 +74,7 @@ pub fn states(client: &Client, job: &str) -> Result<Stored, FleetError> {
     Err(NoSuchJob { job: job.into(), known }.into())
 }
 
-fn states_of(client: &Client, name: JobName) -> Result<Stored, ClientError> {
+pub fn states_of(client: &Client, name: JobName) -> Result<Stored, ClientError> {
     let mut sql = format!("SELECT process, time, state FROM processes FINAL WHERE job = {}", literal(&name.label));
     if let Some(host) = &name.host {
         sql += &format!(" AND host = {}", literal(host));

@@ -21,7 +21,7 @@ use line_up::Lineup;
 
 use crate::os::user;
 use crate::replay::identity::cohort::{Choice, NoSuchJob};
-use crate::replay::identity::{Drift, job_name};
+use crate::replay::identity::{Drift, job_name, roles};
 use crate::replay::{self, ReplayError};
 use crate::timeline::sorter::SpillError;
 use crate::timeline::{Builder, Item, Job, Metadata, RereadError, Timeline, align};
@@ -121,10 +121,12 @@ fn replay_recordings(paths: &[PathBuf], found: &Found, options: &Options) -> Res
     let (builder, drift) = replay::load(&found.recordings, &options.choice, filter, is_in_folder)?;
     let Choice::Job(name) = &options.choice else { return Ok((builder, drift)) };
 
-    // Jobs that have one label are told apart only once they have been replayed.
+    // Only a replay tells apart jobs that have one label, and finds the parts of a job that have another.
     let meta = &builder.meta;
     let called = job_name::called(meta, name);
-    if meta.evident_jobs().all(|job| called.iter().any(|own| own.name == job.name)) {
+    let is_called = |job: &Job| called.iter().any(|own| own.name == job.name);
+    let has_no_verdict = called.is_empty() && meta.evident_jobs().next().is_none();
+    if has_no_verdict || meta.jobs.iter().all(is_called) {
         return Ok((builder, drift));
     }
     if called.is_empty() {
@@ -158,6 +160,7 @@ fn load_found(paths: &[PathBuf], found: &Found, options: &Options) -> Result<Tim
         }
     }
 
+    roles::assign(&mut builder.meta);
     let mut timeline = builder.finish()?;
     timeline.drop_repeats()?;
     if !drift.is_empty() {

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::digest::Digest;
 use crate::timeline::{
-    Collective, CollectiveKind, CommLibrary, Ending, Item, Member, MemberId, Metadata, ProcessGroup, ProcessId, Texts,
-    Timing, UnixNanos,
+    Collective, CollectiveKind, CommLibrary, Ending, Item, Member, MemberId, Metadata, ProcessGroup, ProcessId,
+    Standing, Texts, Timing, UnixNanos,
 };
 
 /// Of a member's samples, and of its shapes.
@@ -38,7 +38,7 @@ pub struct Sample {
 pub struct Evidence {
     pub id: Option<u64>,
     pub address: u64,
-    /// No other communicator has this id.
+    /// As [`Standing::is_unique`].
     pub is_unique: bool,
     /// Equal on all members where it is known, such as a digest of who they are.
     pub fingerprint: Option<u64>,
@@ -56,6 +56,9 @@ pub struct Evidence {
     /// Its calls have the framework's numbers, which are not those that the library would give.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub borrows_seq: bool,
+    /// It has made a call that is neither a send nor a receive.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_collectives: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub process_group: Option<ProcessGroup>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -72,11 +75,24 @@ impl Evidence {
         self.shapes.extend(other.shapes);
         self.transfers.extend(other.transfers);
         self.borrows_seq |= other.borrows_seq;
+        self.has_collectives |= other.has_collectives;
         self.has_more_transfers |= other.has_more_transfers;
         if self.process_group.is_none() {
             self.process_group = other.process_group;
         }
         self.trim();
+    }
+
+    /// Adds what a look has shown of it.
+    pub fn add_standing(&mut self, standing: &Standing) {
+        self.merge(Self {
+            is_unique: standing.is_unique,
+            fingerprint: standing.fingerprint,
+            has_collectives: standing.enqueued().any(|(kind, count)| kind.is_some() && count > 0),
+            process_group: standing.process_group.clone(),
+            device: standing.device,
+            ..Self::default()
+        });
     }
 
     /// Leaves only what holds whichever hash its digests were made with.
@@ -131,8 +147,12 @@ impl Communicators {
 
     #[inline]
     pub fn observe(&mut self, item: &Item, collective: &Collective, texts: &Texts) {
-        let Some(evidence) = collective.member.map(|member| self.of(member)).filter(|it| !it.is_unique) else { return };
+        let Some(evidence) = collective.member.map(|member| self.of(member)) else { return };
         let kind = collective.kind;
+        evidence.has_collectives |= !kind.is_point_to_point();
+        if evidence.is_unique {
+            return;
+        }
         if kind.synchronizes() || kind == CollectiveKind::Broadcast {
             let dtype = collective.dtype.map_or("", |dtype| &texts[dtype.name]);
             let elements = collective.elements_in.unwrap_or(u64::MAX);

@@ -122,7 +122,7 @@ impl Groups {
 }
 
 /// The value that all of these have, if there is one.
-fn unanimous<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Option<T> {
+pub fn unanimous<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Option<T> {
     let mut values = values.into_iter();
     values.next().filter(|first| values.all(|other| other == *first))
 }

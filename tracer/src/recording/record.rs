@@ -209,7 +209,11 @@ impl ProcessRecord {
         self.title = self.title.or_else(|| earlier.title.clone());
         let has_nothing_new = self.environment.iter().all(|(key, value)| earlier.environment.get(key) == Some(value));
         let has_less = self.environment.len() < earlier.environment.len() || self.labels.len() < earlier.labels.len();
-        if has_nothing_new && has_less { Self { id: self.id, name: self.name, title: self.title, ..earlier.clone() } } else { self }
+        if has_nothing_new && has_less {
+            Self { id: self.id, name: self.name, title: self.title, ..earlier.clone() }
+        } else {
+            self
+        }
     }
 }
 

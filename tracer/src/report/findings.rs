@@ -17,6 +17,7 @@ use crate::analysis::rules::mismatch::{Detail, Field, Mismatch, Side, Value};
 use crate::analysis::rules::queue_stall::{self, QueueStall};
 use crate::analysis::rules::slowdown::{Change, Slowdown};
 use crate::text::units::show_nanos;
+use crate::timeline::snapshot::StepCounter;
 use crate::timeline::{ExitStatus, Fault, Metadata, UnixNanos};
 
 pub fn word(evidence: &Evidence, finding: &Finding) -> json::Finding {
@@ -42,6 +43,11 @@ pub fn word(evidence: &Evidence, finding: &Finding) -> json::Finding {
         worded.since = end.map(|end| show_time(end.minus((stalled * 1e9) as u64)));
         worded.may_be_older = true;
     }
+    if let Some(StepCounter { value, variable, function }) = evidence.step_of(finding) {
+        worded.summary += &format!(" This is step {value}, by the variable `{variable}` in {function}.");
+        worded.step = Some(*value);
+        worded.step_variable = Some(format!("{variable} in {function}"));
+    }
     worded.absent_ranks.clone_from(&evidence.job.absent.numbers);
     worded
 }
@@ -56,7 +62,14 @@ pub fn culprits<'a>(
 
 pub fn culprit(meta: &Metadata, rank: Rank, why: Why) -> Culprit {
     let process = &meta[rank.process];
-    Culprit { rank: rank.number, host: meta[process.host].name.clone(), pid: process.pid, why }
+    Culprit {
+        rank: rank.number,
+        role: process.role.clone(),
+        world: process.world.clone(),
+        host: meta[process.host].name.clone(),
+        pid: process.pid,
+        why,
+    }
 }
 
 pub fn explained_culprits<'a>(

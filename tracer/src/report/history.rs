@@ -65,6 +65,7 @@ pub fn rows(evidence: &Evidence) -> Vec<HistoryRow> {
             let lateness = meetings.of(member);
             rows.push(HistoryRow {
                 rank: rank.number,
+                world: meta[rank.process].world.clone(),
                 process_group: meta[member].process_group.as_ref().map_or("", |group| group.title()).into(),
                 communicator: meta[member].communicator.clone(),
                 calls: evidence.past_calls(member).count(),

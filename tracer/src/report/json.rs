@@ -5,8 +5,11 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::html::Figures;
+use crate::analysis::job::Rank;
 use crate::analysis::reason::Reason;
 use crate::analysis::rules::{Cause, Kind};
+use crate::text::with_aside;
+use crate::timeline::Metadata;
 use crate::timeline::python::Activity;
 use crate::timeline::snapshot::Look;
 use crate::timeline::unread::Unread;
@@ -120,6 +123,11 @@ pub struct Finding {
     pub collective: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub seq: Option<u64>,
+    /// The training step in which the job stands still, and the variable that has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step_variable: Option<String>,
     /// Of a mismatch: `kind`, `order`, `count`, `dtype`, `operation`, `root` or `unmatched`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub field: Option<&'static str>,
@@ -166,6 +174,8 @@ impl Finding {
             process_group: None,
             collective: None,
             seq: None,
+            step: None,
+            step_variable: None,
             field: None,
             clock_uncertainty_ms: None,
             cost: None,
@@ -180,6 +190,11 @@ impl Finding {
 pub struct Culprit {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rank: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<String>,
+    /// In a job of several worlds, each of which numbers its ranks from zero.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub world: Option<String>,
     pub host: String,
     pub pid: i64,
     #[serde(flatten)]
@@ -187,8 +202,14 @@ pub struct Culprit {
 }
 
 impl Culprit {
+    pub fn is(&self, meta: &Metadata, rank: Rank) -> bool {
+        let process = &meta[rank.process];
+        self.rank == rank.number && self.pid == process.pid && self.host == meta[process.host].name
+    }
+
     pub fn name(&self) -> String {
-        self.rank.map_or(format!("process {}", self.pid), |rank| format!("rank {rank}"))
+        let name = self.rank.map_or(format!("process {}", self.pid), |rank| format!("rank {rank}"));
+        with_aside(name, self.role.as_deref())
     }
 }
 
@@ -284,6 +305,10 @@ pub struct CollectiveRow {
 #[derive(Debug, Serialize)]
 pub struct RankRow {
     pub rank: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub world: Option<String>,
     pub host: String,
     pub pid: i64,
     pub collectives: u64,
@@ -297,6 +322,8 @@ pub struct RankRow {
 #[derive(Debug, Serialize)]
 pub struct HistoryRow {
     pub rank: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub world: Option<String>,
     pub process_group: String,
     pub communicator: Option<String>,
     pub calls: usize,
@@ -344,6 +371,8 @@ pub struct StackGroup {
     pub folded: Vec<String>,
     #[serde(skip)]
     pub part: Part,
+    #[serde(skip)]
+    pub members: Vec<Rank>,
 }
 
 /// What a group of processes has to do with the verdict. Text shows them in this order.
@@ -360,6 +389,10 @@ pub enum Part {
 #[derive(Debug, Serialize)]
 pub struct ProcessRow {
     pub rank: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub world: Option<String>,
     pub host: String,
     pub pid: i64,
     pub name: String,

@@ -1,8 +1,11 @@
 //! Names for ranks, communicators and kinds of finding.
 
+use std::collections::BTreeMap;
+
 use crate::analysis::job::{Absent, Rank, Ranks};
 use crate::analysis::rules::Kind;
 use crate::text::units::show_runs;
+use crate::text::with_aside;
 use crate::timeline::Metadata;
 
 pub fn kind_name(kind: Kind) -> &'static str {
@@ -31,9 +34,22 @@ pub fn numbers<'a>(ranks: impl IntoIterator<Item = &'a Rank>) -> Vec<u32> {
     sorted(ranks.into_iter().filter_map(|rank| rank.number))
 }
 
+/// `rank 3 (stage 1)`, `ranks 0-2`, or in a job of several worlds, `rank 1 (ray::Rollout) and ranks 0-1 (ray::Trainer)`.
+pub fn named<'a>(meta: &Metadata, ranks: impl IntoIterator<Item = &'a Rank>) -> String {
+    let mut worlds: BTreeMap<_, Vec<Rank>> = BTreeMap::new();
+    for &rank in ranks {
+        worlds.entry(meta[rank.process].world.as_deref()).or_default().push(rank);
+    }
+    let show = |(world, ranks): (_, Vec<Rank>)| {
+        let aside = if let [only] = ranks[..] { meta[only.process].role.as_deref() } else { world };
+        with_aside(numbered(meta, &ranks), aside)
+    };
+    worlds.into_iter().map(show).collect::<Vec<_>>().join(" and ")
+}
+
 /// `rank 3`, `ranks 0-2`, or for those that have no number, `process 4242`.
-pub fn named<'a>(meta: &Metadata, ranks: impl IntoIterator<Item = &'a Rank> + Clone) -> String {
-    let others = ranks.clone().into_iter().filter(|rank| rank.number.is_none());
+fn numbered(meta: &Metadata, ranks: &[Rank]) -> String {
+    let others = ranks.iter().filter(|rank| rank.number.is_none());
     let pids = sorted(others.map(|rank| meta[rank.process].pid as u32));
     let mut lists = Vec::new();
     for (one, many, numbers) in [("rank", "ranks", numbers(ranks)), ("process", "processes", pids)] {

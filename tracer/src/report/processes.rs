@@ -47,9 +47,8 @@ impl<'a> Parts<'a> {
 
     fn part_of(&self, rank: Rank) -> Part {
         let meta = self.evidence.meta;
-        let process = &meta[rank.process];
         let mut culprits = self.findings.iter().flat_map(|finding| &finding.culprits);
-        if culprits.any(|it| it.rank == rank.number && it.pid == process.pid && it.host == meta[process.host].name) {
+        if culprits.any(|it| it.is(meta, rank)) {
             Part::Culprit
         } else if self.ranks.contains(&rank) || self.ranks.is_empty() {
             Part::Rank
@@ -92,6 +91,7 @@ pub fn groups(evidence: &Evidence, findings: &[Finding]) -> Vec<StackGroup> {
                 frames: frames::all(thread),
                 folded: frames::folded(thread),
                 part: Part::Bystander,
+                members: Vec::new(),
             };
             Alike { group, ranks: Vec::new() }
         };
@@ -103,6 +103,7 @@ pub fn groups(evidence: &Evidence, findings: &[Finding]) -> Vec<StackGroup> {
         who: named(meta, &ranks),
         ranks: numbers(&ranks),
         pids: ranks.iter().map(|rank| meta[rank.process].pid).collect(),
+        members: ranks,
         ..group
     };
     let mut groups: Vec<_> = alike.into_values().map(complete).collect();
@@ -117,6 +118,8 @@ pub fn rows(Evidence { meta, situation, .. }: &Evidence) -> Vec<ProcessRow> {
         version1::add_old_keys(&mut look);
         rows.push(ProcessRow {
             rank: process.rank,
+            role: process.role.clone(),
+            world: process.world.clone(),
             host: meta[process.host].name.clone(),
             pid: process.pid,
             name: process.name.clone(),
@@ -124,6 +127,6 @@ pub fn rows(Evidence { meta, situation, .. }: &Evidence) -> Vec<ProcessRow> {
             look,
         });
     }
-    rows.sort_by_key(|row| (row.rank.is_none(), row.rank, row.pid));
+    rows.sort_by_key(|row| (row.rank.is_none(), row.world.clone(), row.rank, row.pid));
     rows
 }

@@ -61,7 +61,7 @@ pub fn ranks(Evidence { meta, facts, job, .. }: &Evidence) -> Vec<RankRow> {
         .filter(|&rank| !job.shares_process(rank))
         .collect();
     all.extend(job.ranks().filter(|&rank| job.shares_process(rank) && facts.activity(rank.process).collectives > 0));
-    all.sort_by_key(|rank| (rank.number.is_none(), rank.number, meta[rank.process].pid));
+    all.sort_by_key(|rank| (rank.number.is_none(), &meta[rank.process].world, rank.number, meta[rank.process].pid));
     let mut rows = Vec::new();
     for rank in all {
         let mut lateness = Lateness::default();
@@ -76,6 +76,8 @@ pub fn ranks(Evidence { meta, facts, job, .. }: &Evidence) -> Vec<RankRow> {
         }
         rows.push(RankRow {
             rank: rank.number,
+            role: meta[rank.process].role.clone(),
+            world: meta[rank.process].world.clone(),
             host: meta[meta[rank.process].host].name.clone(),
             pid: meta[rank.process].pid,
             collectives,

@@ -43,6 +43,10 @@ pub struct ListedJob {
 pub struct ListedRank {
     /// `None` where nothing tells its number.
     pub rank: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<String>,
+    #[serde(skip)]
+    pub world: Option<String>,
     pub pid: u32,
 }
 
@@ -162,7 +166,7 @@ impl Search {
         if ranks.is_empty() {
             ranks = workers.into_iter().filter(has_library).collect();
         }
-        ranks.sort_by_key(|&id| (meta[id].rank, meta[id].pid));
+        ranks.sort_by_key(|&id| (&meta[id].world, meta[id].rank, meta[id].pid));
 
         let pid = |id: ProcessId| meta[id].pid as u32;
         let known = if ranks.is_empty() { &launchers } else { &ranks };
@@ -175,7 +179,7 @@ impl Search {
         ListedJob {
             job: job.name.clone(),
             launcher: self.above_all(ranks.iter().map(|&id| pid(id))).or(launchers.first().map(|&id| pid(id))),
-            size: ranks.iter().filter_map(|&id| meta[id].world_size).max(),
+            size: meta.size_of_worlds(ranks.iter().copied()),
             program: known.first().map(|&id| meta[id].name.clone()).unwrap_or_default(),
             libraries: mapped.chain(in_use.map(|member| member.library.name.into())).collect(),
             roots: own
@@ -183,7 +187,15 @@ impl Search {
                 .filter(|&&id| !meta.ancestors(id).any(|above| own.contains(&above)))
                 .map(|&id| pid(id))
                 .collect(),
-            ranks: ranks.iter().map(|&id| ListedRank { rank: meta[id].rank, pid: pid(id) }).collect(),
+            ranks: ranks
+                .iter()
+                .map(|&id| ListedRank {
+                    rank: meta[id].rank,
+                    role: meta[id].role.clone(),
+                    world: meta[id].world.clone(),
+                    pid: pid(id),
+                })
+                .collect(),
         }
     }
 

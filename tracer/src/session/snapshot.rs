@@ -118,7 +118,10 @@ fn undecided(records: &[Record]) -> Vec<ProcessRecord> {
 
 fn is_ahead_of(own: &Look, peer: &Look) -> bool {
     for mine in &own.members {
-        let is_fellow = |it: &&Standing| it.library == mine.library && it.id == mine.id && it.rank != mine.rank;
+        let is_fellow = |it: &&Standing| {
+            let is_same = (&it.library, it.id, it.fingerprint) == (&mine.library, mine.id, mine.fingerprint);
+            is_same && it.rank != mine.rank
+        };
         for theirs in peer.members.iter().filter(is_fellow) {
             let has_fewer =
                 |(series, count)| theirs.enqueued().any(|(other, enqueued)| other == series && enqueued < count);

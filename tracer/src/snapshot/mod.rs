@@ -81,6 +81,8 @@ struct Subject {
     /// No file that it maps is on a stalled file system.
     has_every_file: bool,
     versions: libraries::unread::Versions,
+    /// Those of the last look.
+    counts: Vec<Option<u64>>,
 }
 
 struct ModuleReader {
@@ -149,6 +151,11 @@ impl Subject {
             }
             self.versions.add_to(process, &mut look.unread);
         }
+        let counts = look.counts();
+        if !counts.is_empty() && counts == self.counts {
+            look.step = self.python.step();
+        }
+        self.counts = counts;
         look
     }
 

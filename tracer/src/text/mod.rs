@@ -17,3 +17,11 @@ pub fn some_of(names: &[impl AsRef<str>]) -> String {
         more => format!("{} and {more} more", named.join(", ")),
     }
 }
+
+/// As `rank 3 (stage 1)`.
+pub fn with_aside(text: String, aside: Option<&str>) -> String {
+    match aside {
+        Some(aside) => format!("{text} ({aside})"),
+        None => text,
+    }
+}

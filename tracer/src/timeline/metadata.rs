@@ -96,6 +96,25 @@ impl Metadata {
         std::iter::successors(self[process].parent, |&above| self[above].parent).take(self.processes.len())
     }
 
+    /// One that had ended before the other came may be of an earlier run.
+    pub fn lived_together(&self, a: ProcessId, b: ProcessId) -> bool {
+        let came = |id: ProcessId| self[id].recorded.iter().map(|time| time.from).min();
+        let ended_before = |first: ProcessId, second| self[first].exited.is_some_and(|it| Some(it) < came(second));
+        !ended_before(a, b) && !ended_before(b, a)
+    }
+
+    /// How many ranks the worlds of these processes have together. A world of unknown size counts those that are here.
+    pub fn size_of_worlds(&self, processes: impl IntoIterator<Item = ProcessId>) -> Option<u32> {
+        let mut worlds: BTreeMap<_, Vec<&Process>> = BTreeMap::new();
+        for process in processes.into_iter().map(|id| &self[id]) {
+            worlds.entry(&process.world).or_default().push(process);
+        }
+        let size = |(world, own): (&Option<String>, Vec<&Process>)| {
+            own.iter().filter_map(|process| process.world_size).max().or(world.as_ref().map(|_| own.len() as u32))
+        };
+        worlds.into_iter().filter_map(size).reduce(u32::saturating_add)
+    }
+
     /// The process group of a communicator, if any member knows it.
     pub fn process_group(&self, communicator: &str) -> Option<&ProcessGroup> {
         let mut members = self.members.iter().filter(|member| member.communicator.as_deref() == Some(communicator));
@@ -206,6 +225,8 @@ pub struct Job {
     pub workers: Vec<ProcessId>,
     /// It has a label or a rank. Any other is a process by itself that has loaded a library.
     pub is_evident: bool,
+    /// Two of its workers have the same rank, and nothing tells which others each belongs with.
+    pub has_rivals: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -222,9 +243,15 @@ pub struct Process {
     pub device: Option<i64>,
     /// Clock ticks from boot to its start.
     pub started: u64,
-    /// The rank in the job. A helper that only inherited a rank's environment has none.
+    /// What it has written over its arguments.
+    pub title: Option<String>,
+    /// The rank in its world. A helper that only inherited a rank's environment has none.
     pub rank: Option<u32>,
     pub world_size: Option<u32>,
+    /// The name of its world, in a job that has several. Each numbers its ranks from zero.
+    pub world: Option<String>,
+    /// What it is for, as `stage 1, tensor 0` or `ray::Trainer`. It starts with the name of its world.
+    pub role: Option<String>,
     /// The name of its job, which no other job here has. A bystander has none, and so has what started several jobs.
     pub job: Option<String>,
     /// `job`, `slurm_job` and `pod`, where known.
@@ -261,8 +288,11 @@ impl Process {
             parent: None,
             device: None,
             started: 0,
+            title: None,
             rank: None,
             world_size: None,
+            world: None,
+            role: None,
             job: None,
             labels: BTreeMap::new(),
             observed: Vec::new(),
@@ -279,6 +309,11 @@ impl Process {
         self.unread.extend_from_slice(more);
         self.unread.sort();
         self.unread.dedup();
+    }
+
+    /// Equal on processes that do the same sort of work: those of one world, whose titles differ only in their numbers.
+    pub fn sort_of_work(&self) -> (Option<&str>, Option<String>) {
+        (self.world.as_deref(), self.title.as_ref().map(|title| title.replace(|it: char| it.is_ascii_digit(), "")))
     }
 
     /// Whether some of its time is in two recordings.
@@ -339,6 +374,8 @@ pub struct Member {
     /// It is known from a profiler's trace, whose kernels may stand for its calls.
     pub is_profiled: bool,
     pub process_group: Option<ProcessGroup>,
+    /// It may serve only the transfers between two ranks of that group, so its rank need not be the group's.
+    pub may_be_pair: bool,
 }
 
 impl Member {
@@ -353,20 +390,35 @@ impl Member {
             has_calls: false,
             is_profiled: false,
             process_group: None,
+            may_be_pair: false,
         }
+    }
+
+    /// Whether its rank and its size are those of its world.
+    pub fn is_default(&self) -> bool {
+        let is_described_so = self.process_group.as_ref().is_some_and(|it| it.description == ProcessGroup::DEFAULT);
+        is_described_so && !self.may_be_pair && !self.is_outside_worlds()
+    }
+
+    /// Whether its group was made from a store, under a name of its maker's choice. Processes of any world may join that.
+    pub fn is_outside_worlds(&self) -> bool {
+        self.process_group.as_ref().is_some_and(|group| !group.is_named_by_pytorch())
     }
 }
 
 /// The PyTorch process group that a communicator serves. Recordings and agents store this as JSON.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProcessGroup {
-    /// Unique in the job: a number, or a hash of the members.
+    /// A number or a hash of the members, which is unique only in its world; or any text that its maker chose.
     pub name: String,
     /// As `default_pg` or `mesh_tp`.
     pub description: String,
 }
 
 impl ProcessGroup {
+    /// The description of the group that has all the ranks of a world.
+    pub const DEFAULT: &str = "default_pg";
+
     /// `None` for a group that has no name yet, and for bytes that are not text.
     pub fn new(name: &str, description: &str) -> Option<Self> {
         let is_text = |text: &str| text.chars().all(|it| !it.is_control() && it != char::REPLACEMENT_CHARACTER);
@@ -374,6 +426,12 @@ impl ProcessGroup {
             return None;
         }
         Some(Self { name: name.into(), description: description.into() })
+    }
+
+    pub fn is_named_by_pytorch(&self) -> bool {
+        const HASH_DIGITS: usize = 40;
+        let is_hash = self.name.len() == HASH_DIGITS && self.name.bytes().all(|byte| byte.is_ascii_hexdigit());
+        is_hash || self.name.bytes().all(|byte| byte.is_ascii_digit())
     }
 
     /// What a person knows it by. PyTorch describes a group as `undefined` if its maker did not.

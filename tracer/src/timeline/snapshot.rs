@@ -42,6 +42,9 @@ pub struct Look {
     /// Its part in each communicator.
     pub members: Vec<Standing>,
     pub queues: Vec<TaskQueue>,
+    /// Of a rank that has made no collective since the look before.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<StepCounter>,
     /// Of a launcher that is still meeting the other hosts' launchers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub will_start: Option<PlannedRanks>,
@@ -56,6 +59,15 @@ pub struct Look {
     /// Keys of other releases. Those of earlier ones are upgraded as the look is read.
     #[serde(flatten)]
     pub other_keys: serde_json::Map<String, serde_json::Value>,
+}
+
+/// A local variable of a training loop that counts its steps.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct StepCounter {
+    pub value: u64,
+    pub variable: String,
+    pub function: String,
 }
 
 /// The ranks that one host is to have.

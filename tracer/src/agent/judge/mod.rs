@@ -4,13 +4,13 @@ mod memory;
 mod stalls;
 mod verdict;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use memory::{Memory, WINDOW};
 use stalls::{Occasion, Progress, Stalls};
-pub use verdict::Verdict;
+pub use verdict::{RankConduct, Verdict};
 
 use super::harvest::Harvest;
 use crate::analysis::facts::meetings::Lateness;
@@ -20,7 +20,7 @@ use crate::fleet::{self, Key, Roster};
 use crate::report::Finding;
 use crate::report::text::{self, Detail};
 use crate::text::one_line;
-use crate::timeline::UnixNanos;
+use crate::timeline::{self, Metadata, UnixNanos};
 
 const JUDGE_EVERY: Duration = Duration::from_secs(10);
 /// A job that has ended keeps its verdict for this long, so that a scrape gets it.
@@ -33,6 +33,9 @@ pub struct Judge {
     /// By name.
     pub jobs: BTreeMap<String, Job>,
     ranks: HashMap<Key, u32>,
+    worlds: HashMap<Key, String>,
+    /// The processes that have been looked at to find out who they are.
+    identified: HashSet<Key>,
     /// Since each process's last harvest.
     lateness: HashMap<Key, Lateness>,
     /// Lines for the log.
@@ -50,6 +53,8 @@ pub struct Job {
     progress: Progress,
     stalls: Stalls,
     judged: UnixNanos,
+    /// Its calls do not tell who is who, and none of these has been looked at to find out.
+    unclear: Vec<Key>,
     is_being_looked_at: bool,
     needs_verdict: bool,
     /// The log has told of its present stall.
@@ -59,7 +64,7 @@ pub struct Job {
 impl Job {
     /// For a job that has just been looked at, since no call had been seen for too long.
     fn has_stalled(&self) -> bool {
-        let has_still_rank = self.verdict.conduct.iter().any(|(_, conduct)| *conduct != Conduct::Working);
+        let has_still_rank = self.verdict.conduct.iter().any(|rank| rank.conduct != Conduct::Working);
         if self.progress.may_have_missed_calls {
             return has_still_rank || self.verdict.findings.iter().any(|finding| is_standstill(finding.kind));
         }
@@ -68,14 +73,17 @@ impl Job {
 }
 
 /// A job that is to be looked at.
-pub struct Stalled {
+pub struct Due {
     pub pids: Vec<u32>,
+    /// Otherwise it is looked at only to find out who is who.
+    pub has_stalled: bool,
 }
 
 /// What the judge knows of a process that its own harvest cannot.
 pub struct Placing {
     pub job_label: Option<String>,
     pub rank: Option<u32>,
+    pub world: Option<String>,
     pub lateness: Lateness,
 }
 
@@ -117,12 +125,13 @@ impl Judge {
         Placing {
             job_label: self.jobs.values().find(|job| job.keys.contains(&key)).map(|job| job.label.clone()),
             rank: self.ranks.get(&key).copied().or(harvest.rank),
+            world: self.worlds.get(&key).cloned(),
             lateness: self.lateness.remove(&key).unwrap_or_default(),
         }
     }
 
     /// `is_launcher` tells by its pids a job that is only what has started another.
-    pub fn next_stalled(&mut self, after: Duration, is_launcher: impl Fn(&[u32]) -> bool) -> Option<Stalled> {
+    pub fn next_stalled(&mut self, after: Duration, is_launcher: impl Fn(&[u32]) -> bool) -> Option<Due> {
         for job in self.jobs.values_mut() {
             let Some(occasion) = job.stalls.occasion(job.progress, after) else { continue };
             let pids: Vec<_> = job.keys.iter().map(|key| self.processes[key].row.state.process.pid).collect();
@@ -132,9 +141,19 @@ impl Judge {
             job.stalls.note_look(job.progress, occasion, after);
             job.is_being_looked_at = true;
             job.is_stall_told &= occasion == Occasion::SameStall;
-            return Some(Stalled { pids });
+            return Some(Due { pids, has_stalled: true });
         }
         None
+    }
+
+    /// The agent's probes do not read the names of NCCL's groups, nor any group's store. Each process is looked at for
+    /// those only once.
+    pub fn next_unclear(&mut self) -> Option<Due> {
+        let job = self.jobs.values_mut().find(|job| !job.unclear.is_empty())?;
+        self.identified.extend(std::mem::take(&mut job.unclear));
+        job.is_being_looked_at = true;
+        let pids = job.keys.iter().map(|key| self.processes[key].row.state.process.pid).collect();
+        Some(Due { pids, has_stalled: false })
     }
 
     /// The looks come with the next harvest.
@@ -183,6 +202,8 @@ impl Judge {
         let roster = Roster::new(states, notes, UnixNanos::default());
         let meta = &roster.meta;
         self.ranks = roster.processes.iter().filter_map(|(&key, &id)| Some((key, meta[id].rank?))).collect();
+        self.worlds = roster.processes.iter().filter_map(|(&key, &id)| Some((key, meta[id].world.clone()?))).collect();
+        self.identified.retain(|key| self.processes.contains_key(key));
         self.lateness.retain(|key, _| self.processes.contains_key(key));
 
         let mut before = std::mem::take(&mut self.jobs);
@@ -197,6 +218,10 @@ impl Judge {
             let has_namesake = meta.evident_jobs().any(|other| other.label == found.label && other.name != found.name);
             job.label = if has_namesake { found.name.clone() } else { found.label.clone() };
             job.is_evident = found.is_evident;
+            let is_new =
+                |key: &Key| !self.identified.contains(key) && !self.processes[key].row.state.members.is_empty();
+            job.unclear =
+                if is_unclear(meta, found) { keys.iter().copied().filter(is_new).collect() } else { Vec::new() };
             job.keys = keys;
             self.jobs.insert(found.name.clone(), job);
         }
@@ -236,6 +261,19 @@ impl Judge {
             self.processes.get_mut(key).expect("a job has only processes that are remembered").note_as_compared();
         }
     }
+}
+
+/// Whether its calls leave the rank or the world of a process in doubt.
+fn is_unclear(meta: &Metadata, job: &timeline::Job) -> bool {
+    let active: BTreeSet<_> = meta.members.iter().map(|member| member.process).collect();
+    let workers = job.workers.iter().filter(|id| active.contains(id)).map(|&id| &meta[id]);
+    let workers: Vec<_> = workers.filter(|process| process.exited.is_none()).collect();
+    let places: BTreeSet<_> = workers.iter().filter_map(|it| Some((&it.world, it.rank?))).collect();
+    let worlds: BTreeSet<_> = workers.iter().map(|it| &it.world).collect();
+    let sorts_of_work: BTreeSet<_> = workers.iter().map(|it| it.sort_of_work()).collect();
+    let has_each_own_rank = !job.has_rivals && places.len() == workers.len();
+    let has_world_of_unknown_size = workers.iter().any(|it| it.world.is_some() && it.world_size.is_none());
+    !has_each_own_rank || has_world_of_unknown_size || sorts_of_work.len() > worlds.len()
 }
 
 fn is_standstill(kind: Kind) -> bool {

@@ -16,10 +16,16 @@ use crate::timeline::{Coverage, Metadata, UnixNanos};
 #[derive(Default)]
 pub struct Verdict {
     pub findings: Vec<Finding>,
-    /// While the job stands still, by the number of each rank.
-    pub conduct: Vec<(Option<u32>, Conduct)>,
+    /// While the job stands still.
+    pub conduct: Vec<RankConduct>,
     /// All of the job's ranks are on this host.
     pub is_whole: bool,
+}
+
+pub struct RankConduct {
+    pub rank: Option<u32>,
+    pub world: Option<String>,
+    pub conduct: Conduct,
 }
 
 /// Also gives each process's lateness in the collectives that have not been compared before.
@@ -37,7 +43,11 @@ pub fn of(processes: &[&Memory]) -> Result<(Verdict, HashMap<Key, Lateness>), Sp
     add_beats(processes, from, &mut roster, &mut facts);
 
     let analysis = Analysis::new(&roster.meta, &facts, None);
-    let conduct = standstill::conduct(&analysis.evidence).into_iter().map(|(rank, conduct)| (rank.number, conduct));
+    let conduct = standstill::conduct(&analysis.evidence).into_iter().map(|(rank, conduct)| RankConduct {
+        rank: rank.number,
+        world: roster.meta[rank.process].world.clone(),
+        conduct,
+    });
     let verdict = Verdict {
         findings: Report::new(&analysis, &Invocation::default()).findings,
         conduct: conduct.collect(),

@@ -81,7 +81,10 @@ fn witnesses(evidence: &Evidence, rank: Rank) -> Ranks {
     let Evidence { meta, job, .. } = evidence;
     let names: BTreeSet<_> =
         job.members_of(rank).iter().filter_map(|&member| meta[member].communicator.as_deref()).collect();
-    let peers = |name| job.communicators[name].iter().map(|&member| job.owner(member)).filter(|&peer| peer != rank);
+    // Those that do other work wait for it by design.
+    let work = meta[rank.process].sort_of_work();
+    let is_peer = |peer: &Rank| *peer != rank && meta[peer.process].sort_of_work() == work;
+    let peers = |name| job.communicators[name].iter().map(|&member| job.owner(member)).filter(is_peer);
     names.into_iter().flat_map(|name| peers(name).take(MAX_WITNESSES)).collect()
 }
 

@@ -7,8 +7,6 @@ use crate::libraries::torch::backends::{self, Class};
 use crate::libraries::torch::recorder;
 use crate::timeline::{Member, Metadata, ProcessGroup, ProcessId, Standing};
 
-const DEFAULT_GROUP: &str = "default_pg";
-
 struct Group {
     class: &'static Class,
     process_group: ProcessGroup,
@@ -43,7 +41,9 @@ impl Groups {
         let mut groups: Vec<_> = groups.into_values().collect();
         let highest = groups.iter().flat_map(|group| &group.ranks).chain(dumps.iter().map(|dump| &dump.rank)).max();
         let world_size = highest.and_then(|rank| rank.checked_add(1));
-        for group in groups.iter_mut().filter(|it| !it.is_listed && it.process_group.description == DEFAULT_GROUP) {
+        for group in
+            groups.iter_mut().filter(|it| !it.is_listed && it.process_group.description == ProcessGroup::DEFAULT)
+        {
             group.ranks = dumps.iter().map(|dump| dump.rank).collect();
             group.ranks.dedup();
         }
@@ -58,7 +58,7 @@ impl Groups {
             // An empty dump does not say which backend it is of.
             let is_its = |dump: &&Dump| dump.class.name == group.class.name || dump.contents.entries.is_empty();
             let Some(dump) = own.iter().filter(is_its).max_by_key(|dump| dump.contents.entries.len()) else { continue };
-            let is_default = group.process_group.description == DEFAULT_GROUP;
+            let is_default = group.process_group.description == ProcessGroup::DEFAULT;
             let rank = if is_default { dump.rank } else { index as u32 };
             let size =
                 if group.is_listed { Some(group.ranks.len() as u32) } else { self.world_size.filter(|_| is_default) };

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::clues::claim;
 use super::job_name::JobName;
-use super::roles::claim;
 use crate::os::parallel;
 use crate::recording::{Decoder, Entry, ProcessRecord, Record};
 use crate::replay::{Capture, ReplayError};
@@ -16,7 +16,7 @@ pub enum Choice {
     All,
     /// Of an agent's history, the jobs that still run, or else the one that was active last. Other recordings are taken whole.
     Latest,
-    /// The last run of this job.
+    /// The last run of this job, and what ran beside it: only a replay tells whether that is part of the job.
     Job(String),
     /// These, which an earlier load has found to be one job.
     Processes(BTreeSet<ProcessName>),
@@ -153,13 +153,32 @@ impl Census {
         };
         let restarts: Vec<_> =
             jobs.iter().map(|job| restart(self.lives().filter(|life| life.may_be_of(job)))).collect();
-        let mut cohort = self.keeping(|life| {
+        let is_chosen = |life: &Life| {
             jobs.iter().zip(&restarts).any(|(job, &restart)| life.may_be_of(job) && !life.ended_before(restart))
-        });
+        };
+        let beside = if let Choice::Job(_) = choice { self.beside(&jobs[0], is_chosen) } else { BTreeSet::new() };
+        let mut cohort = self.keeping(|life| is_chosen(life) || beside.contains(&life.name()));
         if *choice == Choice::Latest {
             cohort.other_jobs = self.labels_beside(&jobs);
         }
         Ok(cohort)
+    }
+
+    /// The last run of each other label, if it was there while the chosen ones were.
+    fn beside(&self, job: &JobName, is_chosen: impl Fn(&Life) -> bool) -> BTreeSet<ProcessName> {
+        let chosen = || self.lives().filter(|life| is_chosen(life));
+        let from = chosen().filter_map(|life| life.first).min();
+        let until = chosen().map(|life| life.exited.unwrap_or(UnixNanos(i64::MAX))).max();
+        let mut by_label: BTreeMap<_, Vec<&Life>> = BTreeMap::new();
+        for life in self.lives().filter(|life| life.first <= until && !job.has_label_of(&life.record.labels)) {
+            by_label.entry(life.job()).or_default().push(life);
+        }
+        let mut names = BTreeSet::new();
+        for lives in by_label.into_values() {
+            let began = restart(lives.iter().copied()).max(from);
+            names.extend(lives.into_iter().filter(|life| !life.ended_before(began)).map(Life::name));
+        }
+        names
     }
 
     fn latest_jobs(&self) -> Vec<JobName> {

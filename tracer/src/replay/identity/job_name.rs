@@ -96,7 +96,9 @@ pub fn give(meta: &Metadata, jobs: &mut [Job]) {
         }
     }
     for (index, job) in jobs.iter_mut().enumerate() {
-        let first = job.workers.iter().min_by_key(|&&id| (&meta[meta[id].host].name, meta[id].pid));
+        let has_other_label = |id: ProcessId| meta[id].labels.get("job").is_some_and(|own| *own != job.label);
+        let first =
+            job.workers.iter().min_by_key(|&&id| (has_other_label(id), &meta[meta[id].host].name, meta[id].pid));
         let names = JobName::all_for(meta, &job.label, *first.expect("a job has a worker"));
         let unique = names.iter().find(|name| answering[name].len() == 1);
         // Two boots of one host can have one pid.

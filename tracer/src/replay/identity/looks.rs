@@ -34,16 +34,21 @@ pub fn admit(meta: &mut Metadata, communicators: &mut Communicators) {
                 None => communicators.member(meta, process, identity),
             };
             standing.member = Some(member);
-            let evidence = communicators.of(member);
-            evidence.is_unique |= standing.is_unique;
-            evidence.device = evidence.device.or(standing.device);
-            if evidence.process_group.is_none() {
-                evidence.process_group.clone_from(&standing.process_group);
-            }
+            communicators.of(member).add_standing(standing);
             true
         });
     }
     meta.snapshots = snapshots;
+}
+
+/// For a process that is replayed by itself. One that has made calls is no fork with its parent's objects, so all that
+/// its looks have found is its own.
+pub fn admit_alone(meta: &mut Metadata, communicators: &mut Communicators) {
+    if !meta.members.is_empty() && !meta.snapshots.is_empty() {
+        let snapshots = meta.snapshots.clone();
+        admit(meta, communicators);
+        meta.snapshots = snapshots;
+    }
 }
 
 /// The members that calls have shown. Of several alike, the last.

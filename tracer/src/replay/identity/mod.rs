@@ -1,20 +1,25 @@
-//! Brings processes together that were replayed apart, and works out who is who: jobs, ranks and communicators.
+//! Brings processes together that were replayed apart, and works out who is who: jobs, worlds, ranks, roles
+//! and communicators.
 
+mod clues;
 pub mod cohort;
 mod drift;
 pub mod job_name;
 mod jobs;
 mod looks;
 mod ranks;
-mod roles;
+pub mod roles;
+mod shared;
 #[cfg(test)]
 mod tests;
 mod twins;
+mod worlds;
 
 use std::collections::BTreeMap;
 
 pub use drift::Drift;
 use foldhash::HashMap;
+pub use looks::admit_alone;
 pub use ranks::rank_alone;
 
 use super::plugin::Plugins;
@@ -84,6 +89,7 @@ impl Merge {
         meta[id].inner_pid = record.inner_pid.into();
         meta[id].started = record.started;
         meta[id].name.clone_from(&record.name);
+        meta[id].title.clone_from(&record.title);
         meta[id].labels.clone_from(&record.labels);
         self.records.insert(id, record);
         id
@@ -168,12 +174,15 @@ impl Merge {
         let meta = &mut self.builder.meta;
         ranks::find_parents(meta, &self.records);
         looks::admit(meta, &mut self.communicators);
-        jobs::assign(meta, &self.records, &self.communicators.evidence);
-        ranks::assign(meta, &self.records);
-        for (&member, evidence) in &self.communicators.evidence {
-            meta[member].process_group.clone_from(&evidence.process_group);
-            meta[member].device = evidence.device;
+        for (&id, evidence) in &self.communicators.evidence {
+            let member = &mut meta[id];
+            member.process_group.clone_from(&evidence.process_group);
+            member.device = evidence.device;
+            member.may_be_pair = member.library.has_random_ids && member.size == Some(2) && !evidence.has_collectives;
         }
+        let joining = jobs::assign(meta, &self.records, &self.communicators.evidence);
+        ranks::assign(meta, &self.records, &joining);
+        roles::assign(meta);
         twins::name(meta, &self.communicators.evidence);
         meta.gaps.sort_by_key(|gap| gap.to);
         Drift::new(meta, &self.communicators.evidence)

@@ -22,8 +22,11 @@ pub fn name(meta: &mut Metadata, evidence: &BTreeMap<MemberId, Evidence>) {
     for (&id, evidence) in evidence {
         let Some(own) = evidence.id else { continue };
         let member = &meta[id];
-        let job = meta[member.process].job.as_ref().filter(|_| !member.library.has_random_ids);
-        let candidates = namesakes.entry((member.library, own)).or_default().entry((job, member.size)).or_default();
+        let process = &meta[member.process];
+        // PyTorch's names start anew in each world.
+        let world = process.world.as_ref().filter(|_| member.process_group.is_some() && !member.is_outside_worlds());
+        let scope = (!member.library.has_random_ids).then_some((&process.job, world));
+        let candidates = namesakes.entry((member.library, own)).or_default().entry((scope, member.size)).or_default();
         candidates.push(Candidate { id, meta, evidence });
     }
     let mut names = Vec::new();
@@ -55,7 +58,8 @@ pub fn name(meta: &mut Metadata, evidence: &BTreeMap<MemberId, Evidence>) {
 /// The sets that are surely one communicator each. All candidates have one id and one size.
 fn tell_apart<'a>(candidates: &[Candidate<'a>]) -> Vec<Vec<Candidate<'a>>> {
     let first = candidates[0];
-    if candidates.iter().any(|it| it.evidence.is_unique) || first.spans_the_job() && has_distinct_ranks(candidates) {
+    let is_unique = candidates.iter().any(|it| it.evidence.is_unique) && (first.is_hashed() || !has_rivals(candidates));
+    if is_unique || first.spans_its_world() && has_distinct_ranks(candidates) {
         return vec![candidates.to_vec()];
     }
     if has_distinct_ranks(candidates) && candidates[1..].iter().all(|other| first.may_join(other)) {
@@ -71,7 +75,8 @@ fn tell_apart<'a>(candidates: &[Candidate<'a>]) -> Vec<Vec<Candidate<'a>>> {
     if by_fingerprint.len() > 1 && !by_fingerprint.contains_key(&None) {
         return by_fingerprint.values().flat_map(|alike| tell_apart(alike)).collect();
     }
-    if candidates.len() > MAX_COMPARED {
+    // A name is all that these have in common, and no calls of theirs are kept to compare.
+    if candidates.len() > MAX_COMPARED || first.evidence.is_unique {
         return Vec::new();
     }
     let is_one = |set: &Vec<Candidate>| set.iter().all(|a| set.iter().all(|b| a.id == b.id || a.may_join(b)));
@@ -86,6 +91,17 @@ fn tell_apart<'a>(candidates: &[Candidate<'a>]) -> Vec<Vec<Candidate<'a>>> {
         }
     }
     found
+}
+
+/// Whether two processes have had the same rank at the same time.
+fn has_rivals(candidates: &[Candidate]) -> bool {
+    let meta = candidates[0].meta;
+    let mut holders: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    candidates.iter().map(|it| &meta[it.id]).any(|member| {
+        let others = holders.entry(member.rank).or_default();
+        others.push(member.process);
+        others.iter().any(|&other| other != member.process && meta.lived_together(other, member.process))
+    })
 }
 
 fn has_distinct_ranks(candidates: &[Candidate]) -> bool {
@@ -113,7 +129,7 @@ fn connected<'a>(
 }
 
 impl Candidate<'_> {
-    fn spans_the_job(&self) -> bool {
+    fn spans_its_world(&self) -> bool {
         let member = &self.meta[self.id];
         member.size.is_some() && member.size == self.meta[member.process].world_size
     }

@@ -9,6 +9,7 @@ use crate::analysis::situation::Posture;
 use crate::analysis::waiting::{Edge, WaitGraph};
 use crate::report::json::{Finding, StackGroup};
 use crate::report::names::named;
+use crate::timeline::Metadata;
 
 const MAX_COLUMNS: usize = 3;
 const MAX_IN_COLUMN: usize = 5;
@@ -59,7 +60,8 @@ impl Graph {
         if edges.is_empty() {
             edges.push(Edge { waiting: waiting.clone(), awaited: culprits.clone(), kind: None, seq: None });
         }
-        let columns = columns(&(&waiting | culprits), culprits, &edges, &places(findings, stacks));
+        let place_of = places(evidence.meta, findings, stacks);
+        let columns = columns(&(&waiting | culprits), culprits, &edges, place_of);
         let rows = columns.iter().map(Vec::len).max()?;
         let mut graph = Self { nodes: Vec::new(), arrows: Vec::new(), height: rows as f64 * BOX_PITCH };
         let pitch = WIDTH / columns.len().max(2) as f64;
@@ -94,15 +96,14 @@ impl Graph {
 }
 
 /// By rank. A finding may follow its culprit into a worker.
-fn places<'a>(findings: &'a [Finding], stacks: &'a [StackGroup]) -> BTreeMap<u32, &'a str> {
-    let mut places = BTreeMap::new();
-    for group in stacks {
-        places.extend(group.ranks.iter().map(|&rank| (rank, &*group.place)));
+fn places<'a>(meta: &Metadata, findings: &'a [Finding], stacks: &'a [StackGroup]) -> impl Fn(Rank) -> Option<&'a str> {
+    let of_stacks: BTreeMap<_, _> =
+        stacks.iter().flat_map(|group| group.members.iter().map(|&rank| (rank, &*group.place))).collect();
+    move |rank| {
+        let mut culprits = findings.iter().flat_map(|finding| &finding.culprits);
+        let own = culprits.find_map(|it| it.why.place.as_deref().filter(|_| it.is(meta, rank)));
+        own.or(of_stacks.get(&rank).copied())
     }
-    for culprit in findings.iter().flat_map(|finding| &finding.culprits) {
-        places.extend(culprit.rank.zip(culprit.why.place.as_deref()));
-    }
-    places
 }
 
 /// The culprits' first, and then by the number of waits between a rank and them.
@@ -110,7 +111,7 @@ fn columns<'a>(
     ranks: &Ranks,
     culprits: &Ranks,
     edges: &[Edge],
-    place_of: &BTreeMap<u32, &'a str>,
+    place_of: impl Fn(Rank) -> Option<&'a str>,
 ) -> Vec<Vec<Members<'a>>> {
     let mut columns = Vec::new();
     let mut left = ranks.clone();
@@ -123,7 +124,7 @@ fn columns<'a>(
         let is_apart = culprits.is_empty() && next.len() <= MAX_IN_COLUMN;
         let mut column: Vec<Members> = Vec::new();
         for &rank in &next {
-            let place = rank.number.and_then(|number| place_of.get(&number).copied()).unwrap_or_default();
+            let place = place_of(rank).unwrap_or_default();
             let alike = column.iter().position(|members| !is_apart && members.places.contains(place));
             let index = alike.unwrap_or(column.len().min(MAX_IN_COLUMN - 1));
             column.resize_with(column.len().max(index + 1), Members::default);

@@ -91,9 +91,8 @@ impl Figures {
         let evidence = &analysis.evidence;
         let meta = evidence.meta;
         let is_culprit = |rank: &Rank| {
-            let process = &meta[rank.process];
             let mut culprits = findings.iter().flat_map(|finding| &finding.culprits);
-            culprits.any(|it| it.rank == rank.number && it.pid == process.pid && it.host == meta[process.host].name)
+            culprits.any(|it| it.is(meta, *rank))
         };
         let culprits: Ranks = evidence.job.ranks().filter(is_culprit).collect();
         let axis =

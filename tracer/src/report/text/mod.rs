@@ -11,7 +11,7 @@ use super::json::{Culprit, Finding, Report, State};
 use super::lateness::show_lost_time;
 use super::names::kind_name;
 use crate::analysis::rules::Kind;
-use crate::text::one_line;
+use crate::text::{one_line, with_aside};
 
 const MAX_ROWS: usize = 16;
 const MAX_CULPRITS: usize = 4;
@@ -101,8 +101,9 @@ fn around(report: &Report, mut sections: Vec<String>, detail: Detail) -> String 
     sections.join("\n\n")
 }
 
-pub fn culprit(Culprit { rank, host, pid, why }: &Culprit) -> String {
-    let rank = rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
+pub fn culprit(Culprit { rank, role, host, pid, why, .. }: &Culprit) -> String {
+    let who = rank.map(|rank| with_aside(format!("rank {rank}"), role.as_deref())).or(role.clone());
+    let rank = who.map(|who| format!("{who}, ")).unwrap_or_default();
     let mut place = why.place.as_ref().map(|place| format!(": {place}")).unwrap_or_default();
     if let Some(function) = &why.function {
         // What follows a semicolon is about other threads.

@@ -22,8 +22,8 @@ pub fn table(report: &Report, max_rows: usize) -> Table {
     Table { title: "Some communicators and queues; --verbose has them all", header, rows }
 }
 
-fn objects(ProcessRow { rank, pid, look, .. }: &ProcessRow) -> Vec<Vec<String>> {
-    let row = |what, place, state| vec![rank_cell(*rank), pid.to_string(), what, place, state];
+fn objects(ProcessRow { rank, world, pid, look, .. }: &ProcessRow) -> Vec<Vec<String>> {
+    let row = |what, place, state| vec![rank_cell(*rank, world.as_deref()), pid.to_string(), what, place, state];
     let mut rows = Vec::new();
     // Where the communicators beneath a group have counts, those say as much.
     let has_own_counts = look.members.iter().any(|member| member.series.iter().any(|it| it.collective.is_some()));

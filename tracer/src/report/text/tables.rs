@@ -3,6 +3,7 @@
 use crate::report::json::Report;
 use crate::text::table;
 use crate::text::units::show_bytes;
+use crate::text::with_aside;
 use crate::timeline::Timing;
 
 pub struct Table {
@@ -21,8 +22,8 @@ fn figure(value: impl Into<Option<f64>>) -> String {
     value.into().map_or("-".into(), |value| format!("{value:.1}"))
 }
 
-pub fn rank_cell(rank: Option<u32>) -> String {
-    rank.map_or("-".into(), |rank| rank.to_string())
+pub fn rank_cell(rank: Option<u32>, aside: Option<&str>) -> String {
+    with_aside(rank.map_or("-".into(), |rank| rank.to_string()), aside)
 }
 
 /// Those that have any row.
@@ -65,7 +66,7 @@ fn ranks_table(report: &Report, max_rows: usize) -> Table {
     }
     let rows = ranks.into_iter().take(max_rows).map(|row| {
         vec![
-            rank_cell(row.rank),
+            rank_cell(row.rank, row.role.as_deref()),
             row.host.clone(),
             row.pid.to_string(),
             row.collectives.to_string(),
@@ -110,8 +111,8 @@ fn links_table(report: &Report, max_rows: usize) -> Table {
     }
     let rows = links.into_iter().take(max_rows).map(|row| {
         vec![
-            rank_cell(row.link.from),
-            rank_cell(row.link.to),
+            rank_cell(row.link.from, None),
+            rank_cell(row.link.to, None),
             row.link.nic.clone().unwrap_or("-".into()),
             row.communicator.clone(),
             row.operations.to_string(),
@@ -130,7 +131,7 @@ pub fn history_table(report: &Report, max_rows: usize) -> Table {
     }
     let rows = groups.into_iter().take(max_rows).map(|row| {
         vec![
-            rank_cell(row.rank),
+            rank_cell(row.rank, row.world.as_deref()),
             row.process_group.clone(),
             row.calls.to_string(),
             row.oldest_unfinished.clone().unwrap_or("-".into()),

@@ -1,6 +1,7 @@
 //! Python stacks, which py-spy reads from the interpreter's memory without taking its lock.
 
 mod collector;
+mod step;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -8,10 +9,11 @@ pub use collector::Collector;
 use py_spy::config::LockingStrategy;
 use py_spy::{Config, PythonSpy, StackTrace};
 
+use crate::libraries::unanimous;
 use crate::target::process::Process;
 use crate::target::symbolize::Module;
 use crate::timeline::python::PythonFrame;
-use crate::timeline::snapshot::Look;
+use crate::timeline::snapshot::{Look, StepCounter};
 use crate::timeline::unread::{Unread, Yield};
 
 const MAX_FRAMES: usize = 256;
@@ -82,6 +84,15 @@ impl Interpreter {
             || catch_unwind(AssertUnwindSafe(|| self.traces(process))).unwrap_or_else(|_| Err("it panicked".into()));
         let traces = attempt().or_else(|_| attempt()).or_else(|_| attempt())?;
         Ok(traces.into_iter().map(|trace| python_thread(process, trace)).collect())
+    }
+
+    /// It reads every local variable of every frame, so it is for a process that stands still. Only the counter is kept.
+    pub fn step(&mut self) -> Option<StepCounter> {
+        let spy = self.spy.as_mut()?;
+        spy.config.dump_locals = 1;
+        let traces = catch_unwind(AssertUnwindSafe(|| spy.get_stack_traces()));
+        spy.config.dump_locals = 0;
+        unanimous(traces.ok()?.ok()?.iter().filter_map(|trace| step::counter(&trace.frames)))
     }
 
     /// That of its state, once a read has found it.

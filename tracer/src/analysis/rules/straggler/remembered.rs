@@ -3,6 +3,7 @@
 use super::{Doubt, MIN_TIMES, Unproven};
 use crate::analysis::Evidence;
 use crate::analysis::history::meetings;
+use crate::timeline::MemberId;
 
 /// A history does not show what a host waited for, or whether its device had work, so this is never a finding.
 pub fn in_history(evidence: &Evidence) -> Option<Doubt> {
@@ -11,7 +12,10 @@ pub fn in_history(evidence: &Evidence) -> Option<Doubt> {
     }
     let Evidence { meta, job, .. } = evidence;
     let meetings = meetings::lateness(evidence);
-    let member = meta.member_ids().max_by_key(|&member| meetings.of(member).late_nanos)?;
+    let work = |member: MemberId| meta[meta[member].process].sort_of_work();
+    let among_peers =
+        job.communicators.values().filter(|members| members.iter().all(|&it| work(it) == work(members[0])));
+    let member = among_peers.flatten().copied().max_by_key(|&member| meetings.of(member).late_nanos)?;
     let own = meetings.of(member);
     let nanos = own.late_nanos.checked_div(own.late)?;
     let uncertainty = meta[meta[meta[member].process].host].clock.uncertainty_nanos.unwrap_or(0);
