@@ -33,5 +33,6 @@ mod safety;
 mod toy;
 mod ucc;
 mod unread;
+mod variables;
 mod verdicts;
 mod workloads;

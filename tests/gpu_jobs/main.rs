@@ -5,4 +5,5 @@
 mod double;
 mod hardware;
 mod history;
+mod membership;
 mod tracing;

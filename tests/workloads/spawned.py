@@ -8,8 +8,10 @@ import torch.multiprocessing
 
 
 def rank_main(rank, size):
-    # /proc shows only the variables that a process was started with.
+    # The workload reads these from Python's copy, and the process itself is to have none.
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
+    os.unsetenv("RANK")
+    os.unsetenv("WORLD_SIZE")
     with open(f"{os.environ['WORKLOAD_DIR']}/pid{rank}", "w") as file:
         file.write(str(os.getpid()))
     if os.environ.get("STAYS_AWAY") == str(rank):

@@ -18,6 +18,7 @@ mod cann;
 mod cuda;
 pub mod frameworks;
 mod launch;
+mod own_ranks;
 
 use std::fs;
 use std::io::{BufRead, BufReader, ErrorKind, Write};
