@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::Result;
-use tracer_tests::assets::{self, Arch, NCCL_NEWEST};
+use tracer_tests::assets::{self, Arch, NCCL_NEWEST, TORCH_OLDEST};
 use tracer_tests::cgroup::Cgroup;
 use tracer_tests::command::CommandExt;
 use tracer_tests::job::{Job, Launch};
@@ -70,7 +70,7 @@ fn stuck_workers() -> Vec<Row> {
 fn dead_device() -> Row {
     Row::new(
         "hang: a device never starts, and PyTorch times its calls",
-        || Ok(Launch::gpu("ddp", 2)?.env("TORCH_NCCL_ENABLE_TIMING", "1")),
+        || Ok(Launch::gpu_with(TORCH_OLDEST, "ddp", 2)?.env("TORCH_NCCL_ENABLE_TIMING", "1")),
         |rank| train(rank, "step()", "double.doubleStopDevice()"),
         vec![Check::verdict(Fault { cause: Some("device"), ..RANK_1_HANGS })],
     )
@@ -87,7 +87,8 @@ fn setup_faults() -> Vec<Row> {
     const AWAY: Fault = Fault { cause: Some("setup"), ..RANK_1_HANGS };
     const ABSENT: Fault = Fault { culprits: &[], absent: &[1], ..AWAY };
     const JOIN: &str = "dist.all_reduce(token, group=evaluation)";
-    let subgroups = || Launch::gpu("subgroups", 2);
+    // Only the first of PyTorch's NCCL backends makes a communicator lazily.
+    let subgroups = || Launch::gpu_with(TORCH_OLDEST, "subgroups", 2);
     let init = |rank| on_rank_1(rank, "sleep ms=999000", "init");
     let row = |name, launch: Launcher, line: Line, fault| Row::new(name, launch, line, vec![Check::verdict(fault)]);
     vec![
@@ -98,6 +99,12 @@ fn setup_faults() -> Vec<Row> {
             "setup: a rank never joins a lazy connect",
             subgroups,
             |rank| on_rank_1(rank, "stay_away()", "dist.batch_isend_irecv([dist.P2POp(dist.isend, token, 1)])"),
+            AWAY,
+        ),
+        row(
+            "setup: a rank never makes an eager subgroup",
+            || Launch::gpu("subgroups", 2),
+            |rank| on_rank_1(rank, "stay_away()", "dist.new_group([0, 1])"),
             AWAY,
         ),
         row("setup: a rank never comes to init", || before_init(3), init, AWAY).quick(),
