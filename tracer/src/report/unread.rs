@@ -6,7 +6,7 @@ use crate::analysis::unread::Lack;
 use crate::timeline::Metadata;
 use crate::timeline::unread::{Unread, Yield};
 
-pub fn row(meta: &Metadata, Lack { unread, ranks }: &Lack) -> json::UnreadRow {
+pub fn row(meta: &Metadata, Lack { unread, ranks, .. }: &Lack) -> json::UnreadRow {
     let sentence =
         format!("{}, on {}: {}. That hides {}", thing(unread), named(meta, ranks), unread.why, hidden(unread.what));
     json::UnreadRow { unread: unread.clone(), hides: hidden(unread.what), ranks: numbers(ranks), sentence }
