@@ -2,8 +2,10 @@
 
 use crate::timeline::python::{Activity, Layer, PythonFrame};
 
+type Sign = fn(&PythonFrame) -> bool;
+
 /// The first that any frame shows holds: a compiler saves to its cache, and an evaluation may end by saving.
-const SIGNS: [(Activity, fn(&PythonFrame) -> bool); 5] = [
+const SIGNS: [(Activity, Sign); 5] = [
     (Activity::Debugging, debugs),
     (Activity::Compiling, compiles),
     (Activity::Saving, saves),
