@@ -54,7 +54,9 @@ fn dumps_name_the_rank_that_differs_however_they_were_saved() -> Result<()> {
     let whole = fs::read(&last)?;
     fs::write(&last, &whole[..whole.len() / 2])?;
     let report = analyze(&pickles)?;
-    assert_only(&report, "mismatch", &[2]);
+    // Two that agree are no majority of four.
+    assert_only(&report, "mismatch", &[]);
+    assert_eq!(report["findings"][0]["absent_ranks"], serde_json::json!([3]));
     assert!(report["caveats"].to_string().contains("trace_rank_3"), "{}", report["caveats"]);
     assert!(expect_failure(tracer(["analyze"]).arg(&last), 1)?.contains("Copy it again"));
 

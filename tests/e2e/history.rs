@@ -74,6 +74,19 @@ fn changed_memory_is_unread_and_gives_no_entry() -> Result<()> {
     Ok(())
 }
 
+/// Gloo takes two numbers for such a barrier, and its history none.
+#[test]
+fn a_hang_after_a_monitored_barrier_is_not_named_for_a_later_call() -> Result<()> {
+    let mut job = with_ring(2, 2000)?.start()?;
+    job.run("dist.monitored_barrier()")?;
+    let later = "[dist.broadcast(torch.ones(1), 1, async_op=True) for _ in range(3)]";
+    job.send(0, &format!("first = dist.all_reduce(torch.ones(1), async_op=True); rest = {later}; first.wait()"))?;
+    let finding = crate::verdicts::eventually(&job, &["--no-probes"])?;
+    assert_eq!(finding["culprits"][0]["rank"], 1);
+    assert_ne!(finding["collective"], "broadcast", "{finding:#}");
+    Ok(())
+}
+
 #[test]
 fn a_recorder_that_is_off_is_named_with_its_variable() -> Result<()> {
     let report = look(&with_ring(1, 0)?.start()?)?;

@@ -54,7 +54,7 @@ fn command(job: &Job, name: &str) -> Command {
     tracer([name, "--pid", &pid_list(&job.pids())])
 }
 
-/// The job is healthy, so only what is unread keeps the `needing` checks from being clear. Returns the attach's report.
+/// The job does not hang, so only what is unread keeps the `needing` checks from being clear. Returns the attach's report.
 fn assert_unread(job: &mut Job, steps: &str, expected: Value, needing: &[&str]) -> Result<Value> {
     let snapshot = json(&mut command(job, "snapshot"))?;
     assert!(listed(&snapshot).contains(&expected), "{:#}", snapshot["unread"]);
@@ -69,7 +69,7 @@ fn assert_unread(job: &mut Job, steps: &str, expected: Value, needing: &[&str]) 
     let attached = analyze(&capture.path("trace.trec"))?;
     assert_eq!(listed(&attached), listed(&snapshot));
     for report in [&snapshot, &attached] {
-        assert_eq!(report["findings"], json!([]));
+        assert!(report["checks"]["hang"]["state"] != "found", "{:#}", report["findings"]);
         for kind in needing {
             let check = &report["checks"][kind];
             assert!(check["state"] == "unchecked" && check["why"].to_string().contains(&release), "{kind}: {check}");

@@ -160,7 +160,7 @@ impl Training {
         match self.framework {
             Framework::Lightning | Framework::Ray => String::new(),
             Framework::DeepSpeed => format!("-m deepspeed.launcher.runner --master_addr=127.0.0.1 --num_gpus={ranks}"),
-            _ => format!("-m torch.distributed.run --master-addr=127.0.0.1 --nproc-per-node={ranks}"),
+            _ => format!("-m torch.distributed.run {} --nproc-per-node={ranks}", super::launch::MASTER),
         }
     }
 

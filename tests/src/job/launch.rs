@@ -65,7 +65,7 @@ impl Launch {
         let prefix = assets::pytorch_of(version)?;
         let python = prefix.join("bin/python");
         let script = repository().join(format!("tests/workloads/gpu_{name}.py"));
-        let torchrun = format!("-m torch.distributed.run --master-addr=127.0.0.1 --nproc-per-node={ranks}");
+        let torchrun = format!("-m torch.distributed.run {MASTER} --nproc-per-node={ranks}");
         // A private /dev/shm leaves nothing behind after a kill.
         let isolated = ["unshare", "--mount", "sh", "-c", r#"mount -t tmpfs none /dev/shm && exec "$@""#, "sh"];
         let mut launch = Self::new(script, ranks).under(torchrun.split(' ')).under([python]).under(isolated);
@@ -142,7 +142,7 @@ impl Launch {
 
     /// [`Self::ddp`] under torchrun, with its master at `127.0.0.1:29500`.
     pub fn torchrun(ranks: usize) -> Result<Self> {
-        Ok(Self::ddp(ranks)?.under_torchrun(&format!("--master-addr=127.0.0.1 --nproc-per-node={ranks}")))
+        Ok(Self::ddp(ranks)?.under_torchrun(&format!("{MASTER} --nproc-per-node={ranks}")))
     }
 
     /// [`Self::ddp`] under `sbatch`, srun and torchrun, with two ranks on each node of a new [`Cluster`].
@@ -297,6 +297,8 @@ impl Launch {
     }
 }
 
+/// With no port, torchrun meets at the host's name, which need not resolve, and gives the job a random name.
+pub(super) const MASTER: &str = "--master-addr=127.0.0.1 --master-port=29500";
 pub(super) const CPP: [&str; 3] = ["-std=c++17", "-O1", "-pthread"];
 const UCC_ENV: &str = "UCX_TLS=self,sm UCC_TLS=ucp,self UCC_CLS=basic UCX_WARN_UNUSED_ENV_VARS=n";
 

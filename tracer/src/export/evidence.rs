@@ -1,6 +1,6 @@
 //! How far a trace can be trusted: what a Chrome trace holds under its `tracer` key.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
@@ -16,7 +16,7 @@ pub struct Evidence<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     overhead: Option<f64>,
     gaps: Vec<Gap<'a>>,
-    warnings: &'a [String],
+    warnings: Vec<&'a str>,
     /// By host, where hosts have been aligned.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     clock_uncertainty_ns: BTreeMap<&'a str, u64>,
@@ -50,13 +50,15 @@ impl<'a> Evidence<'a> {
                 set: gap.set.as_deref(),
             });
         let uncertainties = meta.hosts.iter().filter_map(|host| Some((&*host.name, host.clock.uncertainty_nanos?)));
+        let unread: BTreeSet<_> =
+            meta.processes.iter().flat_map(|process| &process.unread).map(|it| &*it.why).collect();
         Self {
             version: env!("CARGO_PKG_VERSION"),
             events: meta.events,
             lost: meta.lost,
             overhead: meta.overhead,
             gaps: gaps.collect(),
-            warnings: &meta.warnings,
+            warnings: meta.warnings.iter().map(String::as_str).chain(unread).collect(),
             clock_uncertainty_ns: uncertainties.collect(),
         }
     }

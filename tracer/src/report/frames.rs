@@ -5,7 +5,7 @@ use crate::timeline::snapshot::{NativeFrame, ThreadLook};
 
 /// Of a folded stack.
 const MAX_LINES: usize = 16;
-const MAX_FRAMEWORK_LINES: usize = 4;
+const MAX_FRAMEWORK_LINES: usize = 2;
 const MAX_PACKAGES: usize = 4;
 
 pub fn all(thread: &ThreadLook) -> Vec<String> {

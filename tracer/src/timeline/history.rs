@@ -142,6 +142,12 @@ impl History {
         self.calls.iter().filter_map(|call| Some((call, self.operations.get(call.operation)?)))
     }
 
+    /// Whether its numbers are those of the member, whose next `Seq` this is. A library may count calls that its
+    /// framework does not.
+    pub fn counts_like(&self, next: Option<u64>) -> bool {
+        self.calls.iter().rev().find_map(|call| call.seq?.checked_add(1)) == next
+    }
+
     pub fn has_pending(&self) -> bool {
         self.calls.iter().any(|call| call.state.is_pending())
     }

@@ -136,7 +136,8 @@ pub fn name_of(evidence: &Evidence, counts: &Counts, split: Split) -> Option<Str
     if let Some((_, kind)) = called {
         return Some(kind.name().into());
     }
-    let mut remembered = ahead().flat_map(|count| evidence.past_calls(count.member));
+    let is_in_step = |count: &&Count| evidence.history(count.member).is_some_and(|it| it.counts_like(Some(count.next)));
+    let mut remembered = ahead().filter(is_in_step).flat_map(|count| evidence.past_calls(count.member));
     if let Some(past) = remembered.find(|past| past.call.seq == Some(split.seq)) {
         return past.operation.kind().map(|kind| kind.name().into());
     }

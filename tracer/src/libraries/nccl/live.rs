@@ -97,7 +97,7 @@ impl Finder {
             add(Yield::Communicators, "its threads are at work, and no communicator passed the checks");
         }
         if self.transports.is_none() && found.iter().any(|standing| standing.size > 1) {
-            add(Yield::Connections, "their layout cannot be derived in this build, as in a stripped one");
+            add(Yield::Connections, "its connections cannot be read in this build, as in a stripped one");
         }
         unread
     }

@@ -51,7 +51,7 @@ pub fn add_history(standing: &mut Standing, class: &Class, contents: &Contents) 
     } else if standing.series.is_empty() && history.is_whole && !contents.entries.is_empty() {
         standing.series.push(Series::enqueued(None, class.next_seq(0)));
     }
-    for series in &mut standing.series {
+    for series in standing.series.iter_mut().filter(|series| history.counts_like(series.enqueued)) {
         add_progress(series, &history);
     }
     standing.history = Some(history);

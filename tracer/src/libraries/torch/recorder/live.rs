@@ -33,7 +33,7 @@ pub enum Failure {
         "its Flight Recorder failed the checks of its layout; `tracer analyze` reads the dumps that a timeout leaves"
     )]
     Unsound,
-    #[error("no Flight Recorder was found for its backend; `tracer analyze` reads any dumps that a timeout leaves")]
+    #[error("no Flight Recorder was found for its backend; if it is off, start the job with {SWITCH}")]
     Absent,
 }
 
