@@ -42,7 +42,7 @@ fn the_only_job_needs_no_target_and_several_are_listed_and_judged_each_by_itself
     let [only] = &listed["jobs"].as_array().unwrap()[..] else { panic!("{listed:#}") };
     assert_eq!((&only["job"], &only["ranks"]), (&json!(LABEL), &listed_ranks(&hung)?));
     assert_eq!(only["launcher"], inner_pid(only_child(hung.launcher())?)?);
-    assert_eq!(only["libraries"], json!(["gloo", "torch"]));
+    assert_eq!(only["libraries"], json!(["gloo", "nccl", "torch"]));
     let report = json(&mut host.tracer(&["snapshot"]))?;
     assert_only(&report, "hang", &[1]);
     assert_eq!(report["findings"][0]["job"], LABEL);

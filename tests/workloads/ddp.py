@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile, record_function
 
+if "TORCHELASTIC_RUN_ID" in os.environ:
+    script.end_with_parent()
 torch.set_num_threads(1)
 dist.init_process_group(
     "gloo", init_method=f"file://{script.DIR}/store?rank={script.RANK}&world_size={os.environ['WORLD_SIZE']}"

@@ -11,7 +11,6 @@ import json
 import os
 import pickle
 import re
-import signal
 import threading
 import time
 
@@ -31,14 +30,7 @@ double = process if hasattr(process, "doubleWaitedNanos") else None
 if double:
     double.doubleWaitedNanos.restype = ctypes.c_int64
 
-
-def end_with_parent(_worker=None):
-    """torchrun gives each rank a session of its own, where no signal to the job's process group reaches it."""
-    set_parent_death_signal = 1
-    process.prctl(set_parent_death_signal, signal.SIGKILL)
-
-
-end_with_parent()
+script.end_with_parent()
 torch.set_num_threads(1)
 DEVICE = torch.device("cuda", RANK % torch.cuda.device_count())
 torch.cuda.set_device(DEVICE)

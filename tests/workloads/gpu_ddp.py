@@ -42,7 +42,7 @@ optimizer = torch.optim.SGD(model.parameters(), lr=1e-9)
 metrics = torch.zeros(4, device=gpu.DEVICE)
 spare = torch.ones(1, device=gpu.DEVICE, requires_grad=True)
 # As in most jobs, the workers are forked after the communicator is made.
-rows = iter(torch.utils.data.DataLoader(Samples(), num_workers=WORKERS, worker_init_fn=gpu.end_with_parent))
+rows = iter(torch.utils.data.DataLoader(Samples(), num_workers=WORKERS, worker_init_fn=script.end_with_parent))
 
 
 def step():

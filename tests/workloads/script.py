@@ -1,8 +1,10 @@
 """The Python side of script.h: each line from the test is a statement, run among the workload's own names."""
 
+import ctypes
 import json
 import os
 import select
+import signal
 import socket
 import time
 
@@ -11,6 +13,12 @@ RANK = int(os.environ.get("RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
 LOG = f"{DIR}/rank{RANK}.jsonl"
 control = socket.socket(socket.AF_UNIX)
 timing = {}
+
+
+def end_with_parent(_worker=None):
+    """torchrun gives each rank a session of its own, where no signal to the job's process group reaches it."""
+    set_parent_death_signal = 1
+    ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
 def repeat(body, times=None):
