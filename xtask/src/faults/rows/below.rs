@@ -87,7 +87,10 @@ fn in_wide_nodes() -> Vec<Row> {
 }
 
 fn over_sockets(workload: &str, ranks: usize) -> Result<Launch> {
-    Ok(Launch::gpu(workload, ranks)?.envs("WORKLOAD_OVER_NETWORK=1 NCCL_ALGO=Ring NCCL_PROTO=Simple NCCL_MAX_CTAS=2"))
+    let launch = Launch::gpu(workload, ranks)?;
+    // The double plays a broadcast as a chain, and not as the allgather that newer releases make of it.
+    let launch = launch.env("NCCL_ALLGATHERV_ENABLE", "0");
+    Ok(launch.envs("WORKLOAD_OVER_NETWORK=1 NCCL_ALGO=Ring NCCL_PROTO=Simple NCCL_MAX_CTAS=2"))
 }
 
 /// DDP, whose hosts run far ahead and have many collectives enqueued.
