@@ -13,7 +13,7 @@ const MAX_LABELS: usize = 256;
 
 /// Adds the last run of each label under which some process is in a communicator that lacks members here.
 pub fn add(client: &Client, states: &mut Vec<StateRow>) -> Result<(), ClientError> {
-    let mut labels: BTreeSet<String> = states.iter().map(|row| row.label().into()).collect();
+    let mut labels: BTreeSet<String> = states.iter().map(|row| row.label.clone()).collect();
     let mut asked = BTreeSet::new();
     let since = states.iter().map(|row| row.state.first_seen.0).min().unwrap_or(0);
     while labels.len() < MAX_LABELS {

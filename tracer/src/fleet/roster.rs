@@ -32,16 +32,11 @@ pub struct Roster {
 
 #[derive(Clone)]
 pub struct StateRow {
+    /// As in the `job` column.
+    pub label: String,
     pub key: Key,
     pub time: UnixNanos,
     pub state: State,
-}
-
-impl StateRow {
-    /// As in the `job` column.
-    pub fn label(&self) -> &str {
-        self.state.process.labels.get("job").map_or("", String::as_str)
-    }
 }
 
 #[derive(Clone)]
@@ -112,7 +107,7 @@ impl Roster {
         self.members.get(&key).map(|member| member.id)
     }
 
-    fn admit(&mut self, merge: &mut Merge, StateRow { key, time, state }: &StateRow, from: UnixNanos) {
+    fn admit(&mut self, merge: &mut Merge, StateRow { key, time, state, .. }: &StateRow, from: UnixNanos) {
         let host = merge.host(&state.host);
         let known_processes = merge.builder.meta.processes.len();
         let process = merge.process(host, state.process.clone());
@@ -180,7 +175,7 @@ impl Roster {
     fn warn_of_silence(&mut self, newest: UnixNanos) {
         let mut heard = HashSet::default();
         let mut silent = BTreeSet::new();
-        for StateRow { key, time, state } in self.states.iter().rev() {
+        for StateRow { key, time, state, .. } in self.states.iter().rev() {
             let is_latest = heard.insert(self.processes[key]);
             if is_latest && state.last_call.is_some() && state.exited.is_none() && newest.since(*time) > SILENT_NANOS {
                 silent.insert(&*state.host.name);

@@ -25,7 +25,7 @@ pub struct Window(String);
 impl Window {
     /// The rows under the labels of these processes.
     pub fn of_labels(states: &[StateRow]) -> Self {
-        let labels: BTreeSet<_> = states.iter().map(|row| literal(row.label())).collect();
+        let labels: BTreeSet<_> = states.iter().map(|row| literal(&row.label)).collect();
         Self(format!("job IN ({})", Vec::from_iter(labels).join(",")))
     }
 
@@ -80,7 +80,8 @@ pub fn states_of(client: &Client, name: JobName) -> Result<Stored, ClientError> 
         sql += &format!(" AND host = {}", literal(host));
     }
     let mut states = Vec::new();
-    let unreadable = each_value(client, &sql, |key, time, state: State| states.push(StateRow { key, time, state }))?;
+    let add = |key, time, state: State| states.push(StateRow { label: name.label.clone(), key, time, state });
+    let unreadable = each_value(client, &sql, add)?;
     // A server may be set not to merge across days.
     states.sort_by_key(|row| (row.key, Reverse(row.time)));
     states.dedup_by_key(|row| row.key);

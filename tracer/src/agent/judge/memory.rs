@@ -145,5 +145,10 @@ impl Memory {
 }
 
 fn row_of(harvest: &Harvest) -> StateRow {
-    StateRow { key: harvest.owner.process, time: harvest.time, state: harvest.state.clone() }
+    StateRow {
+        label: harvest.owner.job.clone(),
+        key: harvest.owner.process,
+        time: harvest.time,
+        state: harvest.state.clone(),
+    }
 }

@@ -216,7 +216,7 @@ fn endings() -> Vec<Row> {
         Row::new(
             "exit: a rank is killed",
             || Launch::gpu("ddp", 2),
-            |rank| train(rank, "repeat(step, 5)", "os.kill(os.getpid(), signal.SIGKILL)"),
+            |rank| train(rank, "repeat(step, 5)", "os.kill(os.getpid(), script.signal.SIGKILL)"),
             vec![Check::verdict(KILLED)],
         )
         .at(&[Before, Agent])
