@@ -296,11 +296,13 @@ Action ring_allreduce(Words words) {
     // As NCCL cuts it up, with two channels and a buffer of 1 MiB.
     constexpr int kChannels = 2, kSliceSteps = 2, kChunkSteps = 4, kChunkBytes = 512 << 10;
     long loops = words.number("loops", 1), loop_steps = 2 * (comm.size - 1) * kChunkSteps;
-    Ring ring{{}, 0, words.number("slice_bytes", 16384), int(words.number("slice_us", 1000))};
+    Ring ring{{}, {}, words.number("slice_bytes", 16384), int(words.number("slice_us", 1000))};
     for (int channel = 0; channel < kChannels; channel++) {
         ring.passes.push_back({channel, true, true, loops * loop_steps, kSliceSteps, kChunkSteps, loop_steps});
     }
-    call(comm.library, "ncclGetVersion", &ring.nccl_version);
+    int version = 0;
+    call(comm.library, "ncclGetVersion", &version);
+    ring.layout = version >= 23200 ? RingLayout{400, 32, 16} : RingLayout{368, 24, 8};
     ring.finished = [](int64_t nanos) { script.log("kernel", now() - nanos, "", Fields()); };
     words.values["count"] = to_string(loops * comm.size * kChannels * kChunkBytes / sizeof(float));
     return collective(kCollectives.at("allreduce"), words, ring);

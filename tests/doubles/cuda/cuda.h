@@ -26,9 +26,14 @@ struct RingPass {
     long loop_steps;
 };
 
+// The bytes of an ncclDevChannel and of an ncclConnFifo, and the place of the size in the latter.
+struct RingLayout {
+    size_t channel, slot, size_in_slot;
+};
+
 struct Ring {
     std::vector<RingPass> passes;
-    int nccl_version = 0;
+    RingLayout layout = {};
     // What really crosses a socket of each slice, and how long the device takes over one.
     int64_t slice_bytes = 0;
     int slice_micros = 0;

@@ -36,12 +36,6 @@ struct Channel {
     int previous, next;
 };
 
-struct Sizes {
-    size_t channel, slot, size_in_slot;
-};
-
-Sizes sizes_in(int version) { return version >= 23200 ? Sizes{400, 32, 16} : Sizes{368, 24, 8}; }
-
 // The channels come just after the communicator, which points to them.
 char* channels_of(char* comm) {
     for (char** field = reinterpret_cast<char**>(comm);; field++) {
@@ -69,7 +63,7 @@ class Pass {
     void move() {
         bool takes = receives(), gives = sends();
         if (gives) {
-            Sizes sizes = sizes_in(ring_.nccl_version);
+            const RingLayout& sizes = ring_.layout;
             // Shared memory has no slots, since no proxy needs the size.
             if (out_.slots) memcpy(out_.slots + out_.step % kWindow * sizes.slot + sizes.size_in_slot, &ring_.slice_bytes, 8);
             std::atomic_thread_fence(std::memory_order_release);
@@ -108,7 +102,7 @@ Work play(Ring ring, void* device_comm, const volatile uint32_t* abort_flag) {
         char* channels = channels_of(static_cast<char*>(device_comm));
         std::vector<Pass> passes;
         for (const RingPass& plan : ring.passes) {
-            passes.emplace_back(ring, plan, reinterpret_cast<Channel*>(channels + plan.channel * sizes_in(ring.nccl_version).channel));
+            passes.emplace_back(ring, plan, reinterpret_cast<Channel*>(channels + plan.channel * ring.layout.channel));
         }
         Nanos first_move = 0;
         for (int unfinished = passes.size(); unfinished > 0 && !*abort_flag;) {

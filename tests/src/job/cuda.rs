@@ -16,7 +16,9 @@ const CORE: [&str; 9] =
     ["device", "fabric", "memory", "network", "profile", "properties", "redirect", "ring", "streams"];
 
 /// The fields of NCCL's structures that `pytorch/plans.cc` reads, in the releases that have them.
-const NCCL_FIELDS: [(&str, &[&str]); 6] = [
+const NCCL_FIELDS: [(&str, &[&str]); 8] = [
+    ("ncclDevChannel", &[]),
+    ("ncclConnFifo", &["size"]),
     ("ncclComm", &["commHash", "rank", "nRanks", "abortFlagDev"]),
     ("ncclKernelPlan", &["comm", "kernelArgsSize", "collTaskQueue", "p2pTaskQueue", "bcastTaskQueue", "proxyOpQueue"]),
     ("ncclProxyOp", &["enqNext", "channelId", "nsteps", "sliceSteps", "chunkSteps", "pattern", "root"]),
@@ -113,7 +115,7 @@ fn exports(library: &Path) -> Result<BTreeSet<String>> {
     Ok(names)
 }
 
-/// A folder with `nccl_layout.h`, which has the offset of each of [`NCCL_FIELDS`] in this library.
+/// A folder with `nccl_layout.h`, which has the size and the offsets of each of [`NCCL_FIELDS`] in this library.
 fn nccl_layout(library: &Path) -> Result<PathBuf> {
     let key = assets::key([library.to_string_lossy().into_owned(), format!("{NCCL_FIELDS:?}")]);
     cached(&format!("nccl-layout-{key}"), |folder| {
@@ -121,6 +123,7 @@ fn nccl_layout(library: &Path) -> Result<PathBuf> {
         let mut gdb = Command::new("gdb");
         gdb.arg("-batch");
         for (structure, fields) in NCCL_FIELDS {
+            gdb.arg("-ex").arg(format!(r##"printf "#define sizeof_{structure} %d\n", sizeof({structure})"##));
             for field in fields {
                 let line = format!(r##""#define {structure}_{field} %d\n""##);
                 gdb.arg("-ex").arg(format!("printf {line}, &(({structure}*) 0)->{field}"));

@@ -71,19 +71,12 @@ Meeting transfer(const char* comm, const char* task) {
 // A job that is held to rings, with each rank on a host of its own, has them played.
 bool plays_rings() { return getenv("NCCL_ALGO") && getenv("NCCL_HOSTID"); }
 
-int nccl_version() {
-    int version = 0;
-    void* library = dlopen("libnccl.so.2", RTLD_NOW | RTLD_NOLOAD);
-    reinterpret_cast<int (*)(int*)>(dlsym(library, "ncclGetVersion"))(&version);
-    return version;
-}
-
 // From what NCCL is about to hand its proxy.
 Ring ring_of(const char* comm, const char* plan) {
     // As ncclPattern_t has them.
     enum Pattern { kRing, kRingTwice, kChainFromRoot };
     int rank = field<int>(comm, ncclComm_rank), ranks = field<int>(comm, ncclComm_nRanks);
-    Ring ring{{}, nccl_version(), 1, 100};
+    Ring ring{{}, {sizeof_ncclDevChannel, sizeof_ncclConnFifo, ncclConnFifo_size}, 1, 100};
     for (const char* op = pointer(plan, ncclKernelPlan_proxyOpQueue); op; op = pointer(op, ncclProxyOp_enqNext)) {
         int pattern = field<uint8_t>(op, ncclProxyOp_pattern), root = field<int>(op, ncclProxyOp_root);
         RingPass pass{field<uint8_t>(op, ncclProxyOp_channelId), true, true, field<int>(op, ncclProxyOp_nsteps)};
