@@ -87,3 +87,31 @@ fn a_pickle_is_never_run_and_never_ends_the_reader() -> Result<()> {
     assert!(!witness.exists());
     Ok(())
 }
+
+/// The entries have the shape that PyTorch 2.16 gives the forms that take a list.
+#[test]
+fn ranks_may_gather_and_scatter_tensors_of_uneven_sizes() -> Result<()> {
+    let findings = |lists: [[u64; 2]; 2]| -> Result<Vec<Value>> {
+        let folder = tracer_tests::scratch("dumps")?;
+        for (rank, list) in lists.into_iter().enumerate() {
+            let own = vec![[list[rank]]];
+            let all = list.map(|size| [size]).to_vec();
+            let entry = |id: u64, name: &str, inputs: &[[u64; 1]], outputs: &[[u64; 1]]| {
+                serde_json::json!({
+                    "record_id": id, "pg_id": 0, "process_group": ["0", "default_pg"], "collective_seq_id": id + 1,
+                    "p2p_seq_id": 0, "op_id": id, "profiling_name": name, "input_sizes": inputs, "output_sizes": outputs,
+                    "time_created_ns": 1_790_000_000_000_000_000u64, "retired": true,
+                    "time_discovered_completed_ns": 1_790_000_000_001_000_000u64,
+                })
+            };
+            let entries = [entry(0, "nccl2:all_gather", &own, &all), entry(1, "nccl2:reduce_scatter", &all, &own)];
+            let dump = serde_json::json!({"pg_config": {"0": {"ranks": "[0, 1]"}}, "entries": entries});
+            fs::write(folder.path().join(format!("rank{rank}.json")), dump.to_string())?;
+        }
+        let report = analyze(folder.path())?;
+        Ok(report["findings"].as_array().unwrap().iter().map(|finding| finding["kind"].clone()).collect())
+    };
+    assert!(findings([[3, 5], [3, 5]])?.is_empty());
+    assert_eq!(findings([[3, 5], [3, 6]])?, ["mismatch"]);
+    Ok(())
+}

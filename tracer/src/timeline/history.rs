@@ -120,7 +120,11 @@ impl Operation {
     /// The tensors that must be alike on all members. Those of the other kinds differ by rank, or may.
     fn common_tensors(&self) -> &[Tensor] {
         use CollectiveKind::*;
+        // The forms that take a list may have another size for each rank, and every rank has that list.
+        let is_uneven = |own: &[Tensor], list: &[Tensor]| own.len() == 1 && list.iter().any(|it| *it != list[0]);
         match self.kind() {
+            Some(AllGather) if is_uneven(&self.inputs, &self.outputs) => &self.outputs,
+            Some(ReduceScatter) if is_uneven(&self.outputs, &self.inputs) => &self.inputs,
             Some(AllReduce | AllGather | Broadcast | Reduce) => &self.inputs,
             Some(ReduceScatter) => &self.outputs,
             _ => &[],
