@@ -51,7 +51,7 @@ pub fn frameworks() -> Result<PathBuf> {
     })
 }
 
-fn site_packages(prefix: &Path) -> Result<PathBuf> {
+pub fn site_packages(prefix: &Path) -> Result<PathBuf> {
     let script = "import site; print(site.getsitepackages()[0])";
     Ok(Command::new(prefix.join("bin/python")).args(["-c", script]).read()?.trim().into())
 }

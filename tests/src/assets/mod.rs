@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
 pub use compile::Compile;
-pub use frameworks::{FRAMEWORKS_OFFLINE, frameworks};
+pub use frameworks::{FRAMEWORKS_OFFLINE, frameworks, site_packages};
 pub use libraries::{
     NCCL_ALL, NCCL_NEWEST, UCC_ALL, UCC_NEWEST, nccl, nccl_versions, stripped_nccl, ucc, ucc_versions,
 };

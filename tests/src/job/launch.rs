@@ -10,7 +10,6 @@ use anyhow::Result;
 use super::Job;
 use crate::assets::{self, Arch, Compile, UCC_NEWEST};
 use crate::cluster::Cluster;
-use crate::command::CommandExt;
 use crate::host::Host;
 use crate::repository;
 
@@ -317,10 +316,9 @@ pub fn on_cuda_double() -> Result<Vec<(String, OsString)>> {
 }
 
 fn on_cuda_double_in(prefix: &Path) -> Result<Vec<(String, OsString)>> {
-    let python = prefix.join("bin/python");
-    let packages = Command::new(python).args(["-c", "import site; print(site.getsitepackages()[0])"]).read()?;
+    let packages = assets::site_packages(prefix)?;
     // PyTorch finds NVIDIA's libraries by a path of its own, which only preloading overrides.
-    let preload = std::env::join_paths(super::cuda::for_pytorch(packages.trim().as_ref())?)?;
+    let preload = std::env::join_paths(super::cuda::for_pytorch(&packages)?)?;
     let mut variables = nccl_settings();
     variables.extend([
         ("LD_PRELOAD".into(), preload),

@@ -157,7 +157,10 @@ impl<'a> Workers<'a> {
             let joins_worlds = members.iter().any(|&member| self.meta[member].is_outside_worlds())
                 || defaults.iter().any(|own| own.is_disjoint(defaults[0]))
                 || self.has_seat_twice(&processes.iter().copied().filter(is_surely_seated).collect::<Vec<_>>());
-            for id in processes.into_iter().filter(|_| !joins_worlds) {
+            if joins_worlds {
+                continue;
+            }
+            for id in processes {
                 communicators.entry(id).or_default().push(index);
             }
         }
@@ -351,14 +354,15 @@ impl<'a> Kin<'a> {
         let by = |tie| only(self.0.get(&tie)?);
         let siblings = by(Tie::Starter(workers.starter(id)));
         match workers.label(id) {
-            Some(label) => by(Tie::Label(label)).or(siblings.filter(|_| self.0.contains_key(&Tie::Label(label)))),
-            None => siblings.filter(|_| workers.may_be_sibling_rank(id)),
+            Some(label) if self.0.contains_key(&Tie::Label(label)) => by(Tie::Label(label)).or(siblings),
+            None if workers.may_be_sibling_rank(id) => siblings,
+            _ => None,
         }
     }
 }
 
 pub fn only(indices: &BTreeSet<usize>) -> Option<usize> {
-    indices.first().copied().filter(|_| indices.len() == 1)
+    if indices.len() == 1 { indices.first().copied() } else { None }
 }
 
 /// The sets that a chain of shared ties leads through.
